@@ -1,0 +1,80 @@
+"""Argument checks that several calls share. Each message names the argument."""
+
+from __future__ import annotations
+
+import numbers
+import operator
+from typing import Any
+
+import numpy as np
+
+from ._runtime import Place, View, view
+
+
+def integer(value: Any, name: str, low: int, high: int) -> int:
+    """`value` as an int from `low` to `high`, both included."""
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, got {value!r}") from None
+    if not low <= number <= high:
+        raise ValueError(f"{name} must be from {low} to {high}, got {number}")
+    return number
+
+
+def real(value: Any, name: str, low: float, high: float) -> float:
+    """`value` as a float from `low` to `high`, both included."""
+    if not isinstance(value, (float, int, numbers.Real)):
+        raise TypeError(f"{name} must be a number, got {value!r}")
+    number: Any = value.item() if isinstance(value, np.generic) else value
+    if not low <= number <= high:
+        raise ValueError(f"{name} must be from {low:g} to {high:g}, got {value}")
+    return float(value)
+
+
+def integers(value: Any, name: str) -> View:
+    """An array of any integer width."""
+    array = view(value, name)
+    if array.kind not in "iu":
+        if array.size == 0 and not hasattr(value, "dtype"):  # NumPy takes [] for floats
+            return view(array.array.astype(np.int64), name)
+        raise TypeError(f"{name} must hold integers, got {array.dtype}")
+    return array
+
+
+def per_row(array: View) -> View:
+    """A `[B]` or `[B, 1]` array as `[B]`."""
+    if len(array.shape) == 1:
+        return array
+    if array.shape[1:] != (1,):
+        raise ValueError(f"{array.name} must have shape [B] or [B, 1], got {list(array.shape)}")
+    return array.restrided(array.shape[:1], array.strides[:1])
+
+
+def writable(value: Any, name: str) -> View:
+    """An array that a call writes in place."""
+    array = view(value, name)
+    if array.array is not value:
+        raise TypeError(
+            f"{name} is written in place: expected an array, got {type(value).__name__}"
+        )
+    if isinstance(value, np.ndarray) and not value.flags.writeable:
+        raise ValueError(f"{name} is written in place, but it is read-only")
+    if 0 in array.strides and array.size:
+        axes = zip(array.shape, array.strides, strict=True)
+        if any(size > 1 and stride == 0 for size, stride in axes):
+            raise ValueError(f"{name} is written in place, but it is a broadcast view")
+    return array
+
+
+def beside(place: Place, parameter: View) -> View:
+    """A small parameter on `place`'s device, copied there if it came from the host."""
+    if parameter.place.device == place.device:
+        return parameter
+    if parameter.place.on_gpu:
+        raise ValueError(
+            f"{parameter.name} is on {parameter.place.device} but the data is on {place.device}; "
+            "move them to one device"
+        )
+    place.refuse_capture(f"{parameter.name} is a host array and must be copied to the GPU")
+    return view(place.upload(parameter.values()), parameter.name)

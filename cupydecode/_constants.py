@@ -1,0 +1,35 @@
+"""Numbers that Python and the kernels share. Each upper-case name is a macro in kernels/."""
+
+import enum
+
+# Stated limits.
+MAX_VOCAB = 2**21
+MAX_LENGTH = 2**20
+MAX_SLOTS = 2**16
+MAX_BEAM_WIDTH = 1024
+MAX_TOP_LOGPROBS = 128
+MAX_END_IDS = 64
+MAX_BIASED_IDS = 1024
+MAX_PHRASE_IDS = 1024  # in all of a request's bad words, and in all of its stop sequences
+
+# How a row's ids are grouped (kernels/row.cuh has the picture). Changing any number from here on
+# changes which token a seed draws.
+CHUNK = 8
+SLAB = 1024
+TILES = 128
+SHORT_LIST = 128  # up to this top-k, the kept tokens race directly
+PROPOSALS = 8  # draws from the unfiltered row that are tried before that race
+
+
+class Status(enum.IntEnum):
+    """Whether a row of logits gave a token, and if not, why."""
+
+    OK = 0
+    NAN_LOGITS = 1
+    NO_CANDIDATE = 2
+    BAD_PARAMETER = 3
+
+
+MACROS = {name: value for name, value in list(globals().items()) if name.isupper()} | {
+    f"STATUS_{status.name}": status.value for status in Status
+}

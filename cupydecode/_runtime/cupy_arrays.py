@@ -1,0 +1,74 @@
+"""CuPy arrays."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .cuda import CudaGpu, cupy, current_device
+from .places import NUMPY, Shape, dtype_name
+from .views import View
+
+
+class CupyGpu(CudaGpu):
+    def stream(self) -> int:
+        return int(cupy.cuda.get_current_stream(self.index).ptr)
+
+    def empty(self, shape: Shape, dtype: str) -> Any:
+        with cupy.cuda.Device(self.index):
+            return cupy.ndarray(shape, dtype)
+
+    def zeros(self, shape: Shape, dtype: str) -> Any:
+        with cupy.cuda.Device(self.index):
+            return cupy.zeros(shape, dtype)
+
+    def empty_together(self, specs: Sequence[tuple[Shape, str]]) -> list[Any]:
+        # CuPy's pool knows nothing of graphs and would hand a dropped array's memory out again.
+        sizes = [
+            -(-math.prod(shape) * np.dtype(dtype).itemsize // 16) * 16 for shape, dtype in specs
+        ]
+        with cupy.cuda.Device(self.index):
+            memory = cupy.cuda.alloc(sum(sizes) or 1)
+        offsets = itertools.accumulate(sizes, initial=0)
+        return [
+            cupy.ndarray(shape, dtype, memory + offset)
+            for (shape, dtype), offset in zip(specs, offsets, strict=False)
+        ]
+
+    def upload(self, values: NDArray[Any]) -> Any:
+        with cupy.cuda.Device(self.index):
+            # The copy is taken from pinned memory later, so the caller may reuse `values` now.
+            return cupy.array(np.array(values, order="C"))
+
+    def download(self, array: Any) -> NDArray[Any]:
+        self.refuse_capture("reading an array waits for the GPU")
+        with cupy.cuda.Device(self.index):
+            return NUMPY.download(array.get())
+
+
+_place = functools.cache(CupyGpu)
+
+
+def current_place() -> CupyGpu:
+    return _place(current_device())
+
+
+def view_cupy(array: Any, name: str) -> View:
+    memory, dtype = array.data, array.dtype
+    place = _place(memory.device_id if memory.device_id >= 0 else current_device())
+    return View(
+        name,
+        array,
+        place,
+        memory.ptr,
+        dtype_name(dtype),
+        dtype.itemsize,
+        array.shape,
+        array.strides,
+    )

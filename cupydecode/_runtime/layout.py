@@ -1,0 +1,135 @@
+"""Pack Python values into the structs that kernels/ declares.
+
+The declaration in the CUDA source is the only one. Fields are matched by name and checked by type,
+so a wrapper that disagrees with its kernel raises instead of launching.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+import struct
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from .sources import all_sources
+from .views import View
+
+ROW_AXES = 3
+
+# C type: (struct format, dtype)
+_SCALARS = {
+    "bool": ("?", "bool"),
+    "int": ("i", "int32"),
+    "u32": ("I", "uint32"),
+    "i64": ("q", "int64"),
+    "u64": ("Q", "uint64"),
+    "float": ("f", "float32"),
+    "double": ("d", "float64"),
+}
+_ARRAY = struct.Struct(f"P{ROW_AXES}qqii")
+
+
+class Packed(NamedTuple):
+    """A struct's bytes, ready to be a field of another or to be copied to the device."""
+
+    type: str
+    data: bytes
+
+
+NO_ARRAY = Packed("Array", bytes(_ARRAY.size))
+
+
+def pack_array(view: View, row_strides: tuple[int, ...], step: int, offset: int = 0) -> Packed:
+    """An `Array` (kernels/array.cuh) with these strides over its row axes, innermost first."""
+    kind = "B" if view.dtype == "bfloat16" else view.kind
+    strides = (*row_strides, 0, 0, 0)[:ROW_AXES]
+    return Packed(
+        "Array", _ARRAY.pack(view.pointer + offset, *strides, step, view.itemsize, ord(kind))
+    )
+
+
+def pack(type_name: str, /, **fields: Any) -> Packed:
+    """Pack `struct type_name`. Each field must be given.
+
+    A number takes a number. A pointer takes None or a contiguous GPU View of its dtype; a pointer
+    to a struct takes one of uint8. An `Array` takes None, a 1-D or 2-D GPU View, or an item from
+    `row_batches`. Another struct takes its `Packed`.
+    """
+    return Packed(type_name, layout(type_name).pack(fields))
+
+
+class Layout:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.alignment = 1
+        self._fields: list[tuple[str, Callable[[Any], Any] | None]] = []
+        codes = "="
+        for field, c_type in _declared_fields(name):
+            code, alignment, convert = _field(c_type, f"{name}.{field}")
+            codes += f"{-struct.calcsize(codes) % alignment}x{code}"
+            self.alignment = max(self.alignment, alignment)
+            self._fields.append((field, convert))
+        self._struct = struct.Struct(f"{codes}{-struct.calcsize(codes) % self.alignment}x")
+        self._names = {field for field, _ in self._fields}
+        self.size = self._struct.size
+
+    def pack(self, fields: Mapping[str, Any]) -> bytes:
+        if fields.keys() != self._names:
+            odd = sorted(self._names.symmetric_difference(fields))
+            raise TypeError(f"struct {self.name} and its caller disagree on the fields {odd}")
+        return self._struct.pack(
+            *[convert(fields[name]) if convert else fields[name] for name, convert in self._fields]
+        )
+
+
+layout = functools.cache(Layout)
+
+
+def _declared_fields(name: str) -> list[tuple[str, str]]:
+    (body,) = re.findall(rf"^struct {name} \{{\n(.*?)^\}};", all_sources(), re.M | re.S)
+    fields = []
+    for statement in re.sub(r"//.*", "", body).split(";")[:-1]:
+        match = re.fullmatch(r"\s*(?:const )?(\w+\*?) (\w+(?:, \w+)*)", statement)
+        if match is None:
+            raise TypeError(f"struct {name} may hold only plain fields, not {statement.strip()!r}")
+        fields += [(field, match[1]) for field in match[2].split(", ")]
+    return fields
+
+
+def _field(c_type: str, label: str) -> tuple[str, int, Callable[[Any], Any] | None]:
+    """A field's struct format, its alignment, and what checks and converts its value."""
+    if c_type in _SCALARS:
+        code = _SCALARS[c_type][0]
+        return code, struct.calcsize(code), None
+    if c_type.endswith("*"):
+        dtype = _SCALARS.get(c_type[:-1], ("", "uint8"))[1]
+        return "Q", 8, functools.partial(_pointer, label, dtype)
+    if c_type == "Array":
+        return f"{_ARRAY.size}s", 8, functools.partial(_array, label)
+    nested = layout(c_type)
+    return f"{nested.size}s", nested.alignment, functools.partial(_nested, label, c_type)
+
+
+def _pointer(label: str, dtype: str, value: View | None) -> int:
+    if value is None:
+        return 0
+    if value.dtype != dtype or not value.contiguous or not value.place.on_gpu:
+        raise TypeError(f"{label} needs a contiguous {dtype} GPU array; {value.name} is not one")
+    return value.pointer
+
+
+def _array(label: str, value: View | Packed | None) -> bytes:
+    if value is None:
+        return NO_ARRAY.data
+    if isinstance(value, View):
+        if len(value.shape) not in (1, 2) or not value.place.on_gpu:
+            raise TypeError(f"{label} needs a 1-D or 2-D GPU array; {value.name} is not one")
+        return pack_array(value, value.strides[:1], sum(value.strides[1:])).data
+    return _nested(label, "Array", value)
+
+
+def _nested(label: str, c_type: str, value: Packed) -> bytes:
+    if value.type != c_type:
+        raise TypeError(f"{label} needs a packed {c_type}, got {value.type}")
+    return value.data

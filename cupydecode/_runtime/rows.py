@@ -1,0 +1,45 @@
+"""Describe arrays with any leading axes to a kernel that counts rows."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+from .layout import NO_ARRAY, ROW_AXES, Packed, pack, pack_array
+from .views import View
+
+
+def row_batches(
+    shape: tuple[int, ...], views: Sequence[View | None]
+) -> Iterator[tuple[int, Packed, list[Packed]]]:
+    """Yield (row count, `RowShape`, an `Array` for each view) for each launch.
+
+    Each view starts with the axes `shape` and may have one more, along the row. Axes that all
+    views cross evenly merge. Only layouts with more than three axes left take several launches.
+    """
+    if 0 in shape:
+        return
+    present = [view for view in views if view is not None]
+    axes: list[int] = []  # the innermost original axis of each merged one, innermost first
+    sizes: list[int] = []
+    for axis in reversed(range(len(shape))):
+        if shape[axis] == 1:
+            continue
+        if axes and all(v.strides[axis] == v.strides[axes[-1]] * sizes[-1] for v in present):
+            sizes[-1] *= shape[axis]
+        else:
+            axes.append(axis)
+            sizes.append(shape[axis])
+
+    inner, middle = (*sizes, 1, 1)[:2]
+    row_shape = pack("RowShape", inner=inner, middle=middle)
+    for outer in itertools.product(*map(range, sizes[ROW_AXES:])):
+        arrays = [NO_ARRAY if v is None else _array(v, len(shape), axes, outer) for v in views]
+        yield math.prod(sizes[:ROW_AXES]), row_shape, arrays
+
+
+def _array(view: View, leading: int, axes: list[int], outer: tuple[int, ...]) -> Packed:
+    strides = tuple([view.strides[axis] for axis in axes])
+    offset = sum(map(int.__mul__, outer, strides[ROW_AXES:]))
+    return pack_array(view, strides, sum(view.strides[leading:]), offset)

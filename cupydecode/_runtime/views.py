@@ -1,0 +1,80 @@
+"""One description of an array, whichever library owns it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from .places import Place
+
+
+@dataclass(slots=True)
+class View:
+    """An argument's memory. Holding the view keeps that memory alive."""
+
+    name: str  # the argument's, for messages
+    array: Any
+    place: Place
+    pointer: int
+    dtype: str  # as NumPy spells it
+    itemsize: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in bytes
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def kind(self) -> str:
+        """NumPy's kind letter ("b", "i", "u", "f", "c"), with bfloat16 as "f"; otherwise "?"."""
+        return _KINDS.get(self.dtype, "?")
+
+    @property
+    def contiguous(self) -> bool:
+        expected = self.itemsize
+        for size, stride in zip(self.shape[::-1], self.strides[::-1], strict=True):
+            if size > 1 and stride != expected:
+                return 0 in self.shape
+            expected *= size
+        return True
+
+    def restrided(self, shape: tuple[int, ...], strides: tuple[int, ...]) -> View:
+        """Other axes over the same memory, from the same first element."""
+        return View(
+            self.name,
+            self.array,
+            self.place,
+            self.pointer,
+            self.dtype,
+            self.itemsize,
+            shape,
+            strides,
+        )
+
+    def numpy(self) -> NDArray[Any]:
+        """A host array's own memory. NumPy has no bfloat16, so that comes as uint16 bits."""
+        assert not self.place.on_gpu
+        whole = self.place.download(self.array)
+        if whole.shape == self.shape and whole.strides == self.strides:
+            return whole
+        return np.lib.stride_tricks.as_strided(whole, self.shape, self.strides)
+
+    def values(self) -> NDArray[Any]:
+        """The numbers on the host, with bfloat16 widened to float32. Waits for a GPU array."""
+        held = self.place.download(self.array) if self.place.on_gpu else self.numpy()
+        if self.dtype == "bfloat16":
+            held = np.asarray(held.astype(np.uint32) << 16).view(np.float32)
+        return held.reshape(self.shape)
+
+
+_KINDS = {"bool": "b", "bfloat16": "f", "complex64": "c", "complex128": "c"} | {
+    f"{family}{bits}": family[0]
+    for family, widths in [("int", (8,)), ("uint", (8,)), ("float", ())]
+    for bits in (*widths, 16, 32, 64)
+}

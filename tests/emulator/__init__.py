@@ -1,0 +1,64 @@
+"""A device that runs the unchanged kernels on the CPU, under the real wrappers."""
+
+import ctypes
+import math
+import mmap
+
+import numpy as np
+
+from cupydecode._runtime import Gpu
+from cupydecode._runtime.places import NUMPY
+
+from . import build
+
+_libc = ctypes.CDLL(None)
+
+
+class EmulatedArray(np.ndarray):
+    """A NumPy array that cupydecode takes for GPU memory."""
+
+
+class Emulator(Gpu):
+    device = "emulator"
+    multiprocessors = 4  # so that small batches reach every launch shape
+    has_clusters = True
+
+    def __init__(self):
+        self.seed = 0  # of the order in which warps run
+        self.launches = []  # the latest entries launched
+        self.in_capture = False  # what `capturing` answers; nothing is recorded
+
+    def empty(self, shape, dtype):
+        """Poisoned memory that ends at a page which no one may touch."""
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        page = mmap.PAGESIZE
+        usable = -(-size // page) * page
+        memory = np.frombuffer(mmap.mmap(-1, usable + 2 * page), np.uint8)
+        for guard in (0, page + usable):
+            assert _libc.mprotect(ctypes.c_void_p(memory.ctypes.data + guard), page, 0) == 0
+        data = memory[page + usable - size : page + usable]
+        data[:] = 0xA5
+        return data.view(dtype).reshape(shape).view(EmulatedArray)
+
+    def upload(self, values):
+        array = self.empty(values.shape, values.dtype)
+        array[...] = values
+        return array
+
+    def download(self, array):
+        self.refuse_capture("reading an array waits for the GPU")
+        return NUMPY.download(np.array(array))
+
+    def capturing(self):
+        return self.in_capture
+
+    def run(self, kernel, entry, blocks, threads, cluster, args):
+        assert cluster == 1 or self.has_clusters
+        self.launches = [*self.launches[-15:], entry]
+        function = build.entry_point(kernel, entry)
+        seed = (self.seed + blocks) % 2**32  # a failing example fails again when it is replayed
+        if failure := build.scheduler()(function, args, blocks, threads, cluster, seed):
+            raise RuntimeError(f"{entry}: {failure.decode()}")
+
+
+EMULATOR = EmulatedArray._cupydecode_place = Emulator()

@@ -1,0 +1,46 @@
+// The C++ twin of kernels/intrinsics.cuh.
+#define CUPYDECODE_INTRINSICS
+#include "cuda.h"
+
+#define GRID_CONSTANT
+
+template <class S>
+S& shared() {
+  static char key;
+  return *static_cast<S*>(emulator::shared(&key, sizeof(S)));
+}
+
+inline float half_to_float(unsigned short bits) {
+  const int exponent = bits >> 10 & 31, fraction = bits & 1023;
+  const float size = exponent == 31 ? (fraction ? NAN : INFINITY)
+                                    : ldexpf(fraction + (exponent ? 1024 : 0), max(exponent, 1) - 25);
+  return bits >> 15 ? -size : size;
+}
+
+inline float fast_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
+inline float ieee_add(float a, float b) { return a + b; }
+inline float ieee_mul(float a, float b) { return a * b; }
+inline float ieee_div(float a, float b) { return a / b; }
+inline float ieee_narrow(double x) { return float(x); }
+inline float max_skipping_nan(float a, float b) { return a != a || b > a ? b : a; }
+inline float max_or_nan(float a, float b) { return b != b || b > a ? b : a; }
+
+inline unsigned warp_max(unsigned x) {
+  const unsigned long long* lanes = emulator::exchange(~0u, x);
+  for (int lane = 0; lane < 32; ++lane) x = max(x, unsigned(lanes[lane]));
+  return x;
+}
+
+inline unsigned warp_sum(unsigned x) {
+  const unsigned long long* lanes = emulator::exchange(~0u, x);
+  unsigned sum = 0;
+  for (int lane = 0; lane < 32; ++lane) sum += unsigned(lanes[lane]);
+  return sum;
+}
+
+inline void cluster_arrive() { emulator::cluster_arrive(); }
+inline void cluster_publish() { emulator::cluster_arrive(); }
+inline void cluster_wait() { emulator::cluster_wait(); }
+
+template <class S>
+S* in_first_block(S* local) { return static_cast<S*>(emulator::in_first_block(local)); }
