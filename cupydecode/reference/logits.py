@@ -1,0 +1,46 @@
+"""What every operation means by a row of logits: its order, its mask and its softmax."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Row = NDArray[np.float32]
+Ids = NDArray[np.intp]
+
+
+def as_float32(logits: NDArray[Any]) -> Row:
+    with np.errstate(over="ignore"):
+        return logits.astype(np.float32, copy=False)
+
+
+def allowed(words: NDArray[Any], vocab_size: int) -> NDArray[np.bool_]:
+    """The tokens that one row of a grammar bitmask allows."""
+    bits = np.zeros(vocab_size, bool)
+    unpacked = np.unpackbits(words.astype("<u4").view(np.uint8), bitorder="little")[:vocab_size]
+    bits[: len(unpacked)] = unpacked
+    return bits
+
+
+def best_first(scores: Row, count: int | None = None) -> Ids:
+    """The best `count` ids: higher score first, then lower id. NaN and -inf are left out."""
+    ids = np.flatnonzero(scores > -np.inf)
+    if count is not None and 0 < count < len(ids):
+        ids = ids[scores[ids] >= np.partition(scores[ids], -count)[-count]]
+    return ids[np.argsort(-scores[ids], kind="stable")[:count]]
+
+
+def log_weights(scores: Row, temperature: float = 1.0) -> NDArray[np.float64]:
+    """Log-probabilities but for a constant: 0 for the best, even at +inf, and -inf for NaN."""
+    best = np.fmax.reduce(scores)
+    with np.errstate(invalid="ignore", over="ignore"):
+        below = (scores - best).astype(np.float64) / temperature
+    return np.where(scores == best, 0.0, np.fmax(below, -np.inf))
+
+
+def log_softmax(scores: Row, temperature: float = 1.0) -> Row:
+    """Of a row that has a score above -inf."""
+    logs = log_weights(scores, temperature)
+    return as_float32(logs) - np.float32(np.log(np.exp(logs).sum()))
