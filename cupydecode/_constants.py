@@ -30,6 +30,18 @@ class Status(enum.IntEnum):
     BAD_PARAMETER = 3
 
 
+class Finish(enum.IntEnum):
+    """Where a slot's request stands. From `END` on, it is over."""
+
+    IDLE = 0
+    RUNNING = 1
+    END = 2
+    STOP = 3
+    LENGTH = 4
+    ERROR = 5
+    CANCELLED = 6
+
+
 MACROS = {name: value for name, value in list(globals().items()) if name.isupper()} | {
-    f"STATUS_{status.name}": status.value for status in Status
+    f"{kind.__name__.upper()}_{code.name}": code.value for kind in (Status, Finish) for code in kind
 }
