@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import dataclasses
 import numbers
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from ._runtime import Place, View, view
+from ._runtime import Place, View, common_place, view
 
 
 def integer(value: Any, name: str, low: int, high: int) -> int:
@@ -78,3 +80,44 @@ def beside(place: Place, parameter: View) -> View:
         )
     place.refuse_capture(f"{parameter.name} is a host array and must be copied to the GPU")
     return view(place.upload(parameter.values()), parameter.name)
+
+
+def operand(data: View, value: Any, name: str, read: Callable[[Any, str], View] = view) -> View:
+    """An array that is on the device of `data` already, or a list, which is copied there."""
+    array = read(value, name)
+    if not hasattr(value, "shape"):
+        return beside(data.place, array)
+    common_place(data, array)
+    return array
+
+
+def first_rows(state: View, batch: View) -> View:
+    """The rows of a state array that belong to the batch. It may have more."""
+    rows = batch.shape[0]
+    if state.shape[0] == rows:
+        return state
+    if state.shape[0] < rows:
+        raise ValueError(
+            f"{state.name} must have at least the {rows} rows of {batch.name}, got {state.shape[0]}"
+        )
+    return dataclasses.replace(state, array=state.array[:rows], shape=(rows, *state.shape[1:]))
+
+
+def output(out: Any, source: View, shape: tuple[int, ...]) -> View:
+    """`out`, or else a new array, with this shape and the dtype and device of `source`."""
+    if out is None:
+        return view(source.place.empty(shape, source.dtype), "out")
+    array = writable(out, "out")
+    common_place(source, array)
+    if array.dtype != source.dtype:
+        raise TypeError(f"out must be {source.dtype}, like {source.name}; got {array.dtype}")
+    if array.shape != shape:
+        raise ValueError(f"out must have shape {list(shape)}, got {list(array.shape)}")
+    return array
+
+
+def apart(written: View, *read: View) -> None:
+    """Refuse inputs that a kernel could overwrite before it has read them."""
+    for array in read:
+        if written.overlaps(array):
+            raise ValueError(f"{written.name} shares memory with {array.name}; copy one of them")

@@ -15,6 +15,8 @@ from .cuda import CudaGpu, cupy, current_device
 from .places import NUMPY, Shape, dtype_name
 from .views import View
 
+_kept_for_graphs: list[Any] = []
+
 
 class CupyGpu(CudaGpu):
     def stream(self) -> int:
@@ -40,6 +42,10 @@ class CupyGpu(CudaGpu):
             cupy.ndarray(shape, dtype, memory + offset)
             for (shape, dtype), offset in zip(specs, offsets, strict=False)
         ]
+
+    def keep_for_graph(self, array: Any) -> None:
+        if self.capturing():
+            _kept_for_graphs.append(array)  # for good: nothing tells us when the graph dies
 
     def upload(self, values: NDArray[Any]) -> Any:
         with cupy.cuda.Device(self.index):

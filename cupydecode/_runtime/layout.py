@@ -17,6 +17,9 @@ from .views import View
 
 ROW_AXES = 3
 
+# The C type of each size, for kernels that only move bytes.
+WORDS = {1: "u8", 2: "u16", 4: "u32", 8: "u64", 16: "uint4"}
+
 # C type: (struct format, dtype)
 _SCALARS = {
     "bool": ("?", "bool"),

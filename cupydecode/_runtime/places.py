@@ -44,6 +44,9 @@ class Place(abc.ABC):
         """New arrays that a captured graph may go on writing while the caller holds any one."""
         return [self.empty(shape, dtype) for shape, dtype in specs]
 
+    def keep_for_graph(self, array: Any) -> None:  # noqa: B027  (only CuPy needs it)
+        """Let a graph that is being captured go on writing a small array that its caller drops."""
+
     def capturing(self) -> bool:
         return False
 

@@ -32,11 +32,13 @@ def row_batches(
             axes.append(axis)
             sizes.append(shape[axis])
 
+    if (rows := math.prod(sizes[:ROW_AXES])) >= 2**32:
+        raise ValueError(f"{present[0].name} has {rows} rows to launch; the limit is {2**32 - 1}")
     inner, middle = (*sizes, 1, 1)[:2]
     row_shape = pack("RowShape", inner=inner, middle=middle)
     for outer in itertools.product(*map(range, sizes[ROW_AXES:])):
         arrays = [NO_ARRAY if v is None else _array(v, len(shape), axes, outer) for v in views]
-        yield math.prod(sizes[:ROW_AXES]), row_shape, arrays
+        yield rows, row_shape, arrays
 
 
 def _array(view: View, leading: int, axes: list[int], outer: tuple[int, ...]) -> Packed:

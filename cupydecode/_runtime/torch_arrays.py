@@ -24,6 +24,8 @@ class TorchHost(Host):
         array = array.detach()
         if array.dtype == torch.bfloat16:
             array = array.view(torch.uint16)
+        elif array.is_floating_point() and array.itemsize == 1:  # nor has NumPy any float8
+            array = array.view(torch.uint8)
         return np.asarray(array.numpy())
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -56,6 +57,33 @@ class View:
             shape,
             strides,
         )
+
+    def overlaps(self, other: View) -> bool:
+        """Whether two arrays on one device have a byte in common."""
+        (start, end), (other_start, other_end) = self._extent(), other._extent()
+        if start >= other_end or other_start >= end or not (self.size and other.size):
+            return False
+        return bool(np.shares_memory(self._addresses(), other._addresses()))
+
+    def _extent(self) -> tuple[int, int]:
+        start, end = self.pointer, self.pointer + self.itemsize
+        for size, stride in zip(self.shape, self.strides, strict=True):
+            if stride < 0:
+                start += (size - 1) * stride
+            else:
+                end += (size - 1) * stride
+        return start, end
+
+    def _addresses(self) -> NDArray[Any]:
+        """A NumPy array at the same addresses, which must never be read."""
+        interface = {
+            "data": (self.pointer, True),
+            "typestr": f"|V{self.itemsize}",
+            "shape": self.shape,
+            "strides": self.strides,
+            "version": 3,
+        }
+        return np.asarray(SimpleNamespace(__array_interface__=interface))
 
     def numpy(self) -> NDArray[Any]:
         """A host array's own memory. NumPy has no bfloat16, so that comes as uint16 bits."""

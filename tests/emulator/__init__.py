@@ -40,6 +40,11 @@ class Emulator(Gpu):
         data[:] = 0xA5
         return data.view(dtype).reshape(shape).view(EmulatedArray)
 
+    def protect(self, array):
+        """Make whole pages read-only, so that a kernel which writes them ends the process."""
+        address = ctypes.c_void_p(array.ctypes.data)
+        assert _libc.mprotect(address, array.nbytes, mmap.PROT_READ) == 0
+
     def upload(self, values):
         array = self.empty(values.shape, values.dtype)
         array[...] = values
