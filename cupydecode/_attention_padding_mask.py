@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import numbers
 from typing import Any
 
 import numpy as np
@@ -93,7 +92,8 @@ def attention_padding_mask(
         apart(result, source)
 
     if not place.on_gpu:
-        begins = reference.find_pad_begin(ids.values(), pad_id, offsets and offsets.numpy())
+        bounds = None if offsets is None else offsets.numpy()
+        begins = reference.find_pad_begin(ids.values(), pad_id, bounds)
         if not in_place:
             result.numpy()[...] = source.numpy()
         reference.mask_scores(result.numpy(), begins, fill)
@@ -118,14 +118,12 @@ def attention_padding_mask(
 
 def _rounded(mask_value: Any, scores: View) -> NDArray[Any]:
     """`mask_value` as one element of `scores`, with bfloat16 as its bits."""
-    value = mask_value.item() if isinstance(mask_value, np.generic) else mask_value
-    if not isinstance(value, (int, float, numbers.Real)):
+    if not isinstance(mask_value, (int, float, np.integer, np.floating)):
         raise TypeError(f"mask_value must be a number, got {mask_value!r}")
+    value = mask_value.item() if isinstance(mask_value, np.generic) else mask_value
     if scores.kind != "f":
         limits = np.iinfo(scores.dtype)
-        if not (
-            limits.min <= float(value) <= float(limits.max) and limits.max >= int(value) == value
-        ):
+        if not limits.min <= value <= limits.max or value % 1:
             raise ValueError(f"mask_value is {value}, which {scores.dtype} scores cannot hold")
         return np.array(int(value), scores.dtype)
     with np.errstate(over="ignore"):

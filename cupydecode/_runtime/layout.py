@@ -81,9 +81,23 @@ class Layout:
         if fields.keys() != self._names:
             odd = sorted(self._names.symmetric_difference(fields))
             raise TypeError(f"struct {self.name} and its caller disagree on the fields {odd}")
-        return self._struct.pack(
-            *[convert(fields[name]) if convert else fields[name] for name, convert in self._fields]
-        )
+        values = [check(fields[name]) if check else fields[name] for name, check in self._fields]
+        try:
+            return self._struct.pack(*values)
+        except (struct.error, OverflowError):
+            self._refuse_numbers(fields)
+            raise
+
+    def _refuse_numbers(self, fields: Mapping[str, Any]) -> None:
+        """struct's own errors do not say which field they are about."""
+        for name, c_type in _declared_fields(self.name):
+            try:
+                if c_type in _SCALARS:
+                    struct.pack(f"={_SCALARS[c_type][0]}", fields[name])
+            except (struct.error, OverflowError) as error:
+                raise TypeError(
+                    f"{self.name}.{name} needs a {c_type}, got {fields[name]!r}"
+                ) from error
 
 
 layout = functools.cache(Layout)

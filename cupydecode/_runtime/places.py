@@ -102,11 +102,11 @@ def view(value: Any, name: str) -> View:
 @functools.cache
 def _viewer(kind: type) -> Callable[[Any, str], View]:
     # Whoever holds a library's array has imported that library.
-    if "cupy" in sys.modules and issubclass(kind, sys.modules["cupy"].ndarray):
+    if sys.modules.get("cupy") and issubclass(kind, sys.modules["cupy"].ndarray):
         from .cupy_arrays import view_cupy
 
         return view_cupy
-    if "torch" in sys.modules and issubclass(kind, sys.modules["torch"].Tensor):
+    if sys.modules.get("torch") and issubclass(kind, sys.modules["torch"].Tensor):
         from .torch_arrays import view_torch
 
         return view_torch
