@@ -1,6 +1,16 @@
 """CUDA graphs and streams, for CuPy and torch alike."""
 
 import contextlib
+import functools
+
+import numpy as np
+
+
+@functools.cache
+def _capture_stream():
+    import cupy
+
+    return cupy.cuda.Stream(non_blocking=True)
 
 
 def capture(backend, fn):
@@ -10,9 +20,7 @@ def capture(backend, fn):
     before.
     """
     if backend.name == "cupy":
-        import cupy
-
-        with cupy.cuda.Stream(non_blocking=True) as stream:
+        with _capture_stream() as stream:
             stream.begin_capture()
             try:
                 result = fn()
@@ -61,3 +69,24 @@ def allocated_bytes(backend):
 
         used += torch.cuda.memory_allocated()
     return used
+
+
+def written_late(gpu, values):
+    """An array that is NaN until the current stream has done a millisecond or more of work."""
+    array, ready = gpu.put(np.full_like(values, np.nan)), gpu.put(values)
+    ballast = gpu.place.zeros((2**25,), "float32")
+    for _ in range(20):
+        ballast += 1
+    array[...] = ready
+    return array
+
+
+def bystanders(gpu):
+    """Arrays of many sizes, which take over any memory that was just freed. All hold 7."""
+    sizes = [4**power for power in range(3, 10) for _ in range(4)] + [1] * 64
+    arrays = [gpu.put(np.full(size, 7, np.int32)) for size in sizes]
+    if gpu.name == "cupy":
+        with _capture_stream():  # CuPy's pool keeps each stream's free memory apart
+            arrays += [gpu.put(np.full(size, 7, np.int32)) for size in sizes]
+    synchronize()
+    return arrays

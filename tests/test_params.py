@@ -1,0 +1,133 @@
+import dataclasses
+import pickle
+
+import numpy as np
+import pytest
+
+from cupydecode import BeamParams, SamplingParams
+
+both = pytest.mark.parametrize("kind", [SamplingParams, BeamParams])
+
+
+@both
+def test_frozen_and_keyword_only(kind):
+    with pytest.raises(TypeError):
+        kind(5)
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        kind().min_new_tokens = 1
+
+
+@both
+def test_containers_are_copied(kind):
+    words, bias = [[1, 2], np.array([3], np.uint8)], {np.int32(4): np.float32(0.5)}
+    params = kind(bad_words=words, logit_bias=bias, end_ids=[2, 7, 2])
+    words[0].append(9)
+    bias[5] = 1.0
+    assert params == kind(bad_words=((1, 2), (3,)), logit_bias={4: 0.5}, end_ids=(2, 7))
+    assert type(params.bad_words[1][0]) is int and type(params.logit_bias[4]) is float
+
+
+@both
+def test_behaves_as_a_value(kind):
+    params = kind(logit_bias={1: -np.inf}, end_ids=3)
+    assert pickle.loads(pickle.dumps(params)) == params
+    assert len({params, dataclasses.replace(params), kind()}) == 2
+    assert repr(kind(end_ids=3)) == f"{kind.__name__}(end_ids=(3,))"
+
+
+def test_ids_may_be_arrays(backend):
+    params = SamplingParams(
+        end_ids=backend.put([[2], [5]], np.int32),
+        bad_words=backend.put([[1, 2], [3, 4]]),
+        stop_sequences=[backend.put([6, 7], np.int16), [8]],
+    )
+    assert params.end_ids == (2, 5)
+    assert params.bad_words == ((1, 2), (3, 4))
+    assert params.stop_sequences == ((6, 7), (8,))
+
+
+@pytest.mark.parametrize("end_id", [0, np.int64(0), np.array(0), {0}, range(1)])
+def test_a_lone_end_id(end_id):
+    assert BeamParams(end_ids=end_id).end_ids == (0,)
+
+
+def test_none_is_an_empty_table():
+    nothing = dict.fromkeys(["end_ids", "bad_words", "stop_sequences", "logit_bias"])
+    assert SamplingParams(**nothing) == SamplingParams()
+
+
+def test_extremes_are_accepted():
+    for top_k in (-1, 0, 2**31, 10**30, np.uint64(2**63)):
+        assert SamplingParams(top_k=top_k).top_k == top_k
+    for seed in (-(2**63), 2**64 - 1):
+        assert SamplingParams(seed=seed).seed == seed
+    assert SamplingParams(logit_bias={1: -1e300}).logit_bias == {1: -np.inf}
+    assert BeamParams(early_stopping=np.True_).early_stopping is True
+
+
+BAD_FOR_BOTH = [
+    ("max_new_tokens", 0, ValueError),
+    ("max_new_tokens", 2.5, TypeError),
+    ("min_new_tokens", -1, ValueError),
+    ("end_ids", [-1], ValueError),
+    ("end_ids", [1.0], TypeError),
+    ("end_ids", "</s>", TypeError),
+    ("end_ids", [2**40], ValueError),
+    ("logit_bias", {1: np.nan}, ValueError),
+    ("logit_bias", {1: np.inf}, ValueError),
+    ("logit_bias", {1: 1e39}, ValueError),
+    ("logit_bias", {"1": 1.0}, TypeError),
+    ("logit_bias", [(1, 1.0)], TypeError),
+    ("repetition_penalty", 0, ValueError),
+    ("repetition_penalty", np.inf, ValueError),
+    ("no_repeat_ngram_size", -1, ValueError),
+    ("bad_words", [1, 2], TypeError),
+    ("bad_words", ["darn"], TypeError),
+    ("bad_words", [[1], []], ValueError),
+]
+BAD_FOR_SAMPLING = [
+    ("temperature", -0.1, ValueError),
+    ("temperature", np.inf, ValueError),
+    ("temperature", "1", TypeError),
+    ("top_k", 2.0, TypeError),
+    ("top_p", 1.1, ValueError),
+    ("top_p", np.nan, ValueError),
+    ("min_p", -0.1, ValueError),
+    ("seed", 2**64, ValueError),
+    ("seed", -(2**63) - 1, ValueError),
+    ("frequency_penalty", np.nan, ValueError),
+    ("presence_penalty", -np.inf, ValueError),
+    ("stop_sequences", [13], TypeError),
+    ("stop_sequences", [[]], ValueError),
+    ("logprobs", True, ValueError),
+]
+BAD_FOR_BEAMS = [
+    ("length_penalty", np.nan, ValueError),
+    ("early_stopping", "always", ValueError),
+    ("early_stopping", None, ValueError),
+]
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "value", "error"),
+    [(SamplingParams, *case) for case in BAD_FOR_BOTH + BAD_FOR_SAMPLING]
+    + [(BeamParams, *case) for case in BAD_FOR_BOTH + BAD_FOR_BEAMS],
+)
+def test_a_bad_value_names_its_field(kind, name, value, error):
+    with pytest.raises(error, match=name):
+        kind(**{name: value})
+
+
+@pytest.mark.parametrize(
+    ("name", "limit", "make"),
+    [
+        ("end_ids", 64, range),
+        ("logit_bias", 1024, lambda n: dict.fromkeys(range(n), 1.0)),
+        ("bad_words", 1024, lambda n: [[1]] * n),
+        ("stop_sequences", 1024, lambda n: [[1], range(n - 1)]),
+    ],
+)
+def test_limits(name, limit, make):
+    SamplingParams(**{name: make(limit)})
+    with pytest.raises(ValueError, match=f"{name} may hold {limit} ids"):
+        SamplingParams(**{name: make(limit + 1)})
