@@ -20,7 +20,7 @@ _MASK = Kernel(
     [f"{WORDS[size]}, {WORDS[chunk]}" for size in (1, 2, 4, 8) for chunk in (size, 16)],
 )
 _THREADS = 256
-_MAX_COLUMNS = 2**31 - 32  # a row's last chunk must end within int32
+_MAX_COLUMNS = 2**31 - 256  # a thread's last chunk, even past the row, must end within int32
 
 
 def attention_padding_mask(
@@ -195,10 +195,12 @@ def _launch_mask(
     chunk = 16 if dense and row_moves(scores) == row_moves(out) else scores.itemsize
     greatest_skew = chunk - scores.itemsize if any(row_moves(out)) else 0
     chunks = -(-(columns * scores.itemsize + greatest_skew) // chunk)
+    # Pairs of threads cover whole 32-byte sectors.
+    lanes = min(chunks, 2 * -(-chunks // (2 * IN_FLIGHT)))
     for rows, row_shape, arrays in row_batches(shape[:-1], [scores, out, begins]):
         _MASK.launch(
             scores.place,
-            -(-rows * chunks // (_THREADS * IN_FLIGHT)),
+            -(-rows * lanes // _THREADS),
             _THREADS,
             instance=f"{WORDS[scores.itemsize]}, {WORDS[chunk]}",
             scores=arrays[0],
@@ -206,7 +208,7 @@ def _launch_mask(
             pad_begin=arrays[2],
             shape=row_shape,
             rows=rows,
-            chunks=chunks,
+            lanes=lanes,
             fill=int.from_bytes(fill.tobytes() * (8 // scores.itemsize), "little"),
             columns=columns,
             in_place=in_place,

@@ -87,9 +87,10 @@ def _check(x: View, index: View) -> None:
 def _launch(
     x: View, index: View, out: View | None = None, out_of_range: View | None = None
 ) -> None:
+    lanes = -(-index.shape[1] // IN_FLIGHT)
     _KERNEL.launch(
         x.place,
-        -(-index.size // (_THREADS * IN_FLIGHT)),
+        -(-x.shape[0] * lanes // _THREADS),
         _THREADS,
         instance=WORDS[x.itemsize],
         x=x,
@@ -98,5 +99,6 @@ def _launch(
         rows=x.shape[0],
         columns=x.shape[1],
         samples=index.shape[1],
+        lanes=lanes,
         out_of_range=out_of_range,
     )

@@ -3,7 +3,7 @@
 // find_pad_begin scans each source row backwards. mask_scores then cuts the score rows into chunks
 // at 16-byte boundaries of memory, so rows of any length move in wide accesses and only their
 // ragged ends go element by element. A chunk that is wholly masked is never read.
-#include "cells.cuh"
+#include "array.cuh"
 
 struct PadBeginArgs {
   Array ids, offsets;  // with `offsets`, `ids` is flat
@@ -43,8 +43,9 @@ __global__ void find_pad_begin(const GRID_CONSTANT PadBeginArgs a) {
 struct MaskScoresArgs {
   Array scores, out, pad_begin;  // `pad_begin` is broadcast to one entry a score row
   RowShape shape;
-  i64 rows, chunks;  // `chunks` is enough for any row
-  u64 fill;          // the mask value's bits, repeated
+  u64 rows;
+  u64 fill;   // the mask value's bits, repeated
+  u32 lanes;  // threads a row; each takes every `lanes`th chunk
   int columns;
   bool in_place;
 };
@@ -58,27 +59,32 @@ __device__ __forceinline__ Word splice(Word kept, int bytes, u64 fill) {
 }
 
 __device__ __forceinline__ uint4 splice(uint4 kept, int bytes, u64 fill) {
+  // Most chunks are all of one kind.
+  if (bytes == 16) return kept;
+  if (bytes == 0) return {u32(fill), u32(fill >> 32), u32(fill), u32(fill >> 32)};
   return {splice(kept.x, bytes, fill), splice(kept.y, bytes - 4, fill >> 32),
           splice(kept.z, bytes - 8, fill), splice(kept.w, bytes - 12, fill >> 32)};
 }
 
-// A chunk's place in both arrays. Of its elements, those in [begin, end) belong to the row, and
-// those before `kept` are not masked.
+// A row of both arrays. Its columns before `kept` are not masked, and those before `settled` need
+// no store.
 template <class T>
-struct Span {
+struct ScoreRow {
   const T* from;
   T* to;
-  int begin, end, kept;
+  int settled, kept, columns;
 };
 
-template <class T, int WIDTH>
-__device__ __forceinline__ Span<T> find_span(const MaskScoresArgs& a, Cell cell) {
-  const RowIndex row = locate(a.shape, u32(min(cell.row, a.rows - 1)));
-  const int skew = u64(&a.out.at<char>(row)) / sizeof(T) % WIDTH;
-  const int first = int(cell.column) * WIDTH - skew;
-  return {&a.scores.at<T>(row, first), &a.out.at<T>(row, first), max(-first, 0),
-          cell.row < a.rows ? min(a.columns - first, WIDTH) : 0,
-          min(max(min(a.pad_begin.at<int>(row), a.columns) - first, 0), WIDTH)};
+// Stores the part of a chunk that needs it, element by element. The row is dense.
+template <int WIDTH, class T>
+__device__ __forceinline__ void mask_part(const ScoreRow<T>& row, int first, T fill) {
+  T values[WIDTH];
+#pragma unroll
+  for (int k = 0; k < WIDTH; ++k)
+    values[k] = first + k >= row.settled && first + k < row.kept ? row.from[first + k] : fill;
+#pragma unroll
+  for (int k = 0; k < WIDTH; ++k)
+    if (first + k >= row.settled && first + k < row.columns) row.to[first + k] = values[k];
 }
 
 // T is any type of the elements' size. Chunk is uint4 where the rows of both arrays are dense and
@@ -86,33 +92,31 @@ __device__ __forceinline__ Span<T> find_span(const MaskScoresArgs& a, Cell cell)
 template <class T, class Chunk>
 __global__ void mask_scores(const GRID_CONSTANT MaskScoresArgs a) {
   constexpr int WIDTH = sizeof(Chunk) / sizeof(T);
-  Cell cells[IN_FLIGHT];
-  deal_cells(a.chunks, cells);
+  const u64 thread = u64(blockIdx.x) * blockDim.x + threadIdx.x;
+  const u64 number = thread / a.lanes;
+  if (number >= a.rows) return;
+  const RowIndex index = locate(a.shape, u32(number));
+  const int kept = min(a.pad_begin.at<int>(index), a.columns);
+  const ScoreRow<T> row{&a.scores.at<T>(index), &a.out.at<T>(index), a.in_place ? kept : 0, kept,
+                        a.columns};
 
-  Span<T> spans[IN_FLIGHT];
-#pragma unroll
-  for (int i = 0; i < IN_FLIGHT; ++i) spans[i] = find_span<T, WIDTH>(a, cells[i]);
+  const int lane = thread - number * a.lanes, skew = u64(row.to) / sizeof(T) % WIDTH;
+  const auto first = [&](int i) { return (lane + i * int(a.lanes)) * WIDTH - skew; };
+  const auto whole = [&](int i) {
+    return first(i) >= row.settled && first(i) + WIDTH <= a.columns;
+  };
 
   Chunk chunks[IN_FLIGHT] = {};
 #pragma unroll
-  for (int i = 0; i < IN_FLIGHT; ++i) {
-    const Span<T>& s = spans[i];
-    if (s.end - s.begin == WIDTH && s.kept && !a.in_place) chunks[i] = *(const Chunk*)s.from;
-  }
+  for (int i = 0; i < IN_FLIGHT; ++i)
+    if (whole(i) && first(i) < kept) chunks[i] = (const Chunk&)a.scores.at<T>(index, first(i));
 
 #pragma unroll
   for (int i = 0; i < IN_FLIGHT; ++i) {
-    const Span<T>& s = spans[i];
-    const int begin = a.in_place ? max(s.begin, s.kept) : s.begin;
-    if (s.end - begin == WIDTH) {
-      *(Chunk*)s.to = splice(chunks[i], s.kept * int(sizeof(T)), a.fill);
-    } else if (begin < s.end) {
-      T values[WIDTH];
-#pragma unroll
-      for (int k = 0; k < WIDTH; ++k) values[k] = k >= begin && k < s.kept ? s.from[k] : T(a.fill);
-#pragma unroll
-      for (int k = 0; k < WIDTH; ++k)
-        if (k >= begin && k < s.end) s.to[k] = values[k];
-    }
+    const int kept_bytes = min(max(kept - first(i), 0), WIDTH) * sizeof(T);
+    if (whole(i))
+      (Chunk&)a.out.at<T>(index, first(i)) = splice(chunks[i], kept_bytes, a.fill);
+    else if (WIDTH > 1 && first(i) + WIDTH > row.settled && first(i) < a.columns)
+      mask_part<WIDTH>(row, first(i), T(a.fill));
   }
 }
