@@ -1,0 +1,1 @@
+"""Time cupydecode beside its peers on a GPU: `python -m benchmarks --help`."""

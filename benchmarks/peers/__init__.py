@@ -1,0 +1,56 @@
+"""Other libraries on a sampling task. Each module's `routes(task)` gives its ways to draw."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import sys
+from collections.abc import Callable, Iterable
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from ..checks import DrawCheck
+from ..measure import measure, summary
+from ..results import Outcome
+from ..tasks import Drawn, Task
+
+Route = Callable[[Tensor], Tensor]  # from logits to tokens
+
+LIBRARIES = ("torch", "transformers", "FlashInfer")
+
+
+def time_peers(
+    task: Task, check: DrawCheck, libraries: Iterable[str] = LIBRARIES
+) -> dict[str, dict[str, Outcome]]:
+    return {
+        library: {
+            name: measure(functools.partial(_draw, task, route), check)
+            for name, route in module.routes(task).items()
+        }
+        for library in libraries
+        if (module := _load(library))
+    }
+
+
+def _draw(task: Task, route: Route, number: int) -> Drawn:
+    """Masks and logprobs go through torch for every peer. Unpacking the bitmask is not counted."""
+    logits = task.logits(number)
+    tokens = route(task.masked(logits))
+    if not task.job.logprobs:
+        return Drawn(tokens)
+    logs = logits.log_softmax(1, dtype=torch.float32)
+    best = logs.topk(task.job.top_logprobs).values if task.job.top_logprobs else None
+    # A peer's bad token must reach the check, not a device-side assertion.
+    chosen = logs.gather(1, tokens.long().clamp(0, task.vocab - 1)[:, None])[:, 0]
+    return Drawn(tokens, chosen, best)
+
+
+@functools.cache
+def _load(library: str) -> ModuleType | None:
+    try:
+        return importlib.import_module(f".{library.lower()}_routes", __name__)
+    except Exception as error:  # a broken installation can raise anything
+        print(f"{library} is left out: {summary(error)}", file=sys.stderr)
+        return None

@@ -1,0 +1,72 @@
+"""What a run has measured, and how that is judged."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One contender on one input: microseconds a call, or the reason why there is no time."""
+
+    micros: float | None = None
+    eager: bool = False  # it could not be captured, so the time includes launch gaps
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Cell:
+    row: str
+    column: str
+    ours: Outcome
+    yardstick: Outcome | None = None
+    target: float | None = None  # the largest `ratio` allowed
+    peers: dict[str, dict[str, Outcome]] = field(default_factory=dict)  # by library, then route
+
+    @property
+    def ratio(self) -> float | None:
+        if self.ours.micros and self.yardstick and self.yardstick.micros:
+            return self.ours.micros / self.yardstick.micros
+        return None
+
+    @property
+    def misses(self) -> bool:
+        return bool(self.ratio and self.target and self.ratio > self.target)
+
+    @property
+    def loses(self) -> bool:
+        best = self.fastest()
+        return bool(best and self.ours.micros and best[2].micros < self.ours.micros)
+
+    def fastest(self, library: str | None = None) -> tuple[str, str, Outcome] | None:
+        """The library, route and outcome of the quickest peer that worked."""
+        timed = [
+            (name, route, outcome)
+            for name, routes in self.peers.items()
+            for route, outcome in routes.items()
+            if outcome.micros and library in (None, name)
+        ]
+        return min(timed, key=lambda each: each[2].micros, default=None)
+
+
+@dataclass
+class Table:
+    title: str
+    note: str
+    cells: list[Cell] = field(default_factory=list)
+    as_speedup: bool = False  # show the ratios inverted
+    every_peer: bool = False  # a line for each library, not only for the fastest
+    error: str | None = None  # what cut the section short
+
+    @property
+    def rows(self) -> dict[str, dict[str, Cell]]:
+        rows: dict[str, dict[str, Cell]] = {}
+        for cell in self.cells:
+            rows.setdefault(cell.row, {})[cell.column] = cell
+        return rows
+
+    @property
+    def failed(self) -> bool:
+        """Whether anything but a peer went wrong, or could not be captured."""
+        own = [each for cell in self.cells for each in (cell.ours, cell.yardstick) if each]
+        return bool(self.error) or any(each.error or each.eager for each in own)
