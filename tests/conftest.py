@@ -49,3 +49,10 @@ def gpu(request):
 @pytest.fixture(scope="session", params=["emulator"])
 def emulator(request):
     return _backend(request)
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def torch_device(request):
+    """Where a transformers model runs."""
+    require(f"torch_{request.param}")
+    return request.param

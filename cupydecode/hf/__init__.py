@@ -1,0 +1,10 @@
+"""Run transformers' ``generate`` on `Decoder` and `BeamSearch`."""
+
+try:
+    from ._decode import decode
+except ModuleNotFoundError as error:
+    raise ImportError(
+        f"cupydecode.hf needs {error.name}: install cupydecode's hf extra."
+    ) from error
+
+__all__ = ["decode"]
