@@ -1,0 +1,101 @@
+"""A row's best tokens, before and after the filters."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import PercentFormatter
+
+from .. import probabilities
+from .._checks import integer
+from .._runtime import view
+from ._style import FONT_SIZE, GREY, INK, STRONG, TOKEN_FONT, ToText, axes, labeller
+
+
+def distribution(
+    logits: Any,
+    *,
+    temperature: float = 1.0,
+    top_k: int = 0,
+    top_p: float = 1.0,
+    min_p: float = 0.0,
+    bitmask: Any = None,
+    vocab_size: int | None = None,
+    max_tokens: int = 12,
+    to_text: ToText | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """Draw the probabilities of a row's best tokens, before and after the filters.
+
+    Parameters
+    ----------
+    logits : float32, float16 or bfloat16 [V] or [1, V]
+        Of any library and device.
+    temperature, top_k, top_p, min_p, bitmask, vocab_size
+        As in `sample`.
+    max_tokens : int
+        How many tokens to show: those that are likeliest either before or after. One more pair of
+        bars sums up the others.
+    to_text : callable, optional
+        Gives an id's text, as ``tokenizer.decode`` does. By default ids are shown.
+    ax : matplotlib.axes.Axes, optional
+        By default, those of a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+
+    Examples
+    --------
+    >>> ax = distribution([2.0, 0.5, 1.0], top_k=2, to_text=["the", "an", "a"].__getitem__)
+    >>> [label.get_text() for label in ax.get_yticklabels()]
+    ['the', 'a', 'an']
+    """
+    label = labeller(to_text)
+    max_tokens = integer(max_tokens, "max_tokens", 1, 1000)
+    if (shape := view(logits, "logits").shape)[:-1] not in ((), (1,)) or not shape:
+        raise ValueError(f"logits must be one row, of shape [V] or [1, V]; got {list(shape)}")
+    filters = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
+    before, after = (
+        view(probabilities(logits, vocab_size=vocab_size, **each), "logits").values().ravel()
+        for each in ({}, filters | {"bitmask": bitmask})
+    )
+    if not (before.any() and after.any()):
+        raise ValueError("logits has no distribution: it holds NaN, or every token is masked")
+    before, after = before[:vocab_size], after[:vocab_size]
+
+    order = np.argsort(-np.maximum(before, after), kind="stable")
+    shown, others = order[:max_tokens], order[max_tokens:]
+    shown = shown[np.argsort(-before[shown], kind="stable")]
+    labels = [label(token) for token in shown.tolist()]
+    if others.size:
+        labels.append(f"({others.size:,} more)")
+
+    ax = axes(ax, 6.4, 1.1 + 0.3 * len(labels))
+    rows = np.arange(len(labels))
+    series = [
+        (before, -0.2, GREY, "before"),
+        (after, 0.2, STRONG, f"after: {np.count_nonzero(after):,} of {after.size:,} tokens kept"),
+    ]
+    for shares, offset, colour, name in series:
+        widths = np.append(shares[shown], shares[others].sum())[: len(labels)]
+        bars = ax.barh(rows + offset, widths, height=0.4, color=colour, label=name)
+        texts = [_percent(width) for width in widths]
+        ax.bar_label(bars, texts, padding=3, size=FONT_SIZE - 2, color=INK)
+    ax.set_yticks(rows, labels, **TOKEN_FONT)
+    ax.set_ylim(len(labels) - 0.4, -0.6)
+    ax.margins(x=0.1)
+    ax.xaxis.set_major_formatter(PercentFormatter(1))
+    ax.set_xlabel("probability", size=FONT_SIZE)
+    ax.tick_params(labelsize=FONT_SIZE, left=False)
+    ax.spines[["top", "right"]].set_visible(False)
+    ax.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2, frameon=False, fontsize=FONT_SIZE)
+    return ax
+
+
+def _percent(share: float) -> str:
+    if not share:
+        return ""
+    return f"{share:.1%}" if share >= 0.001 else "<0.1%"
