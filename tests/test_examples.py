@@ -1,0 +1,98 @@
+"""The example scripts and the generation benchmark, on the GPU if there is one."""
+
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+
+from cupydecode import SamplingParams
+
+from .models import TEST_MODEL, folder, torch
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.fixture(autouse=True)
+def _beside_the_examples(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    """Runs a script in this process, which has already spent seconds importing transformers."""
+
+    def run(script, *arguments):
+        monkeypatch.setattr(sys, "argv", [script, "--model", folder(TEST_MODEL), *arguments])
+        runpy.run_path(str(ROOT / script), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+def example(name):
+    """A script's globals, and the model and tokenizer that it would load."""
+    names = runpy.run_path(str(ROOT / "examples" / name))
+    return names, *names["load"](folder(TEST_MODEL))
+
+
+def test_generate_samples(run):
+    arguments = "examples/generate.py", "Once", "Twice upon a", "--max-new-tokens", "9"
+    printed = run(*arguments)
+    assert "[Once]" in printed and "[Twice upon a]" in printed
+    assert printed == run(*arguments) != run(*arguments, "--seed", "1")
+
+
+def test_generate_equals_transformers(run):
+    printed = run("examples/generate.py", "--compare", "--max-new-tokens", "16")
+    assert "equals transformers'" in printed
+
+
+def test_serve(run):
+    printed = run("examples/serve.py", "--max-new-tokens", "6")
+    assert all(printed.count(f"request {number} (") == 1 for number in range(8))
+
+
+def test_a_served_request_equals_the_same_one_alone():
+    names, model, tokenizer = example("serve.py")
+    prompts = [tokenizer.encode(text) for text in names["PROMPTS"]]
+    limits = [12, 1, 6, 3, 9]  # so that slots change hands while others are running
+    params = [SamplingParams(temperature=0, max_new_tokens=limit) for limit in limits]
+    served = dict(names["serve"](model, list(zip(prompts, params, strict=False)), 2, 24))
+    for number, limit in enumerate(limits):
+        ids = torch.tensor([prompts[number]], device=model.device)
+        alone = model.generate(ids, max_new_tokens=limit, do_sample=False, eos_token_id=None)
+        assert served[number].tokens == alone[0, -limit:].tolist()
+
+
+def test_catalogue(run):
+    assert "New York" in run("examples/catalogue.py")
+
+
+def test_catalogue_scores_are_the_models_own():
+    """They would not be if the cache did not follow the beams."""
+    names, model, tokenizer = example("catalogue.py")
+    entries = [tokenizer.encode(f" {n}.", add_special_tokens=False) for n in names["CATALOGUE"]]
+    batch = tokenizer(names["PROMPTS"], padding=True, return_tensors="pt").to(model.device)
+    for text, ranking in zip(
+        names["PROMPTS"], names["rank"](model, batch, entries, 4), strict=True
+    ):
+        assert len(ranking) == 4
+        for found in ranking:
+            ids = torch.tensor([tokenizer.encode(text) + found.tokens], device=model.device)
+            logprobs = model(ids).logits[0, :-1].log_softmax(1).gather(1, ids[0, 1:, None])
+            expected = logprobs[-len(found.tokens) :].sum().item()
+            assert found.tokens in entries
+            assert found.cum_logprob == pytest.approx(expected, abs=0.05)
+
+
+@pytest.mark.parametrize("arguments", [[""], ["--slots", "0"]])
+def test_bad_arguments(run, capsys, arguments):
+    with pytest.raises(SystemExit):
+        run("examples/serve.py", *arguments)
+    assert "error: argument" in capsys.readouterr().err
+
+
+def test_generation_benchmark(run):
+    printed = run("benchmarks/generation.py", "--batches=2", "--new-tokens=3", "--repeats=1")
+    assert printed.count("| 2 of 2 |") == 2 and printed.count("| random |") == 1
