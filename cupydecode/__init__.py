@@ -1,5 +1,8 @@
 """Everything between a model's logits and its next input, as CuPy raw kernels."""
 
+import importlib as _importlib
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
 from ._attention_padding_mask import attention_padding_mask
 from ._beam_hypotheses import BeamHypotheses
 from ._beam_search import BeamSearch, Hypothesis
@@ -7,7 +10,9 @@ from ._constants import Status
 from ._decoder import Completion, Decoder
 from ._index_sample import index_sample
 from ._params import BeamParams, SamplingParams
+from ._probabilities import probabilities
 from ._reorder_beams import reorder_beams
+from ._sample import Sample, sample
 from ._save_output_dygraph import save_output_dygraph
 from ._set_stop_value_multi_ends import set_stop_value_multi_ends
 from ._trie import TokenTrie
@@ -19,12 +24,26 @@ __all__ = [
     "Completion",
     "Decoder",
     "Hypothesis",
+    "Sample",
     "SamplingParams",
     "Status",
     "TokenTrie",
     "attention_padding_mask",
     "index_sample",
+    "probabilities",
     "reorder_beams",
+    "sample",
     "save_output_dygraph",
     "set_stop_value_multi_ends",
 ]
+
+if _TYPE_CHECKING:
+    from . import hf as hf
+    from . import plot as plot
+else:
+
+    def __getattr__(name: str) -> object:
+        # These import transformers and matplotlib, which are optional and slow to load.
+        if name in ("hf", "plot"):
+            return _importlib.import_module(f".{name}", __name__)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

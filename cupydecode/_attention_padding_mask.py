@@ -99,8 +99,7 @@ def attention_padding_mask(
         reference.mask_scores(result.numpy(), begins, fill)
         return result.array, place.upload(begins)
 
-    pad_begin = view(place.empty((count,), "int32"), "pad_begin")
-    place.keep_for_graph(pad_begin.array)  # callers who mask in place will drop it
+    pad_begin = place.result((count,), "int32", "pad_begin")
     _FIND.launch(
         place,
         count,

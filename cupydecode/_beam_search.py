@@ -9,7 +9,7 @@ from ._beam_hypotheses import BeamHypotheses
 from ._checks import integer
 from ._constants import MAX_BEAM_WIDTH, MAX_LENGTH, Finish
 from ._params import BeamParams
-from ._runtime import View, view
+from ._runtime import View
 from ._slots import Slots, abridged
 from ._trie import TokenTrie
 from .reference.beam_search import NumpyBeamSearch
@@ -207,8 +207,8 @@ class BeamSearch(Slots):
         if bitmask is not None:
             bitmask = self._bitmask(bitmask, rows)
         if out is None:
-            pair = source.place.empty_together([((beams,), "int64")] * 2)
-            tokens, parents = view(pair[0], "tokens"), view(pair[1], "parents")
+            tokens = source.place.result((beams,), "int64", "tokens")
+            parents = source.place.result((beams,), "int64", "parents")
         else:
             tokens, parents = self._out_pair(out, beams)
         self._engine.step(source, bitmask, tokens, parents)
@@ -275,7 +275,6 @@ class BeamSearch(Slots):
             "cum_logprobs": (entries, "float32"),
             "counts": ((count,), "int32"),
         }
-        arrays = self._place.empty_together(list(specs.values()))
-        out = {name: view(array, name) for name, array in zip(specs, arrays, strict=True)}
+        out = {name: self._place.result(*spec, name) for name, spec in specs.items()}
         self._engine.results(first_slot, count, out)
         return out

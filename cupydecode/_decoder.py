@@ -11,7 +11,7 @@ import numpy as np
 from ._checks import beside, integer, integers, per_row
 from ._constants import MAX_TOP_LOGPROBS, Finish, Status
 from ._params import SamplingParams
-from ._runtime import View, view
+from ._runtime import View
 from ._slots import Slots, abridged
 from .reference.decoder import NumpyDecoder
 
@@ -200,7 +200,7 @@ class Decoder(Slots):
         if bitmask is not None:
             bitmask = self._bitmask(bitmask, rows)
         if out is None:
-            tokens = view(source.place.empty((rows,), "int64"), "out")
+            tokens = source.place.result((rows,), "int64", "out")
         else:
             tokens = self._out(out, "out", rows)
         self._engine.step(source, slots, bitmask, tokens)

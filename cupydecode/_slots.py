@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import dataclasses
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ._checks import integer, integers, per_row, writable
+from ._checks import integer, integers, logit_array, mask_words, per_row, writable
 from ._constants import MAX_LENGTH, MAX_SLOTS, MAX_VOCAB, Finish
 from ._params import Params, for_vocabulary
 from ._runtime import View, place_like, view
@@ -60,9 +59,7 @@ class Slots:
         return list(np.flatnonzero(ended).tolist())
 
     def _allocate(self, name: str, dtype: str, *axes: int, fill: float = 0) -> None:
-        array = self._place.zeros((self._batch_size, *axes), dtype)
-        if fill:
-            array[...] = fill
+        array = self._place.full((self._batch_size, *axes), dtype, fill)
         self._arrays[name] = view(array, name)
 
     def _read(self, name: str, *index: int | slice) -> NDArray[Any]:
@@ -111,9 +108,7 @@ class Slots:
 
     def _logits(self, logits: Any) -> View:
         """As `[rows, at least V]`."""
-        rows = view(logits, "logits")
-        if rows.kind != "f":
-            raise TypeError(f"logits must be float32, float16 or bfloat16, got {rows.dtype}")
+        rows = logit_array(logits)
         if rows.place is not self._place:
             self._check_device(rows)
         shape = rows.shape
@@ -128,13 +123,7 @@ class Slots:
 
     def _bitmask(self, bitmask: Any, rows: int) -> View:
         """As int32 `[rows, words]`."""
-        mask = integers(bitmask, "bitmask")
-        if mask.array is not bitmask:  # a list's words have no width
-            mask = view(mask.array.astype(np.int32), "bitmask")
-        if mask.itemsize != 4:
-            raise TypeError(f"bitmask must be int32, got {mask.dtype}")
-        if mask.dtype != "int32":
-            mask = dataclasses.replace(mask, dtype="int32")
+        mask = mask_words(bitmask)
         self._check_device(mask)
         if not mask.shape or mask.shape[:-1] not in ((rows,), (1,), ()):
             raise ValueError(

@@ -12,6 +12,12 @@ __device__ __forceinline__ S& shared() {
   return storage;
 }
 
+// The shared memory whose size the launch gives, uninitialised.
+__device__ __forceinline__ char* launch_shared() {
+  extern __shared__ __align__(16) char storage[];
+  return storage;
+}
+
 __device__ __forceinline__ float half_to_float(unsigned short bits) {
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
@@ -68,26 +74,62 @@ __device__ __forceinline__ unsigned warp_sum(unsigned x) {
 #endif
 }
 
-// Clusters exist from sm_90. Older cards are launched with one block a row and never call these.
-// Every thread of the cluster arrives; a wait returns when all have. Only `cluster_publish` makes
-// earlier writes visible to those who wait.
+__device__ __forceinline__ void prefetch(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+
+// How the blocks of a cluster hand results to the first one. Unlike a releasing barrier, an inbox
+// needs no memory fence and lets the senders exit at once:
+//
+//   the first block's thread 0:   inbox_open(bytes that will come)
+//   every thread of the cluster:  cluster_arrive, cluster_wait, then any number of inbox_send
+//   the first block:              inbox_wait
+//
+// Clusters exist from sm_90. Older cards get one block a row and never call these.
+struct Inbox {
+  unsigned long long state;
+};
+
 #if __CUDA_ARCH__ >= 900
+__device__ __forceinline__ unsigned shared_address(const void* local) {
+  return __cvta_generic_to_shared(local);
+}
+
 __device__ __forceinline__ void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;"); }
-__device__ __forceinline__ void cluster_publish() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
 __device__ __forceinline__ void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
-// The same shared variable in the cluster's first block.
-template <class S>
-__device__ __forceinline__ S* in_first_block(S* local) {
-  asm("mapa.u64 %0, %0, 0;" : "+l"(local));
-  return local;
+__device__ __forceinline__ void inbox_open(unsigned bytes) {
+  asm volatile(
+      "mbarrier.init.shared.b64 [%0], 1;"
+      "fence.mbarrier_init.release.cluster;"
+      "mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;"
+      ::"r"(shared_address(&shared<Inbox>())), "r"(bytes) : "memory");
+}
+
+// Stores to the first block's copy of a 4-byte shared variable.
+__device__ __forceinline__ void inbox_send(void* local, unsigned bits) {
+  asm volatile(
+      "{ .reg .u32 to, inbox;"
+      "mapa.shared::cluster.u32 to, %0, 0;"
+      "mapa.shared::cluster.u32 inbox, %1, 0;"
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes.u32 [to], %2, [inbox]; }"
+      ::"r"(shared_address(local)), "r"(shared_address(&shared<Inbox>())), "r"(bits));
+}
+
+__device__ __forceinline__ void inbox_wait() {
+  for (unsigned full = 0; !full;)
+    asm volatile(
+        "{ .reg .pred full;"
+        "mbarrier.try_wait.parity.shared.b64 full, [%1], 0;"
+        "selp.u32 %0, 1, 0, full; }"
+        : "=r"(full) : "r"(shared_address(&shared<Inbox>())) : "memory");
 }
 #else
 __device__ __forceinline__ void cluster_arrive() {}
-__device__ __forceinline__ void cluster_publish() {}
 __device__ __forceinline__ void cluster_wait() {}
-template <class S>
-__device__ __forceinline__ S* in_first_block(S* local) { return local; }
+__device__ __forceinline__ void inbox_open(unsigned) {}
+__device__ __forceinline__ void inbox_send(void*, unsigned) {}
+__device__ __forceinline__ void inbox_wait() {}
 #endif
 
 #endif

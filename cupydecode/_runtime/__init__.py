@@ -1,16 +1,19 @@
 """Array views, kernel loading and launching: the only code that knows CuPy or torch."""
 
-from .kernel import Kernel
-from .layout import WORDS, Packed, pack
+from .kernel import Grid, Kernel, Launch
+from .layout import WORDS, Packed, pack, size_of
 from .places import Gpu, Host, Place, common_place, place_like, view
 from .rows import row_batches
-from .views import View
+from .views import Form, View
 
 __all__ = [
     "WORDS",
+    "Form",
     "Gpu",
+    "Grid",
     "Host",
     "Kernel",
+    "Launch",
     "Packed",
     "Place",
     "View",
@@ -18,5 +21,6 @@ __all__ = [
     "pack",
     "place_like",
     "row_batches",
+    "size_of",
     "view",
 ]

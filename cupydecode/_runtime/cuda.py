@@ -9,7 +9,7 @@ import struct
 import sys
 from typing import Any
 
-from .kernel import Kernel
+from .kernel import Grid, Kernel
 from .places import Gpu
 
 _INSTALL = "install cupydecode's cuda12 extra, or cuda13 if your other packages use CUDA 13"
@@ -44,13 +44,14 @@ class CudaGpu(Gpu):
     def capturing(self) -> bool:
         return bool(cupy.cuda.runtime.streamIsCapturing(self.stream()))
 
-    def run(
-        self, kernel: Kernel, entry: str, blocks: int, threads: int, cluster: int, args: bytes
-    ) -> None:
+    def run(self, kernel: Kernel, entry: str, grid: Grid, args: bytes) -> None:
+        blocks, threads, cluster, shared = grid
         # RawKernel's own launch cannot choose a cluster size, and a size fixed in the source
         # would need a compilation for each batch size.
         attribute = ctypes.addressof(_CLUSTER_ATTRIBUTES[cluster])
-        config = _CONFIG.pack(blocks, 1, 1, threads, 1, 1, 0, self.stream(), attribute, cluster > 1)
+        config = _CONFIG.pack(
+            blocks, 1, 1, threads, 1, 1, shared, self.stream(), attribute, cluster > 1
+        )
         runtime = cupy.cuda.runtime
         previous = runtime.getDevice()
         runtime.setDevice(self.index)  # also gives a new thread its context

@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
-import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -26,26 +23,16 @@ class CupyGpu(CudaGpu):
         with cupy.cuda.Device(self.index):
             return cupy.ndarray(shape, dtype)
 
-    def zeros(self, shape: Shape, dtype: str) -> Any:
+    def full(self, shape: Shape, dtype: str, fill: float) -> Any:
         with cupy.cuda.Device(self.index):
-            return cupy.zeros(shape, dtype)
+            return cupy.full(shape, fill, dtype)
 
-    def empty_together(self, specs: Sequence[tuple[Shape, str]]) -> list[Any]:
+    def result(self, shape: Shape, dtype: str, name: str) -> View:
+        array = self.empty(shape, dtype)
         # CuPy's pool knows nothing of graphs and would hand a dropped array's memory out again.
-        sizes = [
-            -(-math.prod(shape) * np.dtype(dtype).itemsize // 16) * 16 for shape, dtype in specs
-        ]
-        with cupy.cuda.Device(self.index):
-            memory = cupy.cuda.alloc(sum(sizes) or 1)
-        offsets = itertools.accumulate(sizes, initial=0)
-        return [
-            cupy.ndarray(shape, dtype, memory + offset)
-            for (shape, dtype), offset in zip(specs, offsets, strict=False)
-        ]
-
-    def keep_for_graph(self, array: Any) -> None:
         if self.capturing():
             _kept_for_graphs.append(array)  # for good: nothing tells us when the graph dies
+        return view_cupy(array, name)
 
     def upload(self, values: NDArray[Any]) -> Any:
         with cupy.cuda.Device(self.index):

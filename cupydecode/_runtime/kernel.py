@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import array
 import functools
 import hashlib
 import re
-from collections.abc import Sequence
-from typing import Any, ClassVar
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 from .._constants import MACROS
 from .layout import Layout, layout
@@ -14,6 +15,14 @@ from .places import Gpu, Place
 from .sources import DIRECTORY, all_sources
 
 _MAX_BLOCKS = 2**31 - 1
+_WORD_MASK = 2**64 - 1
+
+
+class Grid(NamedTuple):
+    blocks: int
+    threads: int
+    cluster: int = 1  # blocks
+    shared: int = 0  # bytes, for `launch_shared`
 
 
 class Kernel:
@@ -52,20 +61,44 @@ class Kernel:
         return "-std=c++17", f"-I{DIRECTORY}"
 
     def launch(
-        self,
-        gpu: Place,
-        blocks: int,
-        threads: int,
-        /,
-        *,
-        instance: str = "",
-        cluster: int = 1,
-        **fields: Any,
+        self, gpu: Place, blocks: int, threads: int, /, *, instance: str = "", **fields: Any
     ) -> None:
         """Queue the kernel on the current stream, with `fields` as in `layout.pack`."""
+        Launch(self, gpu, Grid(blocks, threads), instance, fields)()
+
+
+class Launch:
+    """A launch that is checked and packed once, to be queued many times at little host cost.
+
+    `varying` names 64-bit fields, such as "batch.logits"; for an `Array` that is its address. Each
+    call gives a number for each, which is added to the packed one.
+    """
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        gpu: Place,
+        grid: Grid,
+        instance: str,
+        fields: Mapping[str, Any],
+        varying: Sequence[str] = (),
+    ) -> None:
         assert isinstance(gpu, Gpu)
-        args = self.arguments.pack(fields)
-        if blocks > _MAX_BLOCKS:
-            raise ValueError(f"{self.name} needs {blocks} blocks; CUDA's limit is {_MAX_BLOCKS}")
-        if blocks:
-            gpu.run(self, self.entries[instance], blocks, threads, cluster, args)
+        self._args = kernel.arguments.pack(fields)
+        if grid.blocks > _MAX_BLOCKS:
+            raise ValueError(
+                f"{kernel.name} needs {grid.blocks} blocks; CUDA's limit is {_MAX_BLOCKS}"
+            )
+        self._words = [kernel.arguments.word(path) for path in varying]
+        self._run = functools.partial(gpu.run, kernel, kernel.entries[instance], grid)
+        self._empty = not grid.blocks
+
+    def __call__(self, *values: int) -> None:
+        args = self._args
+        if self._words:
+            words = array.array("Q", args)
+            for word, value in zip(self._words, values, strict=True):
+                words[word] = (words[word] + value) & _WORD_MASK
+            args = words.tobytes()
+        if not self._empty:
+            self._run(args)

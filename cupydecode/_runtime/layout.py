@@ -62,24 +62,29 @@ def pack(type_name: str, /, **fields: Any) -> Packed:
     return Packed(type_name, layout(type_name).pack(fields))
 
 
+def size_of(type_name: str) -> int:
+    return layout(type_name).size
+
+
 class Layout:
     def __init__(self, name: str) -> None:
         self.name = name
         self.alignment = 1
         self._fields: list[tuple[str, Callable[[Any], Any] | None]] = []
+        self._members: dict[str, tuple[int, str]] = {}  # offset and C type
         codes = "="
         for field, c_type in _declared_fields(name):
             code, alignment, convert = _field(c_type, f"{name}.{field}")
             codes += f"{-struct.calcsize(codes) % alignment}x{code}"
+            self._members[field] = struct.calcsize(codes) - struct.calcsize(f"={code}"), c_type
             self.alignment = max(self.alignment, alignment)
             self._fields.append((field, convert))
         self._struct = struct.Struct(f"{codes}{-struct.calcsize(codes) % self.alignment}x")
-        self._names = {field for field, _ in self._fields}
         self.size = self._struct.size
 
     def pack(self, fields: Mapping[str, Any]) -> bytes:
-        if fields.keys() != self._names:
-            odd = sorted(self._names.symmetric_difference(fields))
+        if fields.keys() != self._members.keys():
+            odd = sorted(self._members.keys() ^ fields.keys())
             raise TypeError(f"struct {self.name} and its caller disagree on the fields {odd}")
         values = [check(fields[name]) if check else fields[name] for name, check in self._fields]
         try:
@@ -88,9 +93,19 @@ class Layout:
             self._refuse_numbers(fields)
             raise
 
+    def word(self, path: str) -> int:
+        """Where a 64-bit integer or an address lies, in words. Dots lead into nested structs."""
+        name, _, rest = path.partition(".")
+        offset, c_type = self._members[name]
+        if rest:
+            return offset // 8 + layout(c_type).word(rest)
+        if c_type not in ("i64", "u64", "Array"):
+            raise TypeError(f"{self.name}.{name} is a {c_type}, not a 64-bit integer or an Array")
+        return offset // 8
+
     def _refuse_numbers(self, fields: Mapping[str, Any]) -> None:
         """struct's own errors do not say which field they are about."""
-        for name, c_type in _declared_fields(self.name):
+        for name, (_, c_type) in self._members.items():
             try:
                 if c_type in _SCALARS:
                     struct.pack(f"={_SCALARS[c_type][0]}", fields[name])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from .views import View
 
 if TYPE_CHECKING:
-    from .kernel import Kernel
+    from .kernel import Grid, Kernel
 
 Shape = tuple[int, ...]
 
@@ -35,17 +35,17 @@ class Place(abc.ABC):
     def download(self, array: Any) -> NDArray[Any]:
         """`array` in NumPy, with bfloat16 as uint16 bits. On the host it shares memory."""
 
-    def zeros(self, shape: Shape, dtype: str) -> Any:
+    def full(self, shape: Shape, dtype: str, fill: float) -> Any:
         array = self.empty(shape, dtype)
-        array[...] = 0
+        array[...] = fill
         return array
 
-    def empty_together(self, specs: Sequence[tuple[Shape, str]]) -> list[Any]:
-        """New arrays that a captured graph may go on writing while the caller holds any one."""
-        return [self.empty(shape, dtype) for shape, dtype in specs]
+    def zeros(self, shape: Shape, dtype: str) -> Any:
+        return self.full(shape, dtype, 0)
 
-    def keep_for_graph(self, array: Any) -> None:  # noqa: B027  (only CuPy needs it)
-        """Let a graph that is being captured go on writing a small array that its caller drops."""
+    def result(self, shape: Shape, dtype: str, name: str) -> View:
+        """A new small array, which a captured graph may go on writing after the caller drops it."""
+        return view(self.empty(shape, dtype), name)
 
     def capturing(self) -> bool:
         return False
@@ -79,9 +79,7 @@ class Gpu(Place):
     has_clusters: bool
 
     @abc.abstractmethod
-    def run(
-        self, kernel: Kernel, entry: str, blocks: int, threads: int, cluster: int, args: bytes
-    ) -> None:
+    def run(self, kernel: Kernel, entry: str, grid: Grid, args: bytes) -> None:
         """Queue `entry`, an instantiation of `kernel`, on the current stream."""
 
 

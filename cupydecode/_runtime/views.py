@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 if TYPE_CHECKING:
     from .places import Place
 
+Form = tuple[str, "Place", str, int, tuple[int, ...], tuple[int, ...]]
+
 
 @dataclass(slots=True)
 class View:
@@ -44,6 +46,17 @@ class View:
                 return 0 in self.shape
             expected *= size
         return True
+
+    @property
+    def form(self) -> Form:
+        """All but the memory: a key under which checks and launches can be remembered."""
+        return self.name, self.place, self.dtype, self.itemsize, self.shape, self.strides
+
+    @staticmethod
+    def of_form(form: Form) -> View:
+        """An array of that form at address 0."""
+        name, place, dtype, itemsize, shape, strides = form
+        return View(name, None, place, 0, dtype, itemsize, shape, strides)
 
     def restrided(self, shape: tuple[int, ...], strides: tuple[int, ...]) -> View:
         """Other axes over the same memory, from the same first element."""

@@ -57,12 +57,12 @@ class Emulator(Gpu):
     def capturing(self):
         return self.in_capture
 
-    def run(self, kernel, entry, blocks, threads, cluster, args):
-        assert cluster == 1 or self.has_clusters
+    def run(self, kernel, entry, grid, args):
+        assert grid.cluster == 1 or self.has_clusters
         self.launches = [*self.launches[-15:], entry]
         function = build.entry_point(kernel, entry)
-        seed = (self.seed + blocks) % 2**32  # a failing example fails again when it is replayed
-        if failure := build.scheduler()(function, args, blocks, threads, cluster, seed):
+        seed = (self.seed + grid.blocks) % 2**32  # a failing example fails again when it is replayed
+        if failure := build.scheduler()(function, args, *grid, seed):
             raise RuntimeError(f"{entry}: {failure.decode()}")
 
 

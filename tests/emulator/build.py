@@ -44,7 +44,7 @@ def _library(source, flags):
 def scheduler():
     source = (HERE / "scheduler.cpp").read_text()
     launch = ctypes.CDLL(_library(source, ["-O2"]), ctypes.RTLD_GLOBAL).launch
-    launch.argtypes = [ctypes.c_void_p, ctypes.c_char_p, *[ctypes.c_uint] * 4]
+    launch.argtypes = [ctypes.c_void_p, ctypes.c_char_p, *[ctypes.c_uint] * 5]
     launch.restype = ctypes.c_char_p
     return launch
 

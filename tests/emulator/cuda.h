@@ -25,6 +25,8 @@ int barrier(bool vote);  // returns how many threads voted
 void cluster_arrive();
 void cluster_wait();
 void* shared(const void* key, size_t bytes);
+void wait_for_zero(const unsigned long long* counter);
+char* launch_shared();
 void* in_first_block(void* local);
 
 template <class To, class From>

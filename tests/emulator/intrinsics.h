@@ -10,6 +10,8 @@ S& shared() {
   return *static_cast<S*>(emulator::shared(&key, sizeof(S)));
 }
 
+inline char* launch_shared() { return emulator::launch_shared(); }
+
 inline float half_to_float(unsigned short bits) {
   const int exponent = bits >> 10 & 31, fraction = bits & 1023;
   const float size = exponent == 31 ? (fraction ? NAN : INFINITY)
@@ -23,7 +25,7 @@ inline float ieee_mul(float a, float b) { return a * b; }
 inline float ieee_div(float a, float b) { return a / b; }
 inline float ieee_narrow(double x) { return float(x); }
 inline float max_skipping_nan(float a, float b) { return a != a || b > a ? b : a; }
-inline float max_or_nan(float a, float b) { return b != b || b > a ? b : a; }
+inline float max_or_nan(float a, float b) { return a != a || b != b ? NAN : max(a, b); }
 
 inline unsigned warp_max(unsigned x) {
   const unsigned long long* lanes = emulator::exchange(~0u, x);
@@ -38,9 +40,16 @@ inline unsigned warp_sum(unsigned x) {
   return sum;
 }
 
-inline void cluster_arrive() { emulator::cluster_arrive(); }
-inline void cluster_publish() { emulator::cluster_arrive(); }
-inline void cluster_wait() { emulator::cluster_wait(); }
+inline void prefetch(const void*) {}
 
-template <class S>
-S* in_first_block(S* local) { return static_cast<S*>(emulator::in_first_block(local)); }
+struct Inbox { unsigned long long missing_bytes; };
+
+inline void cluster_arrive() { emulator::cluster_arrive(); }
+inline void cluster_wait() { emulator::cluster_wait(); }
+inline void inbox_open(unsigned bytes) { shared<Inbox>().missing_bytes = bytes; }
+inline void inbox_wait() { emulator::wait_for_zero(&shared<Inbox>().missing_bytes); }
+
+inline void inbox_send(void* local, unsigned bits) {
+  *static_cast<unsigned*>(emulator::in_first_block(local)) = bits;
+  static_cast<Inbox*>(emulator::in_first_block(&shared<Inbox>()))->missing_bytes -= 4;
+}

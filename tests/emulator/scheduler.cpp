@@ -29,7 +29,7 @@ namespace {
 constexpr size_t STACK_BYTES = 64 << 10, SHARED_BYTES = 48 << 10;
 constexpr size_t MOST_BLOCKS = 8, MOST_THREADS = 1024;
 
-enum State { READY, AT_WARP, AT_BLOCK, AT_CLUSTER, EXITED };
+enum State { READY, AT_WARP, AT_BLOCK, AT_CLUSTER, AT_COUNTER, EXITED };
 
 struct Fiber {
   void* stack;
@@ -57,7 +57,7 @@ void (*kernel)(const void*);
 const void* arguments;
 const char* failure;
 std::vector<Variable> variables;
-size_t shared_used;
+size_t shared_used, launch_bytes;
 std::mt19937 order;
 
 void yield(State state) {
@@ -114,7 +114,7 @@ void open_block_barrier(Block& b) {
   for (Fiber* f = begin; f != end; ++f) b.votes += f->value, f->state = READY;
 }
 
-// Releases those who may pass the cluster's barrier. Returns whether any thread is left.
+// Releases those who may pass the cluster's barrier or a counter. Returns whether any thread is left.
 bool open_cluster_barrier(unsigned cluster) {
   unsigned least = ~0u;
   bool alive = false;
@@ -125,7 +125,9 @@ bool open_cluster_barrier(unsigned cluster) {
     }
   for (unsigned r = 0; r < cluster; ++r)
     for (Fiber* f = blocks[r].fibers; f != blocks[r].fibers + blockDim.x; ++f)
-      if (f->state == AT_CLUSTER && f->arrivals <= least) f->state = READY;
+      if ((f->state == AT_CLUSTER && f->arrivals <= least) ||
+          (f->state == AT_COUNTER && *(const unsigned long long*)f->value == 0))
+        f->state = READY;
   return alive;
 }
 
@@ -166,12 +168,19 @@ int barrier(bool vote) {
 void cluster_arrive() { ++fiber->arrivals; }
 void cluster_wait() { yield(AT_CLUSTER); }
 
+void wait_for_zero(const unsigned long long* counter) {
+  fiber->value = (unsigned long long)counter;
+  yield(AT_COUNTER);
+}
+
+char* launch_shared() { return block->shared + SHARED_BYTES - launch_bytes; }
+
 void* shared(const void* key, size_t bytes) {
   for (const Variable& variable : variables)
     if (variable.key == key) return block->shared + variable.offset;
   variables.push_back({key, shared_used});
   shared_used += (bytes + 15) / 16 * 16;
-  if (shared_used > SHARED_BYTES) fail("more than 48 KiB of shared memory");
+  if (shared_used + launch_bytes > SHARED_BYTES) fail("more than 48 KiB of shared memory");
   return block->shared + variables.back().offset;
 }
 
@@ -180,12 +189,13 @@ void* in_first_block(void* local) { return blocks[0].shared + ((char*)local - bl
 
 // Returns null, or what went wrong.
 extern "C" const char* launch(void (*entry)(const void*), const void* args, unsigned grid,
-                              unsigned threads, unsigned cluster, unsigned seed) {
+                              unsigned threads, unsigned cluster, unsigned shared_bytes,
+                              unsigned seed) {
   if (threads % 32 || threads - 1 >= MOST_THREADS || cluster > MOST_BLOCKS || grid % cluster)
     return "invalid launch shape";
   kernel = entry, arguments = args, failure = nullptr;
   gridDim.x = grid, blockDim.x = threads;
-  variables.clear(), shared_used = 0;
+  variables.clear(), shared_used = 0, launch_bytes = shared_bytes;
   order.seed(seed);
   const bool backwards = order() % 2;
   for (unsigned first = 0; first < grid && !failure; first += cluster)

@@ -1,0 +1,33 @@
+"""How a kernel that scans rows of logits (kernels/scan.cuh) is launched."""
+
+from __future__ import annotations
+
+from ._constants import SLAB, TILES
+from ._runtime import Gpu, Grid, Place
+
+LOGIT_TYPES = ("float32", "float16", "bfloat16", "float64")
+LOGPROB_MODES = (None, "raw", "filtered")  # in the order of `Logprobs` in kernels/sampler.cuh
+
+_RESIDENT_WARPS = 32  # on a multiprocessor, at 64 registers a thread
+_MAX_CLUSTER = 8
+_BYTES_A_SHARE = 6
+
+
+def count_tiles(vocab_size: int) -> int:
+    return min(-(-vocab_size // SLAB), TILES)
+
+
+def scan_grid(gpu: Place, rows: int, vocab_size: int) -> Grid:
+    """As many warps a row as fit on the card at once, up to one a tile."""
+    assert isinstance(gpu, Gpu)
+    tiles = count_tiles(vocab_size)
+    fit = _power_of_two_below(gpu.multiprocessors * _RESIDENT_WARPS // max(rows, 1))
+    # A wide row's shared memory lets in only four blocks, so those need eight warps each.
+    block_warps = min(max(fit, 8 if tiles > 16 else 4), 16)
+    row_warps = min(fit, _power_of_two_below(2 * tiles - 1))
+    cluster = min(max(row_warps // block_warps, 1), _MAX_CLUSTER) if gpu.has_clusters else 1
+    return Grid(rows * cluster, 32 * block_warps, cluster, 32 * tiles * _BYTES_A_SHARE)
+
+
+def _power_of_two_below(number: int) -> int:
+    return 1 << max(number, 1).bit_length() - 1

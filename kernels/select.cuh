@@ -1,0 +1,225 @@
+// Exact selection among keys, by one block and with no full sort.
+//
+// The keys come from a `Source`: a type whose `for_each(bound, visit)`, called by the whole block,
+// visits each key of `bound` or more once, on some thread. It starts and ends with a barrier.
+#pragma once
+#include "block.cuh"
+#include "order.cuh"
+
+constexpr int BINS = 1024, LISTED = 1536;
+
+// A 64-bit sum from native 32-bit atomics.
+struct Amount {
+  u32 low, high;
+
+  __device__ void add(u64 x) {
+    const u32 before = atomicAdd(&low, u32(x));
+    const u32 carry = u32((x + before) >> 32);
+    if (carry) atomicAdd(&high, carry);
+  }
+
+  __device__ u64 total() const { return u64(high) << 32 | low; }
+};
+
+// Shared memory for the functions below. Each may overwrite all of it.
+struct Selection {
+  Key list[LISTED];
+  Amount bins[BINS];
+  u32 count;
+};
+
+// One thread's side of a list that the block fills in no order. Counting stops soon after the
+// list is full, so that a row of ties does not queue at one address.
+struct Appender {
+  Key* list;
+  u32* count;
+  u32 capacity;
+  bool full = false;
+
+  __device__ void operator()(Key key) {
+    if (full) return;
+    const u32 place = atomicAdd(count, 1u);
+    full = place >= capacity;
+    if (!full) list[place] = key;
+  }
+};
+
+// A lower bound for the kth best key, from one key a thread (0 for none): if k threads reach a
+// bound, so do k keys. It is WORST if fewer than k threads have a key.
+__device__ __forceinline__ Key bound_from_threads(Key mine, float best, int k) {
+  Key low = WORST, high = first_key(best);
+  float near = 0, far = 32;
+  for (int turn = 0; low < high; ++turn) {
+    // Halving the distance from the best settles ordinary logits. Halving keys settles any.
+    const float middle = (near + far) / 2;
+    const Key probe = turn < 10 ? max(last_key(best - middle), WORST) : high - (high - low) / 2;
+    const int count = __syncthreads_count(mine >= probe);
+    if (count < k) {
+      high = probe - 1, near = middle;
+    } else {
+      low = probe, far = middle;
+      if (count <= k + k / 2) break;
+    }
+  }
+  return low;
+}
+
+// Splits the keys from `high` down to `low` into bins, best first. Equal steps of value spread
+// logits well; equal steps of key separate what they cannot, such as ties.
+struct Binning {
+  Key high;
+  float top, per_value;  // 0 to go by key
+  int shift;
+
+  __device__ Binning(Key low, Key high, float widest) : high(high), top(value_of(high)) {
+    const float span = fminf(top - value_of(low), widest);
+    per_value = top < INF && span > 1e-30f && span < 1e30f ? __fdividef(BINS, span) : 0;
+    shift = max(0, 64 - __clzll(high - low) - (__ffs(BINS) - 1));
+  }
+
+  __device__ int of(Key key) const {
+    if (per_value == 0) return (high - key) >> shift;
+    return fminf((top - value_of(key)) * per_value, BINS - 1);
+  }
+};
+
+// The first bin at which the running total reaches `target`, which then drops by what came before
+// that bin. BINS if there is none.
+__device__ __forceinline__ int find_bin(const Amount* bins, u64& target) {
+  const int each = BINS / blockDim.x, first = threadIdx.x * each;
+  u64 mine = 0;
+  for (int i = 0; i < each; ++i) mine += bins[first + i].total();
+  u64 before = block_prefix(mine).before;
+
+  struct Found { u64 before; int bin; };
+  Found& found = shared<Found>();
+  const bool here = before < target && target <= before + mine;
+  if (here) {
+    int bin = first;
+    for (; before + bins[bin].total() < target; ++bin) before += bins[bin].total();
+    found = {before, bin};
+  }
+  if (!__syncthreads_or(here)) return BINS;
+  target -= found.before;
+  return found.bin;
+}
+
+// The keys from `low` to `high`: from the Source, or from a copy of `listed` keys if there is one.
+template <class Source>
+struct Range {
+  Source source;
+  Key low, high;
+  u32 listed;
+
+  template <class F>
+  __device__ __forceinline__ void for_each(const Key* list, F visit) const {
+    const auto within = [&](Key key) { if (key <= high) visit(key); };
+    if (!listed) return source.for_each(low, within);
+    __syncthreads();
+    for (u32 i = threadIdx.x; i < listed; i += blockDim.x)
+      if (list[i] >= low) within(list[i]);
+    __syncthreads();
+  }
+};
+
+// Walks down from the best key and returns the one at which the count reaches `target` or, if
+// `weights.scale` is not 0, the mass does. Returns `low` if the keys down to it fall short.
+//
+// A histogram finds the bin that holds the key. That bin is then split in turn, from a copy in
+// shared memory as soon as it fits.
+template <class Source>
+__device__ __noinline__ Key select(Selection& s, Source source, Key low, Weights weights, u64 target) {
+  Range<Source> range{source, low, first_key(weights.best), 0};
+  // At first `low` may be far below every key, so the last bin takes all that is past a guess.
+  for (float widest = 32;; widest = INF) {
+    const Binning binning(range.low, range.high, widest);
+    __syncthreads();
+    for (int i = threadIdx.x; i < BINS; i += blockDim.x) s.bins[i] = {0, 0};
+    if (threadIdx.x == 0) s.count = 0;
+
+    // A thread adds a run of keys in one bin at once, for ties.
+    int run = 0;
+    u64 amount = 0;
+    range.for_each(s.list, [&](Key key) {
+      const int bin = binning.of(key);
+      if (bin != run && amount) s.bins[run].add(amount), amount = 0;
+      run = bin;
+      amount += weights.scale ? weights.mass(key) : 1;
+    });
+    if (amount) s.bins[run].add(amount);
+    __syncthreads();
+    const int bin = find_bin(s.bins, target);
+    if (bin == BINS) return range.low;
+
+    Key least = ~Key(0), most = 0;
+    Appender append{s.list, &s.count, LISTED, range.listed != 0};
+    range.for_each(s.list, [&](Key key) {
+      if (binning.of(key) != bin) return;
+      least = min(least, key), most = max(most, key);
+      append(key);
+    });
+    if (!range.listed && s.count <= LISTED) range.listed = s.count;
+    range.low = block_min(least), range.high = block_max(most);
+    if (range.low == range.high) return range.low;
+  }
+}
+
+struct Gathered {
+  u32 count;  // exact if the list did not overflow
+  Key mine;   // the best key that this thread saw, or 0
+};
+
+// Copies the keys from `bound` up to `list`, in no order.
+template <class Source>
+__device__ __forceinline__ Gathered gather(Source source, Key bound, Key* list, u32 capacity) {
+  struct Count { u32 keys; };
+  u32& count = shared<Count>().keys;
+  __syncthreads();
+  if (threadIdx.x == 0) count = 0;
+  Appender append{list, &count, capacity};
+  Key mine = 0;
+  source.for_each(bound, [&](Key key) { append(key), mine = max(mine, key); });
+  return {count, mine};
+}
+
+// Gathers at most `capacity` keys, among them the best k, and returns how many. `bound` is one
+// that k keys reach, or WORST.
+template <class Source>
+__device__ __forceinline__ u32 gather_best(Selection& s, Source source, Key bound, float best, int k,
+                                           Key* list, u32 capacity) {
+  for (int attempt = 0;; ++attempt) {
+    const Gathered gathered = gather(source, bound, list, capacity);
+    if (gathered.count <= capacity) return gathered.count;
+    if (attempt == 0 && k <= blockDim.x) bound = max(bound, bound_from_threads(gathered.mine, best, k));
+    else bound = select(s, source, bound, Weights{best, 0}, k);
+  }
+}
+
+// Writes the best k of a few keys to `sorted`, best first: four lanes count each key's betters.
+__device__ __forceinline__ void rank_keys(const Key* keys, int count, Key* sorted, int k) {
+  for (int first = warp() * 8; first < count; first += warps() * 8) {
+    const int i = first + lane() / 4;
+    const Key key = i < count ? keys[i] : 0;
+    int rank = 0;
+    for (int other = lane() % 4; other < count; other += 4) rank += keys[other] > key;
+    rank += __shfl_xor_sync(~0u, rank, 1);
+    rank += __shfl_xor_sync(~0u, rank, 2);
+    if (lane() % 4 == 0 && i < count && rank < k) sorted[rank] = key;
+  }
+  __syncthreads();
+}
+
+constexpr int RANKED = 256;  // the most keys worth giving to rank_keys
+
+struct Measure {
+  u64 mass;
+  u32 count;
+};
+
+// The mass and number of the keys from `bound` up.
+template <class Source>
+__device__ __noinline__ Measure measure(Source source, Key bound, Weights weights) {
+  Measure mine{};
+  source.for_each(bound, [&](Key key) { mine.mass += weights.mass(key), ++mine.count; });
+  return {block_sum(mine.mass), u32(block_sum(mine.count))};
+}
