@@ -13,7 +13,7 @@ import numpy as np
 from ._checks import beside, integer, integers, mask_words, operand, real
 from ._constants import MAX_VOCAB
 from ._runtime import Grid, Packed, View, pack, row_batches, view
-from ._scan import scan_grid
+from ._scan import count_mask_words, scan_grid
 from .reference.logits import Row, allowed, as_float32
 from .reference.sampling import Filters
 
@@ -140,7 +140,7 @@ class Batch:
                 shape=shape,
                 vocab_size=self.vocab_size,
                 blocks=grid.cluster,
-                mask_words=min(self.bitmask.shape[-1], MAX_VOCAB) if self.bitmask else -1,
+                mask_words=count_mask_words(self.bitmask),
                 **{name: fields.pop(name) for name in ADDRESSES},
             )
             yield grid, fields | {"batch": batch}

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from ._checks import integer
 from ._constants import IN_FLIGHT, MAX_BEAM_WIDTH, MAX_LENGTH, MAX_SLOTS
-from ._runtime import Kernel, View, place_like, view
+from ._runtime import Kernel, Packed, View, pack, place_like, view
 from .reference import beam_hypotheses as reference
 
 _KERNEL = Kernel("beam_hypotheses.cu", "reset_hypotheses")
@@ -107,9 +107,8 @@ class BeamHypotheses:
     def init(self, end_id: int) -> None:
         """Fill `output_ids_tgt` with `end_id` and every other field with zero, in one launch."""
         end_id = integer(end_id, "end_id", -(2**31), 2**31 - 1)
-        fields = {name: self._view(name) for name in _FIELDS}
         if not self._place.on_gpu:
-            reference.reset_hypotheses({name: f.numpy() for name, f in fields.items()}, end_id)
+            reference.reset_hypotheses({name: self._view(name).numpy() for name in _FIELDS}, end_id)
             return
         requests, entries, tokens = (math.prod(self._shape[:axes]) for axes in (1, 2, 3))
         _KERNEL.launch(
@@ -120,7 +119,7 @@ class BeamHypotheses:
             entries=entries,
             tokens=tokens,
             end_id=end_id,
-            **dict[str, Any](fields),
+            pool=self._packed(),
         )
 
     def slice(self, batch_index: int, size: int) -> Self:
@@ -155,6 +154,9 @@ class BeamHypotheses:
         self._memory, self._shape = memory, shape
         for name, (_, axes) in _FIELDS.items():
             setattr(self, name, memory[name][: math.prod(shape[:axes])].reshape(shape[:axes]))
+
+    def _packed(self) -> Packed:
+        return pack("Pool", **{name: self._view(name) for name in _FIELDS})
 
     def _view(self, name: str) -> View:
         """A field, which the caller may have replaced with another array."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ._beam_hypotheses import BeamHypotheses
+from ._beam_search_gpu import GpuBeamSearch
 from ._checks import integer
 from ._constants import MAX_BEAM_WIDTH, MAX_LENGTH, Finish
 from ._params import BeamParams
@@ -113,7 +114,7 @@ class BeamSearch(Slots):
     Hypothesis(tokens=[2, 0], score=-0.5108, cum_logprob=-1.022)
     """
 
-    _engine: Any
+    _engine: GpuBeamSearch | NumpyBeamSearch
 
     def __init__(
         self,
@@ -143,11 +144,7 @@ class BeamSearch(Slots):
         pool.reshape(self._batch_size, self._width, self._length)
         pool.init(self._pad_id)
 
-        engine: Any = NumpyBeamSearch
-        if self._place.on_gpu:
-            from ._beam_search_gpu import GpuBeamSearch
-
-            engine = GpuBeamSearch
+        engine = GpuBeamSearch if self._place.on_gpu else NumpyBeamSearch
         self._engine = engine(
             pool, self._arrays, self._width, self._vocab_size, self._max_length, self._pad_id, trie
         )

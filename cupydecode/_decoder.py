@@ -10,6 +10,7 @@ import numpy as np
 
 from ._checks import beside, integer, integers, per_row
 from ._constants import MAX_TOP_LOGPROBS, Finish, Status
+from ._decoder_gpu import GpuDecoder
 from ._params import SamplingParams
 from ._runtime import View
 from ._slots import Slots, abridged
@@ -112,7 +113,7 @@ class Decoder(Slots):
     Completion(tokens=[3, 2, 0], finish_reason='end')
     """
 
-    _engine: Any
+    _engine: GpuDecoder | NumpyDecoder
 
     def __init__(
         self,
@@ -137,11 +138,7 @@ class Decoder(Slots):
         self._state = DecoderState(*(self._arrays[k].array for k in DecoderState.__annotations__))
         self._has_logprobs = [False] * self._batch_size
 
-        engine: Any = NumpyDecoder
-        if self._place.on_gpu:
-            from ._decoder_gpu import GpuDecoder
-
-            engine = GpuDecoder
+        engine = GpuDecoder if self._place.on_gpu else NumpyDecoder
         self._engine = engine(self._arrays, self._vocab_size, length, self._pad_id)
 
     @property

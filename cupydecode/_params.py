@@ -27,7 +27,7 @@ class Params:
 
     max_new_tokens: int | None = None
     min_new_tokens: int = 0
-    end_ids: Sequence[int] = ()
+    end_ids: Any = ()  # an id or several; a tuple once built
     logit_bias: Mapping[int, float] = field(default_factory=dict, hash=False)
     repetition_penalty: float = 1.0
     no_repeat_ngram_size: int = 0

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from ._constants import SLAB, TILES
-from ._runtime import Gpu, Grid, Place
+from ._constants import MAX_VOCAB, SLAB, TILES
+from ._runtime import Gpu, Grid, Place, View
 
 LOGIT_TYPES = ("float32", "float16", "bfloat16", "float64")
 LOGPROB_MODES = (None, "raw", "filtered")  # in the order of `Logprobs` in kernels/sampler.cuh
@@ -15,6 +15,11 @@ _BYTES_A_SHARE = 6
 
 def count_tiles(vocab_size: int) -> int:
     return min(-(-vocab_size // SLAB), TILES)
+
+
+def count_mask_words(bitmask: View | None) -> int:
+    """A kernel's `mask_words`."""
+    return min(bitmask.shape[-1], MAX_VOCAB // 32) if bitmask else -1
 
 
 def scan_grid(gpu: Place, rows: int, vocab_size: int) -> Grid:

@@ -59,7 +59,7 @@ struct KeptSet {
       : weights(weights), edge(filters.edge_at(filters.min_p, weights.best)) {
     Key kth = WORST;
     if (const int k = filters.top_k) {
-      const Key bound = Tokens<R>::peaks().bound(weights.best, k);
+      const Key bound = Tokens<R>::bound(weights.best, k);
       kth = select(selection(), Tokens<R>(), bound, Weights{weights.best, 0}, k);
       edge = max(edge, kth);
     }

@@ -19,7 +19,6 @@ constexpr int SHARES = TILES * 32;        // in a row, at most
 
 __device__ __forceinline__ int count_tiles(int size) { return min((size + SLAB - 1) / SLAB, TILES); }
 __device__ __forceinline__ int first_id(u32 share) { return share / 32 * SLAB + share % 32 * CHUNK; }
-__device__ __forceinline__ int share_of(u32 id) { return id % FOLD / SLAB * 32 + id / CHUNK % 32; }
 
 // The id of a share's nth token within one slab.
 __device__ __forceinline__ int nth_id(u32 share, u32 n) {
@@ -29,6 +28,18 @@ __device__ __forceinline__ int nth_id(u32 share, u32 n) {
 // No token of the share has a higher id. The share itself may have fewer.
 __device__ __forceinline__ int last_id(u32 share, int size) {
   return nth_id(share, 31) + (size - 1) / FOLD * FOLD;
+}
+
+// A bit for each of four shares, from `first` on, that may hold a key of `bound` or more. `peaks`
+// are their best levels, and keys count ids from `base`.
+__device__ __forceinline__ u32 reaching(const u32* peaks, int first, u32 base, Key bound) {
+  const uint4 four = *reinterpret_cast<const uint4*>(peaks);
+  const u32 levels[4] = {four.x, four.y, four.z, four.w};
+  u32 hits = 0;
+#pragma unroll
+  for (int i = 0; i < 4; ++i)
+    hits |= (make_key(levels[i], base + first_id(first) + i * CHUNK) >= bound) << i;
+  return hits;
 }
 
 // How each type sits in 32-bit words.
@@ -168,13 +179,5 @@ struct Row {
         if (key >= bound) visit(key);
       }
     }
-  }
-
-  // The level of a share's best token, NaN aside.
-  __device__ u32 peak_of(int share) const {
-    Key best = 0;
-    for (int i = 0; i < CHUNKS; ++i)
-      visit_chunks(nth_id(share, i * CHUNK), 0, WORST, [&](Key key) { best = max(best, key); });
-    return max(u32(best >> 32), ABSENT);
   }
 };

@@ -49,10 +49,7 @@ __device__ __noinline__ void drop_edits() {
   R& row = shared<R>();
   __syncthreads();
   if (threadIdx.x == 0) row.edited = false;
-  __syncthreads();
-  for (int share = threadIdx.x; share < 32 * Tokens<R>::tiles(); share += blockDim.x)
-    share_peaks()[share] = row.peak_of(share);
-  __syncthreads();
+  refresh_peaks<R>(0);
 }
 
 template <class R>

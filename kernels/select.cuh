@@ -164,34 +164,46 @@ __device__ __noinline__ Key select(Selection& s, Source source, Key low, Weights
   }
 }
 
-struct Gathered {
-  u32 count;  // exact if the list did not overflow
-  Key mine;   // the best key that this thread saw, or 0
+// A Source over a type with `count()` and `key(i)`.
+template <class Keys>
+struct Indexed {
+  Keys keys;
+
+  template <class F>
+  __device__ __forceinline__ void for_each(Key bound, F visit) const {
+    __syncthreads();
+#pragma unroll 4
+    for (int i = threadIdx.x; i < keys.count(); i += blockDim.x)
+      if (const Key key = keys.key(i); key >= bound) visit(key);
+    __syncthreads();
+  }
 };
 
-// Copies the keys from `bound` up to `list`, in no order.
-template <class Source>
-__device__ __forceinline__ Gathered gather(Source source, Key bound, Key* list, u32 capacity) {
-  struct Count { u32 keys; };
-  u32& count = shared<Count>().keys;
-  __syncthreads();
-  if (threadIdx.x == 0) count = 0;
-  Appender append{list, &count, capacity};
+// A key that k tokens reach, or WORST, from the peaks of groups of tokens.
+template <class Keys>
+__device__ __forceinline__ Key bound_from_peaks(Selection& s, Keys peaks, float best, int k) {
+  if (k > peaks.count()) return WORST;
+  if (k > SHORT_LIST) return select(s, Indexed<Keys>{peaks}, WORST, Weights{best, 0}, k);
   Key mine = 0;
-  source.for_each(bound, [&](Key key) { append(key), mine = max(mine, key); });
-  return {count, mine};
+#pragma unroll 4
+  for (int i = threadIdx.x; i < peaks.count(); i += blockDim.x) mine = max(mine, peaks.key(i));
+  return bound_from_threads(mine, best, k);
 }
 
-// Gathers at most `capacity` keys, among them the best k, and returns how many. `bound` is one
-// that k keys reach, or WORST.
+// Gathers at most `capacity` keys into the list, in no order, and returns how many. The best k are
+// among them. `bound` is a key that k reach, or WORST.
 template <class Source>
 __device__ __forceinline__ u32 gather_best(Selection& s, Source source, Key bound, float best, int k,
-                                           Key* list, u32 capacity) {
-  for (int attempt = 0;; ++attempt) {
-    const Gathered gathered = gather(source, bound, list, capacity);
-    if (gathered.count <= capacity) return gathered.count;
-    if (attempt == 0 && k <= blockDim.x) bound = max(bound, bound_from_threads(gathered.mine, best, k));
-    else bound = select(s, source, bound, Weights{best, 0}, k);
+                                           u32 capacity) {
+  for (bool first = true;; first = false) {
+    __syncthreads();
+    if (threadIdx.x == 0) s.count = 0;
+    Appender append{s.list, &s.count, capacity};
+    Key mine = 0;
+    source.for_each(bound, [&](Key key) { append(key), mine = max(mine, key); });
+    if (const u32 count = s.count; count <= capacity) return count;
+    bound = first && k <= SHORT_LIST ? max(bound, bound_from_threads(mine, best, k))
+                                     : select(s, source, bound, Weights{best, 0}, k);
   }
 }
 
@@ -210,6 +222,22 @@ __device__ __forceinline__ void rank_keys(const Key* keys, int count, Key* sorte
 }
 
 constexpr int RANKED = 256;  // the most keys worth giving to rank_keys
+
+// Sorts any number of keys in shared memory, best first, by a bitonic network.
+__device__ __forceinline__ void sort_keys(Key* keys, int count) {
+  for (int size = 2; size < 2 * count; size *= 2)
+    for (int gap = size / 2; gap; gap /= 2) {
+      for (int pair = threadIdx.x;; pair += blockDim.x) {
+        const int left = 2 * pair - (pair & (gap - 1));
+        const int right = left ^ (gap == size / 2 ? size - 1 : gap);
+        if (left >= count) break;
+        if (right >= count) continue;
+        const Key a = keys[left], b = keys[right];
+        if (a < b) keys[left] = b, keys[right] = a;
+      }
+      __syncthreads();
+    }
+}
 
 struct Measure {
   u64 mass;

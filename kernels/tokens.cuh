@@ -8,57 +8,66 @@ struct SharePeaks {
 
   __device__ int count() const { return 32 * count_tiles(size); }
   __device__ Key key(int share) const { return make_key(share_peaks()[share], last_id(share, size)); }
-
-  template <class F>
-  __device__ __forceinline__ void for_each(Key bound, F visit) const {
-    __syncthreads();
-    for (int share = threadIdx.x; share < count(); share += blockDim.x)
-      if (key(share) >= bound) visit(key(share));
-    __syncthreads();
-  }
-
-  // A key that k tokens reach, or WORST. No logit is read.
-  __device__ __forceinline__ Key bound(float best, int k) const {
-    if (k > count()) return WORST;
-    if (k > SHORT_LIST) return select(shared<Summary>().selection, *this, WORST, Weights{best, 0}, k);
-    Key mine = 0;
-#pragma unroll 4
-    for (int share = threadIdx.x; share < count(); share += blockDim.x) mine = max(mine, key(share));
-    return bound_from_threads(mine, best, k);
-  }
 };
 
 template <class R>
 struct Tokens {
   __device__ static const R& row() { return shared<R>(); }
   __device__ static int tiles() { return count_tiles(row().logits.size); }
-  __device__ static SharePeaks peaks() { return {row().logits.size}; }
 
-  // Lists the shares that may reach the bound, then spreads their chunks over the block.
-  template <class F>
-  __device__ __forceinline__ void for_each(Key bound, F visit) const {
+  // A key that k tokens reach, or WORST. No logit is read.
+  __device__ __forceinline__ static Key bound(float best, int k) {
+    return bound_from_peaks(shared<Summary>().selection, SharePeaks{row().logits.size}, best, k);
+  }
+
+  // Lists the shares that may reach the bound.
+  __device__ __forceinline__ static void pick(Key bound) {
     const int shares = 32 * tiles();
     u32& picked = shared<Summary>().picked;
     u16* list = share_list(shares);
     if (threadIdx.x == 0) picked = 0;
     __syncthreads();
     for (int first = 4 * threadIdx.x; first < shares; first += 4 * blockDim.x) {
-      const uint4 four = *reinterpret_cast<const uint4*>(share_peaks() + first);
-      const u32 levels[4] = {four.x, four.y, four.z, four.w};
-      u32 hits = 0;
-#pragma unroll
-      for (int i = 0; i < 4; ++i) hits |= (make_key(levels[i], first_id(first + i)) >= bound) << i;
+      u32 hits = reaching(share_peaks() + first, first, 0, bound);
       if (!hits) continue;
       for (u32 place = atomicAdd(&picked, u32(__popc(hits))); hits; hits &= hits - 1)
         list[place++] = first + __ffs(hits) - 1;
     }
     __syncthreads();
-    const u32 chunks = CHUNKS * picked;
-    for (u32 i = threadIdx.x; i < chunks; i += blockDim.x)
-      row().visit_chunks(nth_id(list[i / CHUNKS], i % CHUNKS * CHUNK), 0, bound, visit);
+  }
+
+  // Spreads the listed shares' chunks over the block, calling `visit(share, its chunk's first id)`.
+  template <class F>
+  __device__ __forceinline__ static void for_each_picked(F visit) {
+    const u16* list = share_list(32 * tiles());
+    const u32 chunks = CHUNKS * shared<Summary>().picked;
+    for (u32 i = threadIdx.x; i < chunks; i += blockDim.x) {
+      const int share = list[i / CHUNKS];
+      visit(share, nth_id(share, i % CHUNKS * CHUNK));
+    }
     __syncthreads();
   }
+
+  template <class F>
+  __device__ __forceinline__ void for_each(Key bound, F visit) const {
+    pick(bound);
+    for_each_picked([&](int, int first) { row().visit_chunks(first, 0, bound, visit); });
+  }
 };
+
+// Finds anew, from the row as it now is, the peaks that are at `level` or above. NaN is left out.
+template <class R>
+__device__ __forceinline__ void refresh_peaks(u32 level) {
+  const auto clear = [](int share, int) { atomicExch(share_peaks() + share, ABSENT); };
+  const auto raise = [](int share, int first) {
+    Key best = 0;
+    Tokens<R>::row().visit_chunks(first, 0, WORST, [&](Key key) { best = max(best, key); });
+    atomicMax(share_peaks() + share, u32(best >> 32));
+  };
+  Tokens<R>::pick(make_key(level, ~0u));
+  Tokens<R>::for_each_picked(clear);
+  Tokens<R>::for_each_picked(raise);
+}
 
 struct ShortList {
   Key keys[SHORT_LIST];
@@ -69,8 +78,8 @@ static_assert(MAX_TOP_LOGPROBS <= SHORT_LIST);
 template <class R>
 __device__ __noinline__ int list_best(float best, int k) {
   Selection& s = shared<Summary>().selection;
-  const Key bound = Tokens<R>::peaks().bound(best, min(k, SHORT_LIST));
-  const int count = gather_best(s, Tokens<R>(), bound, best, k, s.list, RANKED);
+  const Key bound = Tokens<R>::bound(best, min(k, SHORT_LIST));
+  const int count = gather_best(s, Tokens<R>(), bound, best, k, RANKED);
   rank_keys(s.list, count, shared<ShortList>().keys, k);
   return min(count, k);
 }

@@ -1,14 +1,13 @@
 """Array views, kernel loading and launching: the only code that knows CuPy or torch."""
 
-from .kernel import Grid, Kernel, Launch
+from .kernel import Grid, Kernel, Launch, planned
 from .layout import WORDS, Packed, pack, size_of
 from .places import Gpu, Host, Place, common_place, place_like, view
 from .rows import row_batches
-from .views import Form, View
+from .views import View
 
 __all__ = [
     "WORDS",
-    "Form",
     "Gpu",
     "Grid",
     "Host",
@@ -20,6 +19,7 @@ __all__ = [
     "common_place",
     "pack",
     "place_like",
+    "planned",
     "row_batches",
     "size_of",
     "view",

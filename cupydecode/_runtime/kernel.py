@@ -6,13 +6,14 @@ import array
 import functools
 import hashlib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from .._constants import MACROS
 from .layout import Layout, layout
 from .places import Gpu, Place
 from .sources import DIRECTORY, all_sources
+from .views import Form, View
 
 _MAX_BLOCKS = 2**31 - 1
 _WORD_MASK = 2**64 - 1
@@ -102,3 +103,21 @@ class Launch:
             args = words.tobytes()
         if not self._empty:
             self._run(args)
+
+
+def planned(plan: Callable[..., Sequence[Launch]]) -> Callable[..., None]:
+    """A function of arrays or None that queues `plan`'s launches, planning once for each form.
+
+    `plan` gets the arrays at address 0, and its launches vary in the address of each.
+    """
+
+    @functools.lru_cache(maxsize=64)
+    def launches(*forms: Form | None) -> Sequence[Launch]:
+        return plan(*[form and View.of_form(form) for form in forms])
+
+    def run(*arrays: View | None) -> None:
+        pointers = [each.pointer if each else 0 for each in arrays]
+        for launch in launches(*[each and each.form for each in arrays]):
+            launch(*pointers)
+
+    return run

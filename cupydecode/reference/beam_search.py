@@ -24,6 +24,13 @@ if TYPE_CHECKING:
 _FLOAT32 = np.finfo(np.float32)
 
 
+def length_divisors(length_penalty: float, longest: int) -> Row:
+    """``length ** length_penalty`` for each length from 1, kept a normal float32."""
+    with np.errstate(over="ignore"):
+        powers = np.arange(1.0, longest + 1) ** length_penalty
+    return as_float32(powers.clip(_FLOAT32.tiny, _FLOAT32.max))
+
+
 class Beam(NamedTuple):
     tokens: list[int]  # generated only
     logprobs: list[np.float32]
@@ -55,6 +62,7 @@ class Search:
     def __post_init__(self) -> None:
         self.live = [Beam([], [], np.float32(0))]  # best first
         self.pool: list[Beam] = []  # the finished hypotheses, best first
+        self._divisors = length_divisors(self.params.length_penalty, self.max_new)
 
     def step(self, logits: NDArray[np.float32], masks: NDArray[Any] | None) -> Finish:
         """Extend the live beams to n tokens. Live beam i reads row i; no other row is read.
@@ -91,10 +99,9 @@ class Search:
         return Finish.LENGTH if length == self.max_new else Finish.END
 
     def score(self, beam: Beam, length: int | None = None) -> np.float32:
-        """The sum over ``length ** length_penalty``, with that power kept a normal float32."""
+        """The sum over ``length ** length_penalty``."""
         with np.errstate(over="ignore"):
-            power = np.float64(length or len(beam.tokens)) ** self.params.length_penalty
-            return beam.cum_logprob / np.float32(np.clip(power, _FLOAT32.tiny, _FLOAT32.max))
+            return np.float32(beam.cum_logprob / self._divisors[(length or len(beam.tokens)) - 1])
 
     def best(self, beams: list[Beam]) -> list[Beam]:
         """The K best by `score`. Equal ones keep their order."""

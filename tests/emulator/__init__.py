@@ -61,7 +61,7 @@ class Emulator(Gpu):
         assert grid.cluster == 1 or self.has_clusters
         self.launches = [*self.launches[-15:], entry]
         function = build.entry_point(kernel, entry)
-        seed = (self.seed + grid.blocks) % 2**32  # a failing example fails again when it is replayed
+        seed = (self.seed + grid.blocks) % 2**32  # so that a failing example fails again
         if failure := build.scheduler()(function, args, *grid, seed):
             raise RuntimeError(f"{entry}: {failure.decode()}")
 

@@ -1,0 +1,87 @@
+"""`Decoder` on a GPU: the host side of kernels/decoder.cuh."""
+
+from __future__ import annotations
+
+import functools
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ._constants import DIRECT_COUNT, MAX_PHRASE_IDS, MAX_VOCAB
+from ._params import SamplingParams
+from ._rules_gpu import START_THREADS, DeviceMemory, cancel, joined, rule_store, upload_rules
+from ._runtime import Kernel, Launch, Packed, View, pack, planned
+from ._scan import LOGIT_TYPES, LOGPROB_MODES, count_mask_words, scan_grid
+
+_START = Kernel("decoder_start.cu", "decoder_start")
+_STEP = Kernel("decoder_step.cu", "decoder_step", LOGIT_TYPES)
+
+
+class GpuDecoder:
+    """As `reference.decoder.NumpyDecoder`."""
+
+    def __init__(
+        self, arrays: dict[str, View], vocab_size: int, max_length: int, pad_id: int
+    ) -> None:
+        self._arrays = arrays
+        self._memory = memory = DeviceMemory(arrays["finish"].place)
+        slots, _, top_count = arrays["top_tokens"].shape
+        own_ids, often_generated = max_length + MAX_PHRASE_IDS, max_length // (DIRECT_COUNT + 1)
+        self._state = pack(
+            "DecoderState",
+            store=rule_store(memory, slots, slots, vocab_size, own_ids, often_generated),
+            requests=memory.structs(slots, "Request"),
+            batch_size=slots,
+            vocab_size=vocab_size,
+            max_length=max_length,
+            top_count=top_count,
+            pad_id=pad_id,
+            **arrays,
+        )
+        # Not a bound method: a reference cycle would hold the GPU memory until a collection.
+        self.step = planned(functools.partial(_plan_step, self._state, vocab_size))
+
+    def start(
+        self, slot: int, prompt: NDArray[np.int32], params: SamplingParams, seed: int, max_new: int
+    ) -> None:
+        place = self._memory.place
+        rules, upload = upload_rules(
+            place,
+            params,
+            prompt,
+            max_new,
+            end_ids=params.end_ids,
+            tail=joined(params.stop_sequences),
+            frequency=params.frequency_penalty,
+            presence=params.presence_penalty,
+        )
+        request = pack(
+            "Request",
+            rules=rules,
+            seed=seed,
+            temperature=params.temperature,
+            top_p=params.top_p,
+            min_p=params.min_p,
+            top_k=min(max(params.top_k, 0), MAX_VOCAB),
+            logprobs=LOGPROB_MODES.index(params.logprobs),
+        )
+        _START.launch(
+            place, 1, START_THREADS, state=self._state, request=request, upload=upload, slot=slot
+        )
+
+    def cancel(self, slot: int) -> None:
+        cancel(self._arrays["finish"], self._arrays["running"], slot)
+
+
+def _plan_step(
+    state: Packed,
+    vocab_size: int,
+    logits: View,
+    slots: View | None,
+    bitmask: View | None,
+    out: View,
+) -> list[Launch]:
+    grid = scan_grid(logits.place, logits.shape[0], vocab_size)
+    arrays = {"logits": logits, "slots": slots, "bitmask": bitmask, "out": out}
+    fields = {"state": state, "mask_words": count_mask_words(bitmask), "blocks": grid.cluster}
+    return [Launch(_STEP, logits.place, grid, logits.dtype, fields | arrays, list(arrays))]
