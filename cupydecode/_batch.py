@@ -13,7 +13,7 @@ import numpy as np
 from ._checks import beside, integer, integers, mask_words, operand, real
 from ._constants import MAX_VOCAB
 from ._runtime import Grid, Packed, View, pack, row_batches, view
-from ._scan import count_mask_words, scan_grid
+from ._scan import count_mask_words, pack_filters, scan_grid
 from .reference.logits import Row, allowed, as_float32
 from .reference.sampling import Filters
 
@@ -130,6 +130,8 @@ class Batch:
         """For each launch, its grid and these fields: `batch`, other parameters and `others`."""
         arrays = {k: v if isinstance(v, View) else None for k, v in self.parameters.items()}
         arrays |= {"logits": self.logits, "bitmask": self.bitmask, **others}
+        uniform = not any(arrays[name] for name in Filters._fields)
+        filters = Filters(*(self.parameters[name] for name in Filters._fields if uniform))
         for rows, shape, packed in row_batches(self.shape, list(arrays.values())):
             fields = dict(zip(arrays, packed, strict=True))
             for name, value in self.parameters.items():
@@ -141,6 +143,8 @@ class Batch:
                 vocab_size=self.vocab_size,
                 blocks=grid.cluster,
                 mask_words=count_mask_words(self.bitmask),
+                uniform=uniform,
+                filters=pack_filters(filters, self.vocab_size),
                 **{name: fields.pop(name) for name in ADDRESSES},
             )
             yield grid, fields | {"batch": batch}

@@ -16,7 +16,7 @@ ID_BITS = 21  # that hold any id
 DIRECT_COUNT = 12  # up to this, a token's count in the output fits in its mark (penalties.cuh)
 IN_FLIGHT = 4  # accesses that a thread of a copying kernel starts before it waits for any
 
-# How a row's ids are grouped (kernels/row.cuh has the picture). Changing any number from here on
+# How a row's ids are grouped (kernels/shares.cuh has the picture). Changing any number from here on
 # changes which token a seed draws.
 CHUNK = 8
 SLAB = 1024

@@ -7,11 +7,12 @@ import functools
 import numpy as np
 from numpy.typing import NDArray
 
-from ._constants import DIRECT_COUNT, MAX_PHRASE_IDS, MAX_VOCAB
+from ._constants import DIRECT_COUNT, MAX_PHRASE_IDS
 from ._params import SamplingParams
 from ._rules_gpu import START_THREADS, DeviceMemory, cancel, joined, rule_store, upload_rules
 from ._runtime import Kernel, Launch, Packed, View, pack, planned
-from ._scan import LOGIT_TYPES, LOGPROB_MODES, count_mask_words, scan_grid
+from ._scan import LOGIT_TYPES, LOGPROB_MODES, count_mask_words, pack_filters, scan_grid
+from .reference.sampling import Filters
 
 _START = Kernel("decoder_start.cu", "decoder_start")
 _STEP = Kernel("decoder_step.cu", "decoder_step", LOGIT_TYPES)
@@ -23,7 +24,7 @@ class GpuDecoder:
     def __init__(
         self, arrays: dict[str, View], vocab_size: int, max_length: int, pad_id: int
     ) -> None:
-        self._arrays = arrays
+        self._arrays, self._vocab_size = arrays, vocab_size
         self._memory = memory = DeviceMemory(arrays["finish"].place)
         slots, _, top_count = arrays["top_tokens"].shape
         own_ids, often_generated = max_length + MAX_PHRASE_IDS, max_length // (DIRECT_COUNT + 1)
@@ -55,14 +56,12 @@ class GpuDecoder:
             frequency=params.frequency_penalty,
             presence=params.presence_penalty,
         )
+        filters = Filters(params.temperature, params.top_k, params.top_p, params.min_p)
         request = pack(
             "Request",
             rules=rules,
             seed=seed,
-            temperature=params.temperature,
-            top_p=params.top_p,
-            min_p=params.min_p,
-            top_k=min(max(params.top_k, 0), MAX_VOCAB),
+            filters=pack_filters(filters, self._vocab_size),
             logprobs=LOGPROB_MODES.index(params.logprobs),
         )
         _START.launch(

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from ._constants import MAX_VOCAB, SLAB, TILES
-from ._runtime import Gpu, Grid, Place, View
+from ._runtime import Gpu, Grid, Packed, Place, View, pack
+from .reference.sampling import Filters
 
 LOGIT_TYPES = ("float32", "float16", "bfloat16", "float64")
 LOGPROB_MODES = (None, "raw", "filtered")  # in the order of `Logprobs` in kernels/sampler.cuh
@@ -20,6 +23,14 @@ def count_tiles(vocab_size: int) -> int:
 def count_mask_words(bitmask: View | None) -> int:
     """A kernel's `mask_words`."""
     return min(bitmask.shape[-1], MAX_VOCAB // 32) if bitmask else -1
+
+
+def pack_filters(filters: Filters, vocab_size: int) -> Packed:
+    """Valid filters, bit for bit as `Filters::settled` in kernels/filters.cuh would make them."""
+    filters = filters.settled(vocab_size)
+    scale = np.float32(np.log2(np.e)) / np.float32(filters.temperature)
+    scale = max(scale, np.finfo(np.float32).tiny)
+    return pack("Filters", **filters._asdict(), scale=scale, valid=True)
 
 
 def scan_grid(gpu: Place, rows: int, vocab_size: int) -> Grid:

@@ -23,6 +23,7 @@ __device__ __forceinline__ float to_float(double x) { return ieee_narrow(x); }
 struct RowIndex {
   i64 inner;
   u32 middle, outer;
+  RowIndex() = default;
   __device__ RowIndex(i64 inner, u32 middle = 0, u32 outer = 0)
       : inner(inner), middle(middle), outer(outer) {}
 };

@@ -27,6 +27,8 @@ struct Batch {
   int vocab_size, blocks;  // blocks a row
   Array bitmask;
   int mask_words;  // negative if there is no mask
+  bool uniform;    // whether `filters` holds every row's, or the fields after it do
+  Filters filters;
   Real temperature, top_p, min_p;
   Integer top_k;
 };
@@ -43,8 +45,11 @@ __device__ __forceinline__ Row<T, Bitmask> masked_row(const Batch& batch, RowInd
 }
 
 // A warp calls as one, so that its lanes can load the parameters side by side.
-__device__ __forceinline__ Filters row_filters(const Batch& batch, RowIndex row) {
-  const double real = value(lane() == 0 ? batch.temperature : lane() == 1 ? batch.top_p : batch.min_p, row);
+template <class T>
+__device__ __forceinline__ Filters row_filters(const Batch& batch, RowIndex row, Team team) {
+  if (batch.uniform) return batch.filters;
+  team.prefetch_row(row_logits<T>(batch, row));
+  const double real = value((&batch.temperature)[min(lane(), 2)], row);
   return Filters::settled(__shfl_sync(~0u, real, 0), value(batch.top_k, row), __shfl_sync(~0u, real, 1),
                           __shfl_sync(~0u, real, 2), batch.vocab_size);
 }

@@ -66,10 +66,10 @@ __global__ void __launch_bounds__(512, 2) beam_scan(const GRID_CONSTANT BeamStep
   const i64 own = history_of(s, slot, row % s.width, search.length);
   spell(s, slot, beam, search.length, s.tokens + own, s.logprobs + own, threadIdx.x, blockDim.x);
   const Tiles& raw = shared<Summary>().tiles;
-  const u32 peak = row_peak(raw, tiles);
+  const u32 peak = row_peak(raw);
   const bool scored = peak > ABSENT && peak <= level_of(INF);
   if (warp() == 0) {
-    const float log_total = logf(row_weight(raw, tiles, {value_at(peak), LOG2_E}));
+    const float log_total = logf(row_weight(raw, {value_at(peak), LOG2_E}));
     if (lane() == 0) {
       Beam& stored = s.beams[row];
       stored.best = value_at(peak), stored.log_total = log_total;

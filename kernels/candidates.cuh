@@ -70,6 +70,7 @@ struct Candidates {
     u32& picked = shared<Picked>().shares;
     if (threadIdx.x == 0) picked = 0;
     __syncthreads();
+#pragma unroll 1
     for (u32 i = threadIdx.x; i < shared<Search>().live * tiles; i += blockDim.x) {
       const u32 beam = i / tiles, first = i % tiles * 32, base = beam << ID_BITS;
       if (make_key(s.tile_peaks[first_tile() + i], base + first_id(first)) < bound) continue;
@@ -82,6 +83,7 @@ struct Candidates {
     }
     __syncthreads();
     const u32 chunks = CHUNKS * picked;
+#pragma unroll 1
     for (u32 i = threadIdx.x; i < chunks; i += blockDim.x) {
       const u32 beam = list[i / CHUNKS] / SHARES, share = list[i / CHUNKS] % SHARES;
       row(beam).visit_chunks(nth_id(share, i % CHUNKS * CHUNK), beam << ID_BITS, bound, [&](Key key) {

@@ -7,8 +7,8 @@
 struct Request {
   Rules rules;
   u64 seed;
-  double temperature, top_p, min_p;
-  int top_k, logprobs;
+  Filters filters;
+  int logprobs;
 };
 
 struct DecoderState {

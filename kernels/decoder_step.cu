@@ -68,8 +68,7 @@ __global__ void __launch_bounds__(512, 2) decoder_step(const GRID_CONSTANT Decod
     const int generated = s.lengths[slot];
     running = s.finish[slot] == FINISH_RUNNING;
     shared<Rules>() = r.rules;
-    job = {Filters::settled(r.temperature, r.top_k, r.top_p, r.min_p, s.vocab_size),
-           {r.seed, u64(generated), 0}, r.logprobs, r.logprobs ? s.top_count : 0, false};
+    job = {r.filters, {r.seed, u64(generated), 0}, r.logprobs, r.logprobs ? s.top_count : 0, false};
     const Bitmask mask = row_mask(args.bitmask, args.mask_words, row);
     const Penalties penalties = ruled.penalties(mask, ruled.has_bans(generated));
     shared<R>() = {logits, penalties, penalties.active()};
@@ -80,7 +79,7 @@ __global__ void __launch_bounds__(512, 2) decoder_step(const GRID_CONSTANT Decod
     return;
   }
 
-  if (!scan_row(shared<R>(), job.sums(), team)) return;
+  if (!scan_row(shared<R>(), sums_for(job.filters, job.logprobs), team)) return;
   const Drawn drawn = sample_row<R>(job);
   __syncthreads();  // the marks and bans are about to change
 

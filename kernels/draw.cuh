@@ -8,6 +8,11 @@ struct Choice {
   Key edge;  // of the kept set, if it was asked for
 };
 
+// Out of line, for where it is rare or would be unrolled.
+__device__ __noinline__ float run_variate(const Noise& noise, u32 race, u32 runner) {
+  return noise.variate(race, runner);
+}
+
 // A small top-k: list the best k, cut the list, and race what is left.
 template <class R>
 __device__ __forceinline__ Choice draw_from_list(const Filters& filters, Weights weights,
@@ -32,15 +37,13 @@ __device__ __forceinline__ Key propose(Weights weights, const Noise& noise, int 
   const u32 race = 1 + 3 * attempt;
   const uint4 four = noise.bits(race, lane());
   const u32 tile_bits[4] = {four.x, four.y, four.z, four.w};
-  const float share_variate = noise.variate(race + 1, lane());
+  const float share_variate = noise.variate(race + 1, lane()), token_variate = noise.variate(race + 2, lane());
 
+  float tiles[4];
+  tile_weights(summary.tiles, weights, tiles);
   u64 result = 0;
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const int tile = 4 * lane() + i;
-    const float weight = tile < Tokens<R>::tiles() ? tile_weight(summary.tiles, tile, weights) : 0;
-    result = max(result, run(tile, weight, exponential(tile_bits[i])));
-  }
+  for (int i = 0; i < 4; ++i) result = max(result, run(4 * lane() + i, tiles[i], exponential(tile_bits[i])));
 
   u32 share = runner_of(warp_max(result)) * 32 + lane();
   const float weight = summary.share_sums[share] * weights.of(value_at(share_peaks()[share]));
@@ -49,15 +52,10 @@ __device__ __forceinline__ Key propose(Weights weights, const Noise& noise, int 
   Key key = result = 0;
   for (int n = lane(), id = nth_id(share, n); id < row.logits.size; n += 32, id += FOLD) {
     const float x = row.at(id);
-    const u64 mine = run(n, weights.of(x), noise.variate(race + 2, n));
+    const u64 mine = run(n, weights.of(x), n < 32 ? token_variate : run_variate(noise, race + 2, n));
     if (mine > result) result = mine, key = make_key(level_of(x), id);
   }
   return __shfl_sync(~0u, key, runner_of(warp_max(result)) % 32);
-}
-
-// Out of line, since the loop that calls it is unrolled.
-__device__ __noinline__ u64 run_token(Key key, Weights weights, const Noise& noise) {
-  return run(id_of(key), weights.of(value_of(key)), noise.variate(0, id_of(key)));
 }
 
 // The winner among all tokens from `edge` up.
@@ -65,7 +63,7 @@ template <class R>
 __device__ __noinline__ Key race_from(Key edge, Weights weights, const Noise& noise) {
   u64 result = 0;
   Tokens<R>().for_each(edge, [&](Key key) {
-    result = max(result, run_token(key, weights, noise));
+    result = max(result, run(id_of(key), weights.of(value_of(key)), run_variate(noise, 0, id_of(key))));
   });
   const u32 id = runner_of(block_max(result));
   return make_key(level_of(Tokens<R>::row().at(id)), id);

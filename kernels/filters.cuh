@@ -4,21 +4,22 @@
 #include "tokens.cuh"
 
 struct Filters {
-  float temperature;
+  float temperature, scale;  // as in Weights
   int top_k;  // 1 for every kind of greedy, and 0 when it is off
   float top_p, min_p;
   bool valid;
 
+  // For values that are on the GPU. cupydecode/_scan.py does the same for those on the host.
   __device__ static Filters settled(double temperature, i64 top_k, double top_p, double min_p,
                                     int vocab_size) {
     const bool valid = temperature >= 0 && temperature < double(INF) && top_p >= 0 && top_p <= 1 &&
                        min_p >= 0 && min_p <= 1;
     const float t = fminf(temperature, LARGEST), p = top_p, m = min_p;
-    if (!valid || fminf(t, p) < SMALLEST || top_k == 1) return {1, 1, 1, 0, valid};
-    return {t, top_k > 0 && top_k < vocab_size ? int(top_k) : 0, p, m < SMALLEST ? 0 : m, true};
+    if (!valid || fminf(t, p) < SMALLEST || top_k == 1) return {1, LOG2_E, 1, 1, 0, valid};
+    const int k = top_k > 0 && top_k < vocab_size ? int(top_k) : 0;
+    return {t, fmaxf(LOG2_E / t, SMALLEST), k, p, m < SMALLEST ? 0 : m, true};
   }
 
-  __device__ float scale() const { return fmaxf(LOG2_E / temperature, SMALLEST); }
   __device__ bool short_list() const { return top_k > 0 && top_k <= SHORT_LIST; }
   __device__ bool any() const { return top_k || top_p < 1 || min_p > 0; }
 
@@ -85,7 +86,7 @@ struct KeptSet {
   }
 
   __device__ u64 row_mass() const {
-    return Weights::to_mass(row_weight(shared<Summary>().tiles, Tokens<R>::tiles(), weights));
+    return Weights::to_mass(row_weight(shared<Summary>().tiles, weights));
   }
 
   __device__ static Selection& selection() { return shared<Summary>().selection; }

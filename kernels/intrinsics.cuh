@@ -1,5 +1,5 @@
 // Everything that is not plain C++ or a standard CUDA built-in. tests/emulator/intrinsics.h has a
-// C++ twin of each function, and defines this guard to take the file's place.
+// C++ twin of what kernels need, and defines this guard to take the file's place.
 #ifndef CUPYDECODE_INTRINSICS
 #define CUPYDECODE_INTRINSICS
 
@@ -49,6 +49,24 @@ __device__ __forceinline__ float max_or_nan(float a, float b) {
 }
 #endif
 
+template <bool NanWins>
+__device__ __forceinline__ float larger(float a, float b) {
+  return NanWins ? max_or_nan(a, b) : max_skipping_nan(a, b);
+}
+
+// `larger` for two pairs of 16-bit floats at once.
+#if __CUDA_ARCH__ >= 800
+#define HAS_PAIR_MAX
+template <bool NanWins, bool Bfloat>
+__device__ __forceinline__ unsigned larger_pair(unsigned a, unsigned b) {
+  if (NanWins && Bfloat) asm("max.NaN.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  else if (NanWins) asm("max.NaN.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  else if (Bfloat) asm("max.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  else asm("max.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+#endif
+
 __device__ __forceinline__ float ieee_narrow(double x) {
   float result;
   asm("cvt.rn.f32.f64 %0, %1;" : "=f"(result) : "d"(x));
@@ -72,6 +90,12 @@ __device__ __forceinline__ unsigned warp_sum(unsigned x) {
   for (int mask = 16; mask; mask >>= 1) x += __shfl_xor_sync(~0u, x, mask);
   return x;
 #endif
+}
+
+// Hides how a pointer came about, or the compiler turns a run of additions into multiplications.
+__device__ __forceinline__ const char* opaque(const char* pointer) {
+  asm volatile("" : "+l"(pointer));
+  return pointer;
 }
 
 __device__ __forceinline__ void prefetch(const void* address) {

@@ -31,10 +31,8 @@ constexpr Key WORST = u64(ABSENT + 1) << 32;   // every finite value has this ke
 struct Weights {
   float best, scale;  // scale is log2(e) / temperature
 
-  // 1 at the best even if that is +inf, and 0 for NaN.
-  __device__ float of(float x) const {
-    return x == best ? 1 : __saturatef(fast_exp2((x - best) * scale));
-  }
+  // 1 at the best even if that is infinite, since the minimum drops a NaN.
+  __device__ float of(float x) const { return fast_exp2(fminf((x - best) * scale, 0)); }
 
   // In fixed point, so that a sum is the same in any order.
   __device__ u64 mass(Key key) const { return to_mass(of(value_of(key))); }

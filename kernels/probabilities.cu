@@ -12,14 +12,13 @@ __global__ void __launch_bounds__(512, 2) probabilities(const GRID_CONSTANT Prob
   using R = Row<T, Bitmask>;
   const Team team{args.batch.blocks};
   const RowIndex index = locate(args.batch.shape, team.row());
-  const Filters filters = row_filters(args.batch, index);
-  R& row = shared<R>();
-  if (threadIdx.x == 0) row = masked_row<T>(args.batch, index);
-  __syncthreads();
-  if (!scan_row(row, {filters.scale(), false}, team)) return;
+  const Filters filters = row_filters<T>(args.batch, index, team);
+  const R row = masked_row<T>(args.batch, index);
+  if (threadIdx.x == 0) shared<R>() = row;
+  if (!scan_row(row, {filters.scale, false}, team)) return;
 
-  const u32 peak = row_peak(shared<Summary>().tiles, Tokens<R>::tiles());
-  const Weights weights{value_at(peak), filters.scale()};
+  const u32 peak = row_peak(shared<Summary>().tiles);
+  const Weights weights{value_at(peak), filters.scale};
   Key edge = ~Key(0);
   float total = 1;
   if (row_status(filters, peak) == STATUS_OK) {

@@ -46,6 +46,7 @@ __device__ __forceinline__ int phrase_length(int entry) { return u32(entry) >> I
 
 // The whole block calls this; `words` is a multiple of 4.
 __device__ __forceinline__ void fill_words(u32* to, int words, u32 value) {
+#pragma unroll 1
   for (int i = threadIdx.x; i < words / 4; i += blockDim.x)
     reinterpret_cast<uint4*>(to)[i] = {value, value, value, value};
 }
@@ -85,9 +86,12 @@ struct RuledRow {
   // Takes in a new request: its list, then the biased ids, then the bits of their biases.
   __device__ void load(const int* upload) const {
     const int count = tail() + rules.tail_count - list();
+#pragma unroll 1
     for (int i = threadIdx.x; i < count; i += blockDim.x) list()[i] = upload[i];
+#pragma unroll 1
     for (int i = threadIdx.x; i < store.table_capacity; i += blockDim.x) table().entries[i].id = -1;
     __syncthreads();
+#pragma unroll 1
     for (int i = count + threadIdx.x; i < count + rules.bias_count; i += blockDim.x)
       table().insert({upload[i], 0, __uint_as_float(upload[i + rules.bias_count])});
     __syncthreads();
@@ -98,7 +102,9 @@ struct RuledRow {
   __device__ void write_marks(const History<Id>& history) const {
     fill_words(marks(), store.padded_vocab / CHUNK, 0);
     __syncthreads();
+#pragma unroll 1
     for (int i = threadIdx.x; i < history.size(); i += blockDim.x) add_mark(marks(), history[i], SEEN);
+#pragma unroll 1
     for (int i = threadIdx.x; rules.bias_count && i < store.table_capacity; i += blockDim.x)
       if (const int id = table().entries[i].id; id >= 0) add_mark(marks(), id, TABLED);
   }
@@ -114,10 +120,12 @@ struct RuledRow {
     const auto ban = [&](u32 id) { atomicAnd(allowed() + id / 32, ~(1u << id % 32)); };
     if (history.output_length < rules.min_new && threadIdx.x < rules.end_count) ban(list()[threadIdx.x]);
     const int* words = bad_words();
+#pragma unroll 1
     for (int i = threadIdx.x; i < rules.bad_count; i += blockDim.x)
       if (const int length = phrase_length(words[i]); length && history.ends_with(words, i, length - 1))
         ban(words[i] % (1u << ID_BITS));
     if (!rules.ngram) return;
+#pragma unroll 1
     for (int i = rules.ngram - 1 + threadIdx.x; i < history.size(); i += blockDim.x)
       if (history.ends_with(history, i, rules.ngram - 1)) ban(history[i]);
   }

@@ -11,7 +11,8 @@ struct SampleArgs {
   Array tokens, status, logprobs, ranks, top_tokens, top_logprobs;  // all but tokens are optional
 };
 
-__device__ __forceinline__ void report(const SampleArgs& args, RowIndex row, const Drawn& drawn) {
+__device__ __forceinline__ void report(const SampleArgs& args, const Drawn& drawn) {
+  const RowIndex row = shared<RowIndex>();
   if (threadIdx.x == 0) {
     args.tokens.at<i64>(row) = drawn.status ? args.invalid_token : drawn.token;
     if (args.status.data) args.status.at<int>(row) = drawn.status;
@@ -28,22 +29,16 @@ template <class T>
 __global__ void __launch_bounds__(512, 2) sample(const GRID_CONSTANT SampleArgs args) {
   using R = Row<T, Bitmask>;
   const Team team{args.batch.blocks};
-  const RowIndex row = locate(args.batch.shape, team.row());
-  team.prefetch_row(row_logits<T>(args.batch, row));
-
-  // Three warps set up side by side.
+  const RowIndex index = locate(args.batch.shape, team.row());
+  const R row = masked_row<T>(args.batch, index);
+  const Filters filters = row_filters<T>(args.batch, index, team);
   Job& job = shared<Job>();
-  if (warp() == 0) {
-    const Filters filters = row_filters(args.batch, row);
-    if (lane() == 0) job.filters = filters;
-  } else if (threadIdx.x == 32) {
-    const u32 stream = u64(args.stream.data) + args.stream.offset(row);
-    job.noise = {value(args.seed, row), value(args.step, row), stream};
-  } else if (threadIdx.x == 64) {
-    shared<R>() = masked_row<T>(args.batch, row);
-    job.logprobs = args.mode, job.top_logprobs = args.top_count, job.rank = args.ranks.data;
+  if (warp() == warps() - 1) team.prefetch_row(row.logits);  // it may first wait for a seed
+  if (threadIdx.x == blockDim.x - 1 && team.rank() == 0) {
+    const u32 stream = u64(args.stream.data) + args.stream.offset(index);
+    const Noise noise{value(args.seed, index), value(args.step, index), stream};
+    job = {filters, noise, args.mode, args.top_count, args.ranks.data != nullptr};
+    shared<R>() = row, shared<RowIndex>() = index;
   }
-  __syncthreads();
-
-  if (scan_row(shared<R>(), job.sums(), team)) report(args, row, sample_row<R>(job));
+  if (scan_row(row, sums_for(filters, args.mode), team)) report(args, sample_row<R>(job));
 }

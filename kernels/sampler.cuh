@@ -10,9 +10,11 @@ struct Job {
   Noise noise;
   int logprobs, top_logprobs;
   bool rank;
-
-  __device__ Sums sums() const { return {filters.short_list() ? 0 : filters.scale(), logprobs == RAW}; }
 };
+
+__device__ __forceinline__ Sums sums_for(const Filters& filters, int logprobs) {
+  return {filters.short_list() ? 0 : filters.scale, logprobs == RAW};
+}
 
 struct LogSoftmax {
   float best, temperature, log_total;
@@ -37,10 +39,10 @@ struct Drawn {
   }
 };
 
-__device__ __forceinline__ LogSoftmax raw_log_softmax(int tiles) {
+__device__ __forceinline__ LogSoftmax raw_log_softmax() {
   const Tiles& raw = shared<Summary>().raw_tiles;
-  const Weights weights{value_at(row_peak(raw, tiles)), LOG2_E};
-  return {weights.best, 1, logf(row_weight(raw, tiles, weights))};
+  const Weights weights{value_at(row_peak(raw)), LOG2_E};
+  return {weights.best, 1, logf(row_weight(raw, weights))};
 }
 
 // Makes the row and its peaks those of the unedited logits.
@@ -56,13 +58,13 @@ template <class R>
 __device__ __forceinline__ void add_logprobs(Drawn& drawn, const Job& job, Choice choice, Weights weights) {
   const R& row = Tokens<R>::row();
   if (job.logprobs == RAW) {
-    drawn.log_softmax = raw_log_softmax(Tokens<R>::tiles());
+    drawn.log_softmax = raw_log_softmax();
     choice = {make_key(level_of(row.logits.at(drawn.token)), drawn.token), WORST};
     if (row.edited && (job.rank || job.top_logprobs)) drop_edits<R>();
   } else {
     const float total = job.filters.any()
         ? Weights::to_weight(measure(Tokens<R>(), choice.edge, weights).mass)
-        : row_weight(shared<Summary>().tiles, Tokens<R>::tiles(), weights);
+        : row_weight(shared<Summary>().tiles, weights);
     drawn.log_softmax = {weights.best, job.filters.temperature, logf(total)};
   }
   drawn.logprob = drawn.log_softmax.of(value_of(choice.key));
@@ -77,11 +79,11 @@ __device__ __forceinline__ void add_logprobs(Drawn& drawn, const Job& job, Choic
 template <class R>
 __device__ __forceinline__ Drawn sample_row(const Job& job) {
   const Filters& filters = job.filters;
-  const u32 peak = row_peak(shared<Summary>().tiles, Tokens<R>::tiles());
+  const u32 peak = row_peak(shared<Summary>().tiles);
   Drawn drawn{row_status(filters, peak)};
   if (drawn.status) return drawn;
 
-  const Weights weights{value_at(peak), filters.scale()};
+  const Weights weights{value_at(peak), filters.scale};
   const Choice choice =
       filters.top_k == 1     ? draw_greedily<R>(peak)
       : filters.short_list() ? draw_from_list<R>(filters, weights, job.noise)

@@ -27,6 +27,7 @@ struct Tokens {
     u16* list = share_list(shares);
     if (threadIdx.x == 0) picked = 0;
     __syncthreads();
+#pragma unroll 1
     for (int first = 4 * threadIdx.x; first < shares; first += 4 * blockDim.x) {
       u32 hits = reaching(share_peaks() + first, first, 0, bound);
       if (!hits) continue;
@@ -41,6 +42,7 @@ struct Tokens {
   __device__ __forceinline__ static void for_each_picked(F visit) {
     const u16* list = share_list(32 * tiles());
     const u32 chunks = CHUNKS * shared<Summary>().picked;
+#pragma unroll 1
     for (u32 i = threadIdx.x; i < chunks; i += blockDim.x) {
       const int share = list[i / CHUNKS];
       visit(share, nth_id(share, i % CHUNKS * CHUNK));
@@ -88,12 +90,14 @@ __device__ __noinline__ int list_best(float best, int k) {
 template <class R>
 __device__ __forceinline__ u32 find_peak(u32 peak) {
   const R& row = Tokens<R>::row();
-  const Tiles& tiles = shared<Summary>().tiles;
+  const uint4 four = reinterpret_cast<const uint4*>(shared<Summary>().tiles.peak)[lane()];
+  const u32 peaks[4] = {four.x, four.y, four.z, four.w};
   u32 id = ~0u;
   for (u32 from = 0;;) {
     u32 tile = TILES;
-    for (int i = 4 * lane() + 3; i >= 4 * lane(); --i)
-      if (i >= from && i < Tokens<R>::tiles() && tiles.peak[i] == peak) tile = i;
+#pragma unroll
+    for (int i = 3; i >= 0; --i)
+      if (peaks[i] == peak && 4 * lane() + i >= from) tile = 4 * lane() + i;
     tile = warp_min(tile);
     if (tile == TILES) return id;
     from = tile + 1;

@@ -119,7 +119,8 @@ layout = functools.cache(Layout)
 
 
 def _declared_fields(name: str) -> list[tuple[str, str]]:
-    (body,) = re.findall(rf"^struct {name} \{{\n(.*?)^\}};", all_sources(), re.M | re.S)
+    # The fields come first. Methods may follow a blank line.
+    (body,) = re.findall(rf"^struct {name} \{{\n(.*?)^(?:\}};|\n)", all_sources(), re.M | re.S)
     fields = []
     for statement in re.sub(r"//.*", "", body).split(";")[:-1]:
         match = re.fullmatch(r"\s*(?:const )?(\w+\*?) (\w+(?:, \w+)*)", statement)

@@ -24,8 +24,12 @@ inline float ieee_add(float a, float b) { return a + b; }
 inline float ieee_mul(float a, float b) { return a * b; }
 inline float ieee_div(float a, float b) { return a / b; }
 inline float ieee_narrow(double x) { return float(x); }
-inline float max_skipping_nan(float a, float b) { return a != a || b > a ? b : a; }
-inline float max_or_nan(float a, float b) { return a != a || b != b ? NAN : max(a, b); }
+
+template <bool NanWins>
+float larger(float a, float b) {
+  if (a != a || b != b) return NanWins ? NAN : a != a ? b : a;
+  return max(a, b);
+}
 
 inline unsigned warp_max(unsigned x) {
   const unsigned long long* lanes = emulator::exchange(~0u, x);
@@ -40,6 +44,7 @@ inline unsigned warp_sum(unsigned x) {
   return sum;
 }
 
+inline const char* opaque(const char* pointer) { return pointer; }
 inline void prefetch(const void*) {}
 
 struct Inbox { unsigned long long missing_bytes; };
