@@ -79,6 +79,20 @@ def while_capturing(device, fn):
         device.place.in_capture = False
 
 
+def assert_not_capturable(slots, *others):
+    """During capture: what `Decoder` and `BeamSearch` both refuse, and `others`."""
+    for call in [
+        slots.done,
+        slots.finished,
+        lambda: slots.result(0),
+        lambda: slots.start(0, [0]),
+        lambda: slots.cancel(0),
+        *others,
+    ]:
+        with pytest.raises(RuntimeError, match="capture"):
+            call()
+
+
 class TableModel:
     """Looks its logits up by a hash of the whole history, so no two histories tie."""
 

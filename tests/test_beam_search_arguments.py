@@ -5,7 +5,7 @@ import pytest
 
 from cupydecode import BeamParams, BeamSearch, SamplingParams, TokenTrie
 
-from .decoding import HOST, while_capturing
+from .decoding import HOST, assert_not_capturable, while_capturing
 
 SIZES = {"batch_size": 2, "beam_width": 2, "vocab_size": 5, "max_length": 8, "max_new_tokens": 4}
 
@@ -93,15 +93,7 @@ def test_only_step_and_results_may_be_captured(device):
     search.results()
 
     def attempts():
-        for call in [
-            search.done,
-            search.finished,
-            lambda: search.result(0),
-            lambda: search.start(0, [0]),
-            lambda: search.cancel(0),
-        ]:
-            with pytest.raises(RuntimeError, match="capture"):
-                call()
+        assert_not_capturable(search)
         assert repr(search).startswith("BeamSearch(2")
         return search.step(logits), search.results()
 

@@ -6,7 +6,7 @@ import pytest
 from cupydecode import BeamParams, Decoder, SamplingParams
 
 from .backends import require
-from .decoding import HOST, while_capturing
+from .decoding import HOST, assert_not_capturable, while_capturing
 
 GREEDY = SamplingParams(temperature=0)
 
@@ -172,17 +172,11 @@ def test_only_step_may_be_captured(device):
     out = decoder.step(logits)
 
     def attempts():
-        for call in [
-            decoder.done,
-            decoder.finished,
-            lambda: decoder.result(0),
-            lambda: decoder.start(0, [0]),
-            lambda: decoder.cancel(0),
+        assert_not_capturable(
+            decoder,
             lambda: decoder.step(logits, slots=[0, 1, 2]),
             lambda: Decoder(1, vocab_size=5, max_length=8, like=logits),
-        ]:
-            with pytest.raises(RuntimeError, match="capture"):
-                call()
+        )
         assert repr(decoder).startswith("Decoder(3")
         decoder.step(logits, out=out)
 

@@ -1,6 +1,5 @@
 """Array views, packing, compiling, streams and graphs."""
 
-import contextlib
 import threading
 from types import SimpleNamespace
 
@@ -14,6 +13,7 @@ from cupydecode._runtime import pack, row_batches, view
 
 from .backends import obstacle, require
 from .emulator import build
+from .graphs import bystanders, capture, side_stream
 from .sources import edited_copy, run_python
 
 
@@ -154,44 +154,6 @@ def test_tensors_with_gradients_are_read_and_meta_tensors_refused():
         index_sample(torch.ones(1, 2, device="meta"), [[1]])
 
 
-@contextlib.contextmanager
-def side_stream(gpu):
-    """A stream that is not ordered with the default one."""
-    import cupy
-
-    cupy.cuda.runtime.deviceSynchronize()
-    if gpu.name == "cupy":
-        with cupy.cuda.Stream(non_blocking=True):
-            yield
-    else:
-        import torch
-
-        with torch.cuda.stream(torch.cuda.Stream()):
-            yield
-    cupy.cuda.runtime.deviceSynchronize()
-
-
-def capture(gpu, call):
-    """Capture `call` in a graph, within `side_stream`, and return a function that replays it."""
-    if gpu.name == "torch_cuda":
-        import torch
-
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            call()
-        return graph.replay
-
-    import cupy
-
-    stream = cupy.cuda.get_current_stream()
-    stream.begin_capture()
-    try:
-        call()
-    finally:
-        graph = stream.end_capture()
-    return graph.launch
-
-
 def test_a_launch_is_ordered_on_the_current_stream(gpu):
     x, index = gpu.place.zeros((1, 2**26), "int32"), gpu.put([[2**26 - 1]])
     index_sample(x, index)  # compiling would give the additions time to finish
@@ -210,12 +172,12 @@ def test_a_graph_replays_and_spares_later_arrays(gpu):
             attention_padding_mask(scores, ids, pad_id=0, mask_value=-1, out=scores)
 
         mask()
-        replay = capture(gpu, mask)
-        others = [gpu.put([7, 7], "int32") for _ in range(64)]
+        _, replay = capture(gpu, mask)
+        others = bystanders(gpu)
         ids[1, 1:] = 0
         replay()
         assert gpu.get(scores).tolist() == [[0, 0, 0, 0], [0, -1, -1, -1]]
-        assert all(gpu.get(other).tolist() == [7, 7] for other in others)
+        assert all((gpu.get(other) == 7).all() for other in others)
 
 
 def test_waiting_under_capture_raises_and_leaves_the_capture_valid(gpu):
@@ -230,7 +192,7 @@ def test_waiting_under_capture_raises_and_leaves_the_capture_valid(gpu):
                 index_sample(x, [[0]], out=out, check=False)
             index_sample(x, index, out=out, check=False)
 
-        replay = capture(gpu, gather)
+        _, replay = capture(gpu, gather)
         index[...] = 1
         replay()
         assert gpu.get(out).tolist() == [[5]]
