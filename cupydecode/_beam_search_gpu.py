@@ -42,7 +42,7 @@ class GpuBeamSearch:
         self._pool = hypotheses.slice(0, slots)  # holds the memory even if the caller releases it
         self._finish = arrays["finish"]
         self._memory = memory = DeviceMemory(self._finish.place)
-        self._pad_id, self._has_trie = pad_id, trie is not None
+        self._vocab_size, self._pad_id, self._has_trie = vocab_size, pad_id, trie is not None
         self._threads = _threads(beam_width)
 
         nodes: dict[str, View | None] = {"tokens": None, "first_child": None}
@@ -77,6 +77,7 @@ class GpuBeamSearch:
             params,
             prompt,
             max_new,
+            self._vocab_size,
             end_ids=() if self._has_trie else params.end_ids,
             tail=length_divisors(params.length_penalty, max_new).view(np.int32),
         )

@@ -27,7 +27,7 @@ class GpuDecoder:
         self._arrays, self._vocab_size = arrays, vocab_size
         self._memory = memory = DeviceMemory(arrays["finish"].place)
         slots, _, top_count = arrays["top_tokens"].shape
-        own_ids, often_generated = max_length + MAX_PHRASE_IDS, max_length // (DIRECT_COUNT + 1)
+        own_ids, often_generated = max_length + MAX_PHRASE_IDS, _often_generated(max_length)
         self._state = pack(
             "DecoderState",
             store=rule_store(memory, slots, slots, vocab_size, own_ids, often_generated),
@@ -51,10 +51,12 @@ class GpuDecoder:
             params,
             prompt,
             max_new,
+            self._vocab_size,
             end_ids=params.end_ids,
             tail=joined(params.stop_sequences),
             frequency=params.frequency_penalty,
             presence=params.presence_penalty,
+            own_entries=_often_generated(max_new),
         )
         filters = Filters(params.temperature, params.top_k, params.top_p, params.min_p)
         request = pack(
@@ -70,6 +72,11 @@ class GpuDecoder:
 
     def cancel(self, slot: int) -> None:
         cancel(self._arrays["finish"], self._arrays["running"], slot)
+
+
+def _often_generated(length: int) -> int:
+    """The most tokens whose counts can outgrow their marks."""
+    return length // (DIRECT_COUNT + 1)
 
 
 def _plan_step(

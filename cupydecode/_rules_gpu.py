@@ -41,18 +41,23 @@ class DeviceMemory:
         return self.keep(self.place.zeros((count * size_of(type_name),), "uint8"))
 
 
+def _table_capacity(vocab_size: int, entries: int) -> int:
+    return min(vocab_size, entries) * 3 // 2 + 1
+
+
 def rule_store(
     memory: DeviceMemory, slots: int, rows: int, vocab_size: int, own_ids: int, own_entries: int
 ) -> Packed:
     """`own_ids` bounds a prompt plus its tail, and `own_entries` the tokens with large counts."""
     padded_vocab = -(-vocab_size // SLAB) * SLAB
     list_capacity = MAX_END_IDS + MAX_PHRASE_IDS + own_ids
-    table_capacity = min(vocab_size, MAX_BIASED_IDS + own_entries) * 3 // 2 + 1
+    table_capacity = _table_capacity(vocab_size, MAX_BIASED_IDS + own_entries)
     return pack(
         "RuleStore",
         lists=memory.numbers(slots * list_capacity, "int32"),
         tables=memory.structs(slots * table_capacity, "Entry"),
         marks=memory.numbers(rows * padded_vocab // CHUNK, "uint32"),
+        touched=memory.numbers(rows * padded_vocab // SLAB, "uint32"),
         allowed=memory.numbers(rows * padded_vocab // 32, "uint32"),
         list_capacity=list_capacity,
         table_capacity=table_capacity,
@@ -71,14 +76,24 @@ def upload_rules(
     params: Params,
     prompt: NDArray[np.int32],
     max_new: int,
+    vocab_size: int,
     *,
     end_ids: Sequence[int],
     tail: NDArray[np.int32],
     frequency: float = 0,
     presence: float = 0,
+    own_entries: int = 0,
 ) -> tuple[Packed, View]:
     """A request's `Rules`, and the array that `RuledRow::load` takes."""
     bad_words, bias = joined(params.bad_words), params.logit_bias
+    repetition = np.float32(params.repetition_penalty)
+    amounts = pack(
+        "Amounts",
+        repetition=repetition,
+        frequency=frequency,
+        presence=presence,
+        reciprocal=1 / repetition if 2**-40 < repetition < 2**40 else 0,
+    )
     rules = pack(
         "Rules",
         end_count=len(end_ids),
@@ -89,9 +104,8 @@ def upload_rules(
         ngram=params.no_repeat_ngram_size,
         min_new=params.min_new_tokens,
         max_new=max_new,
-        repetition=params.repetition_penalty,
-        frequency=frequency,
-        presence=presence,
+        table_capacity=_table_capacity(vocab_size, len(bias) + own_entries),
+        amounts=amounts,
         marked=bool(bias or frequency or presence or params.repetition_penalty != 1),
     )
     biases = np.array(list(bias.values()), np.float32).view(np.int32)

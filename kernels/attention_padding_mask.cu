@@ -19,6 +19,7 @@ __device__ __forceinline__ bool is_pad(const PadBeginArgs& a, i64 row, i64 colum
 
 // One block a source row.
 __global__ void find_pad_begin(const GRID_CONSTANT PadBeginArgs a) {
+  await_earlier_kernels();
   const i64 row = blockIdx.x;
   const bool ragged = a.offsets.data;
   i64 begin = 0, end = a.length;
@@ -91,6 +92,7 @@ __device__ __forceinline__ void mask_part(const ScoreRow<T>& row, int first, T f
 // equally far from a 16-byte boundary, and otherwise T.
 template <class T, class Chunk>
 __global__ void mask_scores(const GRID_CONSTANT MaskScoresArgs a) {
+  await_earlier_kernels();
   constexpr int WIDTH = sizeof(Chunk) / sizeof(T);
   const u64 thread = u64(blockIdx.x) * blockDim.x + threadIdx.x;
   const u64 number = thread / a.lanes;

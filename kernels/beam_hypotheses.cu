@@ -9,6 +9,7 @@ struct ResetHypothesesArgs {
 };
 
 __global__ void reset_hypotheses(const GRID_CONSTANT ResetHypothesesArgs a) {
+  await_earlier_kernels();
   const Pool& p = a.pool;
   const i64 size = max(a.tokens, a.entries), threads = i64(gridDim.x) * blockDim.x;
   for (i64 i = i64(blockIdx.x) * blockDim.x + threadIdx.x; i < size; i += threads) {

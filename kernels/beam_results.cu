@@ -41,6 +41,7 @@ __device__ __forceinline__ int rank_results(const Hypotheses& pool) {
 }
 
 __global__ void __launch_bounds__(MAX_BEAM_WIDTH) beam_results(const GRID_CONSTANT BeamResultsArgs args) {
+  await_earlier_kernels();
   const BeamState& s = args.state;
   const Hypotheses pool{s, args.first_slot + int(blockIdx.x)};
   const int finish = s.finish[pool.slot];

@@ -30,6 +30,7 @@ __device__ __forceinline__ void apply_rules(const BeamState& s, const RuledRow& 
 __device__ __forceinline__ u32 converted_peak(const Scores& scores, int share, int size) {
   if (scores.penalties.active()) {
     u32 some = 0, all = 0xff, marks = 0;
+#pragma unroll 1
     for (int first = first_id(share); first < size; first += FOLD)
 #pragma unroll
       for (int id = first; id < first + SLAB; id += CHUNK_GAP) {
@@ -46,6 +47,8 @@ __device__ __forceinline__ u32 converted_peak(const Scores& scores, int share, i
 
 template <class T>
 __global__ void __launch_bounds__(512, 2) beam_scan(const GRID_CONSTANT BeamStepArgs args) {
+  await_earlier_kernels();
+  let_next_kernel_start();
   using R = Row<T, Scores>;
   const BeamState& s = args.state;
   const Team team{args.blocks};
@@ -61,10 +64,11 @@ __global__ void __launch_bounds__(512, 2) beam_scan(const GRID_CONSTANT BeamStep
     live = s.finish[slot] == FINISH_RUNNING && row % s.width < search.live;
   }
   if (!__syncthreads_or(live)) return;
-  if (!scan_row(Row<T, Bitmask>{logits, {}, false}, {LOG2_E, false}, team)) return;
+  if (!scan_row(Row<T, Bitmask>{logits, {}, false}, {LOG2_E, false, false, true}, team)) return;
 
   const i64 own = history_of(s, slot, row % s.width, search.length);
   spell(s, slot, beam, search.length, s.tokens + own, s.logprobs + own, threadIdx.x, blockDim.x);
+  team.await_summary();
   const Tiles& raw = shared<Summary>().tiles;
   const u32 peak = row_peak(raw);
   const bool scored = peak > ABSENT && peak <= level_of(INF);

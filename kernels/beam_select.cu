@@ -56,6 +56,7 @@ __device__ __forceinline__ int advance(const BeamStepArgs& args, Key& key) {
 
 template <class T>
 __global__ void __launch_bounds__(MAX_BEAM_WIDTH) beam_select(const GRID_CONSTANT BeamStepArgs args) {
+  await_earlier_kernels();
   const BeamState& s = args.state;
   const int slot = blockIdx.x, first_row = slot * s.width, row = first_row + threadIdx.x;
   Search& search = shared<Search>();

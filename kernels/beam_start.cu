@@ -9,6 +9,7 @@ struct BeamStartArgs {
 };
 
 __global__ void beam_start(const GRID_CONSTANT BeamStartArgs args) {
+  await_earlier_kernels();
   const BeamState& s = args.state;
   RuledRow{args.search.rules, s.store, args.slot, 0}.load(args.upload);
   if (threadIdx.x) return;

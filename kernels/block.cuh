@@ -40,16 +40,25 @@ __device__ __forceinline__ u64 block_max(u64 x) { return warp_max(from_each_warp
 __device__ __forceinline__ u64 block_min(u64 x) { return ~block_max(~x); }
 __device__ __forceinline__ u64 block_sum(u64 x) { return warp_sum(from_each_warp(warp_sum(x))); }
 
+__device__ __forceinline__ uint2 block_sums(u32 x, u32 y) {
+  const u64 both = from_each_warp(u64(warp_sum(y)) << 32 | warp_sum(x));
+  return {warp_sum(u32(both)), warp_sum(u32(both >> 32))};
+}
+
+// The sum over this lane and the lower ones.
+__device__ __forceinline__ u64 warp_running_sum(u64 x) {
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const u64 lower = __shfl_up_sync(~0u, x, distance);
+    if (lane() >= distance) x += lower;
+  }
+  return x;
+}
+
 struct Prefix {
   u64 before, total;  // the sum over lower threads, and over all
 };
 
 __device__ __forceinline__ Prefix block_prefix(u64 x) {
-  u64 through = x;
-  for (int distance = 1; distance < 32; distance *= 2) {
-    const u64 lower = __shfl_up_sync(~0u, through, distance);
-    if (lane() >= distance) through += lower;
-  }
-  const u64 part = from_each_warp(through);
+  const u64 through = warp_running_sum(x), part = from_each_warp(through);
   return {through - x + warp_sum(lane() < warp() ? part : 0), warp_sum(part)};
 }

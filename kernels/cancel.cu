@@ -8,6 +8,7 @@ struct CancelArgs {
 };
 
 __global__ void cancel(const GRID_CONSTANT CancelArgs args) {
+  await_earlier_kernels();
   if (threadIdx.x || args.finish[args.slot] != FINISH_RUNNING) return;
   args.finish[args.slot] = FINISH_CANCELLED;
   args.flags[args.slot] = !args.flags[args.slot];

@@ -15,6 +15,7 @@ struct CandidatePeaks {
 
   __device__ u32 each_beam() const { return count_tiles(vocab_size) * (shares == 1 ? 32 : 1); }
   __device__ int count() const { return live * each_beam(); }
+  __device__ u32 level(u32 i) const { return levels[i]; }
 
   __device__ Key key(u32 i) const {
     const u32 last_share = (i % each_beam() + 1) * shares - 1;

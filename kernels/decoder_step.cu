@@ -52,6 +52,7 @@ __device__ __forceinline__ int test_stops(const RuledRow& ruled, const History<i
 
 template <class T>
 __global__ void __launch_bounds__(512, 2) decoder_step(const GRID_CONSTANT DecoderStepArgs args) {
+  await_earlier_kernels();
   using R = Row<T, Penalties>;
   const DecoderState& s = args.state;
   const Team team{args.blocks};
@@ -72,15 +73,16 @@ __global__ void __launch_bounds__(512, 2) decoder_step(const GRID_CONSTANT Decod
     const Bitmask mask = row_mask(args.bitmask, args.mask_words, row);
     const Penalties penalties = ruled.penalties(mask, ruled.has_bans(generated));
     shared<R>() = {logits, penalties, penalties.active()};
-    prefetch(ruled.list());
+  } else if (slot >= 0) {
+    ruled.prefetch_state(team.first_tile());
   }
   if (!__syncthreads_or(running)) {
     if (team.rank() == 0 && threadIdx.x == 0) args.out.at<i64>(row) = s.pad_id;
     return;
   }
 
-  if (!scan_row(shared<R>(), sums_for(job.filters, job.logprobs), team)) return;
-  const Drawn drawn = sample_row<R>(job);
+  if (!scan_row(shared<R>(), wanted_for(job.filters, job.logprobs), team)) return;
+  const Drawn drawn = sample_row<R>(job, team);
   __syncthreads();  // the marks and bans are about to change
 
   int finish = FINISH_ERROR;

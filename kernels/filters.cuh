@@ -1,7 +1,7 @@
 // Temperature, top-k, top-p and min-p. Each filter keeps a prefix of the order, so together they
 // come to one key, the edge: a token is kept if its key is the edge or more.
 #pragma once
-#include "tokens.cuh"
+#include "estimate.cuh"
 
 struct Filters {
   float temperature, scale;  // as in Weights
@@ -21,12 +21,16 @@ struct Filters {
   }
 
   __device__ bool short_list() const { return top_k > 0 && top_k <= SHORT_LIST; }
+  __device__ bool both_tops() const { return top_k && top_p < 1; }
   __device__ bool any() const { return top_k || top_p < 1 || min_p > 0; }
 
   // The least key with at least `ratio` of the best token's weight.
   __device__ Key edge_at(float ratio, float best) const {
     if (best == INF) return last_key(INF);
-    if (!(ratio > 0)) return WORST;
+    return ratio > 0 ? key_from_log(ratio, best, temperature) : WORST;
+  }
+
+  __device__ __noinline__ static Key key_from_log(float ratio, float best, float temperature) {
     const double least = best + double(logf(ratio)) * temperature;
     const float rounded = fmaxf(least, -LARGEST);
     return make_key(level_of(rounded) + (rounded < least), ~0u);
@@ -45,49 +49,52 @@ __device__ __forceinline__ int row_status(const Filters& filters, u32 peak) {
   return peak == ABSENT ? STATUS_NO_CANDIDATE : STATUS_OK;
 }
 
-// The kept set of a scanned row, for any filters. Finding top-p's edge takes several passes, but
-// testing one token takes only one, so the edge stays a lower bound until `settle` is called.
+// The kept set of a scanned row, for any filters. Finding the edge of top-k or top-p takes several
+// passes, but testing one token takes one at most, so the edge is a lower bound until `settle`.
 // The whole block calls each method.
 template <class R>
 struct KeptSet {
+  const Filters& filters;
   Weights weights;
   Key edge;
-  u64 nucleus = 0;  // not 0 while top-p may still raise the edge
-
-  KeptSet() = default;
+  u64 total;  // the mass that top-p takes a part of
+  bool settled;
 
   __device__ __forceinline__ KeptSet(const Filters& filters, Weights weights)
-      : weights(weights), edge(filters.edge_at(filters.min_p, weights.best)) {
-    Key kth = WORST;
-    if (const int k = filters.top_k) {
-      const Key bound = Tokens<R>::bound(weights.best, k);
-      kth = select(selection(), Tokens<R>(), bound, Weights{weights.best, 0}, k);
-      edge = max(edge, kth);
+      : filters(filters), weights(weights), edge(filters.edge_at(filters.min_p, weights.best)),
+        settled(!filters.top_k && filters.top_p == 1) {
+    if (filters.both_tops()) {
+      const Key kth = kth_key<R>(weights.best, filters.top_k);
+      edge = max(edge, kth), total = measure(Tokens<R>(), kth, weights).mass;
+    } else {
+      total = Weights::to_mass(row_weight(shared<Summary>().tiles, weights));
     }
-    if (filters.top_p == 1) return;
-    const u64 total = filters.top_k ? measure(Tokens<R>(), kth, weights).mass : row_mass();
-    nucleus = filters.nucleus(total);
+  }
+
+  __device__ __forceinline__ bool holds(Key key) {
+    if (key < edge || settled) return key >= edge;
+    const int k = filters.top_k;
+    const float whole = Weights::to_weight(total);
+    const Estimate estimate = filters.both_tops() ? UNCLEAR
+        : estimate_ahead<R>(key, {weights.best, k ? 0 : weights.scale}, whole,
+                            k ? k - 0.5f : whole * filters.top_p);
+    bool held = estimate == SHORT_OF_TARGET;
+    if (estimate == UNCLEAR) {
+      const Measure ahead = measure(Tokens<R>(), key + 1, weights);
+      held = filters.top_p < 1 ? ahead.mass < filters.nucleus(total) : ahead.count < k;
+    }
+    if (!held) edge = key + 1;
+    return held;
+  }
+
+  __device__ __forceinline__ Key settle() {
+    if (settled) return edge;
+    settled = true;
+    if (filters.top_p == 1) return edge = max(edge, kth_key<R>(weights.best, filters.top_k));
     // Even a whole row of tokens this light would weigh less than what top-p drops.
     const float light = (1 - filters.top_p) / (2 * Tokens<R>::row().logits.size);
     edge = max(edge, filters.edge_at(light, weights.best));
+    Selection& selection = shared<Summary>().selection;
+    return edge = select(selection, Tokens<R>(), edge, weights, filters.nucleus(total));
   }
-
-  __device__ bool holds(Key key) {
-    if (key < edge) return false;
-    if (!nucleus || measure(Tokens<R>(), key + 1, weights).mass < nucleus) return true;
-    edge = key + 1;
-    return false;
-  }
-
-  __device__ Key settle() {
-    if (nucleus) edge = select(selection(), Tokens<R>(), edge, weights, nucleus);
-    nucleus = 0;
-    return edge;
-  }
-
-  __device__ u64 row_mass() const {
-    return Weights::to_mass(row_weight(shared<Summary>().tiles, weights));
-  }
-
-  __device__ static Selection& selection() { return shared<Summary>().selection; }
 };

@@ -39,6 +39,7 @@ __device__ __forceinline__ void gather(const IndexSampleArgs& a, ReadIndex read_
 
 template <class T>
 __global__ void index_sample(const GRID_CONSTANT IndexSampleArgs a) {
+  await_earlier_kernels();
   // Choosing the width at each load would make each wait for the one before.
   if (a.index.itemsize == 8)
     gather<T>(a, [&](i64 row, i64 k) { return a.index.at<i64>(row, k); });

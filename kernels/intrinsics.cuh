@@ -5,6 +5,28 @@
 
 #define GRID_CONSTANT __grid_constant__
 
+// From sm_90 a kernel is launched while the one before it in the stream is still ending. So every
+// kernel starts with this, which returns once all earlier writes can be read.
+__device__ __forceinline__ void await_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Lets the next kernel take its place on the card and wait there.
+__device__ __forceinline__ void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Reads global memory. Unlike __ldg, it is never moved ahead of `await_earlier_kernels`.
+template <class T>
+__device__ __forceinline__ T load_global(const T* address) {
+  __builtin_assume(__isGlobal(address));
+  return *address;
+}
+
 // The block's one S in shared memory, uninitialised.
 template <class S>
 __device__ __forceinline__ S& shared() {
@@ -48,6 +70,13 @@ __device__ __forceinline__ float max_or_nan(float a, float b) {
   return a != a || b != b ? a + b : max_skipping_nan(a, b);
 }
 #endif
+
+__device__ __forceinline__ bool ieee_at_least(float a, float b) {
+  unsigned result;
+  asm("{ .reg .pred p; setp.ge.f32 p, %1, %2; selp.u32 %0, 1, 0, p; }"
+      : "=r"(result) : "f"(a), "f"(b));
+  return result;
+}
 
 template <bool NanWins>
 __device__ __forceinline__ float larger(float a, float b) {

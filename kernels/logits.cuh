@@ -7,13 +7,13 @@ template <class T>
 struct Words {
   static constexpr int each = 1;           // elements in a word
   static constexpr u32 none = 0xff800000;  // -inf
-  __device__ static u32 read(const char* from) { return __float_as_uint(to_float(__ldg((const T*)from))); }
+  __device__ static u32 read(const char* from) { return __float_as_uint(to_float(load_global((const T*)from))); }
   __device__ static float element(u32 word, int) { return __uint_as_float(word); }
 };
 
 struct Pairs {
   static constexpr int each = 2;
-  __device__ static u32 read(const char* from) { return __ldg((const u16*)from); }
+  __device__ static u32 read(const char* from) { return load_global((const u16*)from); }
 };
 
 template <>
@@ -97,7 +97,7 @@ struct Logits {
       for (int i = 0; i < Chunks * vectors; ++i) {
         const int chunk = i / vectors;
         uint4 v{W::none, W::none, W::none, W::none};
-        if (chunk == 0 || chunk * CHUNK_GAP < left) v = __ldg(from + chunk * 32 * vectors + i % vectors);
+        if (chunk == 0 || chunk * CHUNK_GAP < left) v = load_global(from + chunk * 32 * vectors + i % vectors);
         words[4 * i] = v.x, words[4 * i + 1] = v.y, words[4 * i + 2] = v.z, words[4 * i + 3] = v.w;
       }
     } else {

@@ -17,7 +17,10 @@ __device__ __forceinline__ uint4 philox(uint4 counter, u64 key) {
 // An Exp(1) variate from 32 random bits: never zero, never infinite. Small variates win races,
 // so they get the fine end of the uniform's resolution.
 __device__ __forceinline__ float exponential(u32 bits) {
-  return -log1pf(-fminf((float(bits) + 0.5f) * 0x1p-32f, 1 - 0x1p-24f));
+  const float u = fminf((float(bits) + 0.5f) * 0x1p-32f, 1 - 0x1p-24f);
+  // -log(1 - u). The fast logarithm's error is absolute, so near 0 a series takes over.
+  const float series = u * (1 + u * (1 / 2.f + u * (1 / 3.f + u * (1 / 4.f + u * (1 / 5.f)))));
+  return u < 1 / 16.f ? series : -__logf(1 - u);
 }
 
 // One draw's random numbers. In a race, the runner with the largest weight over its variate wins,

@@ -9,13 +9,15 @@ struct ProbabilitiesArgs {
 
 template <class T>
 __global__ void __launch_bounds__(512, 2) probabilities(const GRID_CONSTANT ProbabilitiesArgs args) {
+  await_earlier_kernels();
   using R = Row<T, Bitmask>;
   const Team team{args.batch.blocks};
   const RowIndex index = locate(args.batch.shape, team.row());
   const Filters filters = row_filters<T>(args.batch, index, team);
   const R row = masked_row<T>(args.batch, index);
   if (threadIdx.x == 0) shared<R>() = row;
-  if (!scan_row(row, {filters.scale, false}, team)) return;
+  if (!scan_row(row, {filters.scale, false, false, true}, team)) return;
+  team.await_summary();
 
   const u32 peak = row_peak(shared<Summary>().tiles);
   const Weights weights{value_at(peak), filters.scale};
@@ -24,7 +26,7 @@ __global__ void __launch_bounds__(512, 2) probabilities(const GRID_CONSTANT Prob
   if (row_status(filters, peak) == STATUS_OK) {
     KeptSet<R> kept(filters, weights);
     edge = kept.settle();
-    total = Weights::to_weight(filters.any() ? measure(Tokens<R>(), edge, weights).mass : kept.row_mass());
+    total = Weights::to_weight(filters.any() ? measure(Tokens<R>(), edge, weights).mass : kept.total);
   }
 
   float* out = &args.out.at<float>(index);

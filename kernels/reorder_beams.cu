@@ -18,6 +18,7 @@ struct ReorderBeamsArgs {
 // Unit is the widest type to which the array's layout is aligned.
 template <class Unit>
 __global__ void __launch_bounds__(1024) reorder_beams(const GRID_CONSTANT ReorderBeamsArgs a) {
+  await_earlier_kernels();
   const i64 first_row = i64(blockIdx.x / a.tiles) * a.beam_width;
   const u64 column = u64(blockIdx.x % a.tiles) * a.lanes + threadIdx.x % a.lanes;
   const RowIndex position = locate(a.shape, u32(column));

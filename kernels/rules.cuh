@@ -1,5 +1,6 @@
 // What a request's history means for its next token. Decoder and BeamSearch share all of it.
 #pragma once
+#include "block.cuh"
 #include "ends.cuh"
 #include "penalties.cuh"
 
@@ -8,7 +9,8 @@
 struct Rules {
   int end_count, bad_count, prompt_length, tail_count;
   int bias_count, ngram, min_new, max_new;
-  float repetition, frequency, presence;
+  int table_capacity;  // no more than this request can need, so that the table stays in cache
+  Amounts amounts;
   bool marked;  // there is a bias or a penalty
 };
 
@@ -17,6 +19,7 @@ struct RuleStore {
   int* lists;     // by slot
   Entry* tables;  // by slot
   u32* marks;     // by row
+  u32* touched;   // by row
   u32* allowed;   // by row
   int list_capacity, table_capacity;
   int padded_vocab;  // a whole number of slabs
@@ -61,9 +64,24 @@ struct RuledRow {
   __device__ const int* bad_words() const { return list() + rules.end_count; }
   __device__ const int* prompt() const { return bad_words() + rules.bad_count; }
   __device__ const int* tail() const { return prompt() + rules.prompt_length; }
-  __device__ u32* marks() const { return store.marks + row * (store.padded_vocab / CHUNK); }
   __device__ u32* allowed() const { return store.allowed + row * (store.padded_vocab / 32); }
-  __device__ Table table() const { return {store.tables + slot * store.table_capacity, u32(store.table_capacity)}; }
+  __device__ Entry* entries() const { return store.tables + slot * store.table_capacity; }
+  __device__ Table table() const { return {entries(), u32(rules.table_capacity)}; }
+  __device__ int slabs() const { return u32(store.padded_vocab) / SLAB; }
+
+  __device__ Marks marks() const {
+    return {store.marks + row * slabs() * (SLAB / CHUNK), store.touched + row * slabs()};
+  }
+
+  // Starts the loads that would otherwise wait for one another. It needs no `rules`, and each warp
+  // names the first slab that it will read.
+  __device__ void prefetch_state(int slab) const {
+    if (slab >= slabs()) return;
+    prefetch(marks().words + slab * (SLAB / CHUNK) + lane() * CHUNKS);
+    prefetch(marks().touched + slab);
+    if (warp() == 1) prefetch(entries() + min(lane() * 8, store.table_capacity - 1));
+    if (warp() == 2) prefetch(list());
+  }
 
   template <class Id>
   __device__ History<Id> history(const Id* output, int length) const {
@@ -79,8 +97,7 @@ struct RuledRow {
   }
 
   __device__ Penalties penalties(Bitmask mask, bool bans) const {
-    return {mask, bans ? allowed() : nullptr, rules.marked ? marks() : nullptr, table(),
-            rules.repetition, rules.frequency, rules.presence};
+    return {mask, bans ? allowed() : nullptr, rules.marked ? marks() : Marks{}, table(), rules.amounts};
   }
 
   // Takes in a new request: its list, then the biased ids, then the bits of their biases.
@@ -89,7 +106,7 @@ struct RuledRow {
 #pragma unroll 1
     for (int i = threadIdx.x; i < count; i += blockDim.x) list()[i] = upload[i];
 #pragma unroll 1
-    for (int i = threadIdx.x; i < store.table_capacity; i += blockDim.x) table().entries[i].id = -1;
+    for (int i = threadIdx.x; i < rules.table_capacity; i += blockDim.x) entries()[i].id = -1;
     __syncthreads();
 #pragma unroll 1
     for (int i = count + threadIdx.x; i < count + rules.bias_count; i += blockDim.x)
@@ -100,13 +117,15 @@ struct RuledRow {
   // Marks the biased ids, and the history as seen, without counts.
   template <class Id>
   __device__ void write_marks(const History<Id>& history) const {
-    fill_words(marks(), store.padded_vocab / CHUNK, 0);
+    fill_words(marks().words, store.padded_vocab / CHUNK, 0);
+#pragma unroll 1
+    for (int i = threadIdx.x; i < slabs(); i += blockDim.x) marks().touched[i] = 0;
     __syncthreads();
 #pragma unroll 1
-    for (int i = threadIdx.x; i < history.size(); i += blockDim.x) add_mark(marks(), history[i], SEEN);
+    for (int i = threadIdx.x; i < history.size(); i += blockDim.x) marks().add(history[i], SEEN);
 #pragma unroll 1
-    for (int i = threadIdx.x; rules.bias_count && i < store.table_capacity; i += blockDim.x)
-      if (const int id = table().entries[i].id; id >= 0) add_mark(marks(), id, TABLED);
+    for (int i = threadIdx.x; rules.bias_count && i < rules.table_capacity; i += blockDim.x)
+      if (const int id = entries()[i].id; id >= 0) marks().add(id, TABLED);
   }
 
   __device__ void reset_allowed(bool everything) const {

@@ -27,6 +27,7 @@ __device__ __forceinline__ void report(const SampleArgs& args, const Drawn& draw
 
 template <class T>
 __global__ void __launch_bounds__(512, 2) sample(const GRID_CONSTANT SampleArgs args) {
+  await_earlier_kernels();
   using R = Row<T, Bitmask>;
   const Team team{args.batch.blocks};
   const RowIndex index = locate(args.batch.shape, team.row());
@@ -40,5 +41,5 @@ __global__ void __launch_bounds__(512, 2) sample(const GRID_CONSTANT SampleArgs 
     job = {filters, noise, args.mode, args.top_count, args.ranks.data != nullptr};
     shared<R>() = row, shared<RowIndex>() = index;
   }
-  if (scan_row(row, sums_for(filters, args.mode), team)) report(args, sample_row<R>(job));
+  if (scan_row(row, wanted_for(filters, args.mode), team)) report(args, sample_row<R>(job, team));
 }

@@ -12,8 +12,9 @@ struct Job {
   bool rank;
 };
 
-__device__ __forceinline__ Sums sums_for(const Filters& filters, int logprobs) {
-  return {filters.short_list() ? 0 : filters.scale, logprobs == RAW};
+__device__ __forceinline__ Wanted wanted_for(const Filters& filters, int logprobs) {
+  const bool greedy = filters.top_k == 1;
+  return {filters.short_list() ? 0 : filters.scale, logprobs == RAW, greedy, !greedy || logprobs};
 }
 
 struct LogSoftmax {
@@ -70,6 +71,7 @@ __device__ __forceinline__ void add_logprobs(Drawn& drawn, const Job& job, Choic
   drawn.logprob = drawn.log_softmax.of(value_of(choice.key));
   if (job.rank) drawn.rank = 1 + measure(Tokens<R>(), choice.key + 1, weights).count;
   if (job.top_logprobs) {
+    __syncthreads();  // the draw has finished with the lists
     const bool listed = threadIdx.x < list_best<R>(drawn.log_softmax.best, job.top_logprobs);
     drawn.listed = __syncthreads_count(listed && shared<ShortList>().keys[threadIdx.x] >= choice.edge);
   }
@@ -77,17 +79,22 @@ __device__ __forceinline__ void add_logprobs(Drawn& drawn, const Job& job, Choic
 
 // The whole first block calls this after `scan_row`.
 template <class R>
-__device__ __forceinline__ Drawn sample_row(const Job& job) {
+__device__ __forceinline__ Drawn sample_row(const Job& job, Team team) {
   const Filters& filters = job.filters;
-  const u32 peak = row_peak(shared<Summary>().tiles);
+  Variates variates;
+  if (!filters.short_list() && warp() < AT_ONCE) variates = variates_for(job.noise, warp());
+  team.await_summary();
+
+  const Tiles& tiles = shared<Summary>().tiles;
+  const u32 peak = row_peak(tiles);
   Drawn drawn{row_status(filters, peak)};
   if (drawn.status) return drawn;
 
   const Weights weights{value_at(peak), filters.scale};
-  const Choice choice =
-      filters.top_k == 1     ? draw_greedily<R>(peak)
-      : filters.short_list() ? draw_from_list<R>(filters, weights, job.noise)
-                             : draw_by_rejection<R>(filters, weights, job.noise, job.logprobs == FILTERED);
+  Choice choice;
+  if (filters.top_k == 1) choice.key = choice.edge = make_key(peak, row_peak_id(tiles, peak));
+  else if (filters.short_list()) choice = draw_from_list<R>(filters, weights, job.noise);
+  else choice = draw_by_rejection<R>(filters, weights, job.noise, variates, job.logprobs == FILTERED);
   drawn.token = id_of(choice.key);
   if (job.logprobs) add_logprobs<R>(drawn, job, choice, weights);
   return drawn;

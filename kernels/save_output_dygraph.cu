@@ -10,6 +10,7 @@ struct SaveOutputArgs {
 };
 
 __global__ void save_output_dygraph(const GRID_CONSTANT SaveOutputArgs a) {
+  await_earlier_kernels();
   const i64 pair = i64(blockIdx.x) * blockDim.x + threadIdx.x;
   const i64 slot = pair / a.ids_per_slot;
   if (slot >= a.slots) return;

@@ -8,8 +8,11 @@
 
 // Tiles past the row's end are ABSENT, with a sum of 0.
 struct alignas(16) Tiles {
-  u32 peak[TILES];   // levels; NaN is above all
-  float sum[TILES];  // of weights relative to the peak
+  u32 peak[TILES];  // levels; NaN is above all
+  union {
+    float sum[TILES];    // of weights relative to the peak
+    u32 peak_id[TILES];  // after a greedy scan, for the tiles that reach the row's peak
+  };
 };
 
 struct Summary {
@@ -54,10 +57,12 @@ struct Tally {
   }
 };
 
-// What a scan adds up besides the peaks.
-struct Sums {
-  float scale;  // of the edited row's weights, or 0 for none
-  bool raw;     // the unedited row's, at temperature 1
+// What a scan finds besides the tiles' peaks.
+struct Wanted {
+  float scale;  // for sums of the edited row's weights, or 0 for none
+  bool raw;     // the unedited row's sums, at temperature 1
+  bool greedy;  // where the peak is; not with a scale
+  bool shares;  // their peaks
 };
 
 // A row's blocks, which are a cluster if there are several.
@@ -68,6 +73,11 @@ struct Team {
   __device__ int rank() const { return blockIdx.x & (blocks - 1); }
   __device__ int first_tile() const { return warp() * blocks + rank(); }
 
+  // The first block calls this between `scan_row` and its first look at the Summary.
+  __device__ void await_summary() const {
+    if (blocks > 1) inbox_wait();
+  }
+
   // Starts the first loads, to overlap with the kernel's set-up.
   template <class T>
   __device__ void prefetch_row(const Logits<T>& logits) const {
@@ -76,69 +86,81 @@ struct Team {
   }
 };
 
-// Adds a lane's part of a slab, from id `first` on. An edited one goes a chunk at a time, which
-// keeps it packed in few registers.
-template <class T, class Edits>
-__device__ __forceinline__ void tally_slab(const Row<T, Edits>& row, int first, Sums sums, Tally& edited, Tally& raw) {
-  typename Edits::Fetched fetched[CHUNKS];
-  const bool edit = row.edited;
-  if (edit) {
-#pragma unroll
-    for (int i = 0; i < CHUNKS; ++i) fetched[i] = row.edits.fetch(first + i * CHUNK_GAP);
+// The lowest id at a tile's peak, which the shares of these `lanes` hold. A warp calls as one.
+template <class R>
+__device__ __forceinline__ u32 find_peak(const R& row, int tile, u32 peak, u32 lanes) {
+  u32 id = ~0u;
+  for (; lanes; lanes &= lanes - 1) {
+    const u32 share = tile * 32 + __ffs(lanes) - 1;
+    if (first_id(share) > id) break;
+#pragma unroll 1
+    for (int token = nth_id(share, lane()); token < row.logits.size; token += FOLD)
+      if (level_of(row.at(token)) == peak) id = min(id, u32(token));
+    id = warp_min(id);
   }
-  const Loaded<T, CHUNKS> slab = row.logits.template load<CHUNKS>(first);
-  if (sums.raw) raw.add<false, 32>(slab, slab.template peak<false>(), LOG2_E);
-  if (!edit) return edited.add<true, 32>(slab, slab.template peak<true>(), sums.scale);
-#pragma unroll
-  for (int i = 0; i < CHUNKS; ++i) {
-    float x[CHUNK];
-    slab.unpack(i, x);
-    row.edits.template apply<CHUNK>(fetched[i], first + i * CHUNK_GAP, x);
-    edited.add<true, CHUNK>(x, largest<true, CHUNK>(x), sums.scale);
-  }
+  return id;
 }
 
 __device__ __forceinline__ void store_here(void* to, u32 bits) { *static_cast<u32*>(to) = bits; }
 
-// Every thread of the team calls this. Returns true in the first block, which then has the Summary.
+// Every thread of the team calls this. Returns true in the first block, which gets the Summary.
 template <class R>
-__device__ __forceinline__ bool scan_row(const R& row, Sums sums, Team team) {
+__device__ __forceinline__ bool scan_row(const R& row, Wanted wanted, Team team) {
   Summary& summary = shared<Summary>();
-  u32* tile_words = reinterpret_cast<u32*>(&summary);
+  // Lanes 0 to 3 each store one of a tile's four words.
+  u32* const words = reinterpret_cast<u32*>(&summary) + lane() * TILES;
   const int size = row.logits.size, tiles = count_tiles(size);
   if (team.blocks > 1) {
-    if (team.rank() == 0 && threadIdx.x == 0) inbox_open(4 * tiles * (sums.scale ? 4 + 64 : 4 + 32));
+    if (team.rank() == 0 && threadIdx.x == 0)
+      inbox_open(4 * tiles * (4 + 32 * (wanted.shares + (wanted.scale != 0))));
     cluster_arrive();
   }
 
+  u32 warp_peak = 0;
+#pragma unroll 1
   for (int tile = team.first_tile(); tile < tiles; tile += team.blocks * warps()) {
-    const int share = tile * 32 + lane();
     Tally edited, raw;
+    const auto as_stored = [&](const typename R::Slab& slab, bool edit) {
+      if (wanted.raw) raw.add<false, 32>(slab, slab.template peak<false>(), LOG2_E);
+      if (!edit) edited.add<true, 32>(slab, slab.template peak<true>(), wanted.scale);
+    };
+    const auto as_edited = [&](const float* x, int) {
+      edited.add<true, CHUNK>(x, largest<true, CHUNK>(x), wanted.scale);
+    };
+#pragma unroll 1
     for (int first = tile * SLAB + lane() * CHUNK; first < size; first += FOLD)
-      tally_slab(row, first, sums, edited, raw);
-    uint2 pair = edited.of_warp(sums.scale);
-    if (sums.raw)
+      row.read_slab(first, as_stored, as_edited);
+
+    const u32 level = level_of(edited.peak);
+    uint2 pair = edited.of_warp(wanted.scale);
+    if (wanted.greedy && pair.x >= warp_peak) {
+      warp_peak = pair.x;
+      pair.y = find_peak(row, tile, pair.x, __ballot_sync(~0u, level == pair.x));
+    }
+    if (wanted.raw)
       if (const uint2 raw_pair = raw.of_warp(LOG2_E); lane() >= 2) pair = raw_pair;
 
     const auto hand_over = [&](void (*store)(void*, u32)) {
-      store(share_peaks() + share, level_of(edited.peak));
-      if (sums.scale) store(summary.share_sums + share, __float_as_uint(edited.sum));
-      if (lane() < 4) store(tile_words + lane() * TILES + tile, lane() % 2 ? pair.y : pair.x);
+      const int share = tile * 32 + lane();
+      if (wanted.shares) store(share_peaks() + share, level);
+      if (wanted.scale) store(summary.share_sums + share, __float_as_uint(edited.sum));
+      if (lane() < 4) store(words + tile, lane() % 2 ? pair.y : pair.x);
     };
     if (team.blocks == 1) {
       hand_over(store_here);
     } else {
-      if (tile == team.first_tile()) cluster_wait();  // for the inbox; by now the loads have hidden it
+      if (tile == team.first_tile()) cluster_wait();  // for the inbox; the loads have hidden it
       hand_over(inbox_send);
     }
   }
   if (team.blocks > 1 && team.first_tile() >= tiles) cluster_wait();
   if (team.rank()) return false;
 
-  if (const int tile = threadIdx.x; tile >= tiles && tile < TILES)
-    for (int i = 0; i < 4; ++i) tile_words[i * TILES + tile] = i % 2 ? 0 : ABSENT;
+  if (const int tile = threadIdx.x; tile >= tiles && tile < TILES) {
+    summary.tiles.peak[tile] = summary.raw_tiles.peak[tile] = ABSENT;
+    summary.tiles.sum[tile] = summary.raw_tiles.sum[tile] = 0;
+  }
   __syncthreads();
-  if (team.blocks > 1) inbox_wait();
   return true;
 }
 
@@ -146,6 +168,14 @@ __device__ __forceinline__ bool scan_row(const R& row, Sums sums, Team team) {
 __device__ __forceinline__ u32 row_peak(const Tiles& tiles) {
   const uint4 peaks = reinterpret_cast<const uint4*>(tiles.peak)[lane()];
   return warp_max(max(max(peaks.x, peaks.y), max(peaks.z, peaks.w)));
+}
+
+__device__ __forceinline__ u32 row_peak_id(const Tiles& tiles, u32 peak) {
+  const uint4 peaks = reinterpret_cast<const uint4*>(tiles.peak)[lane()];
+  const uint4 ids = reinterpret_cast<const uint4*>(tiles.peak_id)[lane()];
+  const auto id = [&](u32 level, u32 found) { return level == peak ? found : ~0u; };
+  return warp_min(min(min(id(peaks.x, ids.x), id(peaks.y, ids.y)),
+                      min(id(peaks.z, ids.z), id(peaks.w, ids.w))));
 }
 
 __device__ __forceinline__ void tile_weights(const Tiles& tiles, Weights weights, float (&out)[4]) {

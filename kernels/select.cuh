@@ -44,24 +44,38 @@ struct Appender {
   }
 };
 
-// A lower bound for the kth best key, from one key a thread (0 for none): if k threads reach a
-// bound, so do k keys. It is WORST if fewer than k threads have a key.
-__device__ __forceinline__ Key bound_from_threads(Key mine, float best, int k) {
-  Key low = WORST, high = first_key(best);
-  float near = 0, far = 32;
-  for (int turn = 0; low < high; ++turn) {
-    // Halving the distance from the best settles ordinary logits. Halving keys settles any.
-    const float middle = (near + far) / 2;
-    const Key probe = turn < 10 ? max(last_key(best - middle), WORST) : high - (high - low) / 2;
+// The next two functions find a lower bound for the kth best key from one key a thread: if k
+// threads reach a bound, so do k keys. They stop when not many more than k threads reach it.
+__device__ __forceinline__ bool few_more(int count, int k) { return count <= k + k / 2; }
+
+// By halving a range of keys, which settles any ties. `mine` is 0 for a thread without a key.
+// Returns WORST if fewer than k threads have one.
+__device__ __noinline__ Key bound_by_key(Key mine, int k) {
+  if (__syncthreads_count(mine >= WORST) < k) return WORST;
+  Key low = block_min(mine >= WORST ? mine : ~Key(0)), high = block_max(mine);
+  while (low < high) {
+    const Key probe = high - (high - low) / 2;
     const int count = __syncthreads_count(mine >= probe);
-    if (count < k) {
-      high = probe - 1, near = middle;
-    } else {
-      low = probe, far = middle;
-      if (count <= k + k / 2) break;
-    }
+    if (count < k) high = probe - 1;
+    else if (low = probe; few_more(count, k)) break;
   }
   return low;
+}
+
+// By halving the distance from the best value, which is quicker. Returns 0 if that will not do.
+__device__ __forceinline__ Key bound_by_value(float mine, float best, int k) {
+  float least = 0, distance = 8;
+  int reached = 0;
+#pragma unroll 1
+  for (float step = 8; step > 1 / 64.f;) {
+    const int count = __syncthreads_count(ieee_at_least(mine, best - distance));
+    if (count >= k) least = best - distance, reached = count;
+    if (count >= k && few_more(count, k)) break;
+    if (!reached && distance > 32) break;
+    if (reached) step /= 2;
+    distance += count < k ? step : -step;
+  }
+  return reached && reached <= 2 * k + 32 ? last_key(least) : 0;
 }
 
 // Splits the keys from `high` down to `low` into bins, best first. Equal steps of value spread
@@ -88,6 +102,7 @@ struct Binning {
 __device__ __forceinline__ int find_bin(const Amount* bins, u64& target) {
   const int each = BINS / blockDim.x, first = threadIdx.x * each;
   u64 mine = 0;
+#pragma unroll 1
   for (int i = 0; i < each; ++i) mine += bins[first + i].total();
   u64 before = block_prefix(mine).before;
 
@@ -116,6 +131,7 @@ struct Range {
     const auto within = [&](Key key) { if (key <= high) visit(key); };
     if (!listed) return source.for_each(low, within);
     __syncthreads();
+#pragma unroll 1
     for (u32 i = threadIdx.x; i < listed; i += blockDim.x)
       if (list[i] >= low) within(list[i]);
     __syncthreads();
@@ -134,6 +150,7 @@ __device__ __noinline__ Key select(Selection& s, Source source, Key low, Weights
   for (float widest = 32;; widest = INF) {
     const Binning binning(range.low, range.high, widest);
     __syncthreads();
+#pragma unroll 1
     for (int i = threadIdx.x; i < BINS; i += blockDim.x) s.bins[i] = {0, 0};
     if (threadIdx.x == 0) s.count = 0;
 
@@ -172,7 +189,7 @@ struct Indexed {
   template <class F>
   __device__ __forceinline__ void for_each(Key bound, F visit) const {
     __syncthreads();
-#pragma unroll 4
+#pragma unroll 1
     for (int i = threadIdx.x; i < keys.count(); i += blockDim.x)
       if (const Key key = keys.key(i); key >= bound) visit(key);
     __syncthreads();
@@ -184,10 +201,14 @@ template <class Keys>
 __device__ __forceinline__ Key bound_from_peaks(Selection& s, Keys peaks, float best, int k) {
   if (k > peaks.count()) return WORST;
   if (k > SHORT_LIST) return select(s, Indexed<Keys>{peaks}, WORST, Weights{best, 0}, k);
-  Key mine = 0;
+  u32 level = ABSENT;
 #pragma unroll 4
+  for (int i = threadIdx.x; i < peaks.count(); i += blockDim.x) level = max(level, peaks.level(i));
+  if (const Key bound = bound_by_value(value_at(level), best, k)) return bound;
+  Key mine = 0;
+#pragma unroll 1
   for (int i = threadIdx.x; i < peaks.count(); i += blockDim.x) mine = max(mine, peaks.key(i));
-  return bound_from_threads(mine, best, k);
+  return bound_by_key(mine, k);
 }
 
 // Gathers at most `capacity` keys into the list, in no order, and returns how many. The best k are
@@ -202,7 +223,7 @@ __device__ __forceinline__ u32 gather_best(Selection& s, Source source, Key boun
     Key mine = 0;
     source.for_each(bound, [&](Key key) { append(key), mine = max(mine, key); });
     if (const u32 count = s.count; count <= capacity) return count;
-    bound = first && k <= SHORT_LIST ? max(bound, bound_from_threads(mine, best, k))
+    bound = first && k <= SHORT_LIST ? max(bound, bound_by_key(mine, k))
                                      : select(s, source, bound, Weights{best, 0}, k);
   }
 }
@@ -213,6 +234,7 @@ __device__ __forceinline__ void rank_keys(const Key* keys, int count, Key* sorte
     const int i = first + lane() / 4;
     const Key key = i < count ? keys[i] : 0;
     int rank = 0;
+#pragma unroll 4
     for (int other = lane() % 4; other < count; other += 4) rank += keys[other] > key;
     rank += __shfl_xor_sync(~0u, rank, 1);
     rank += __shfl_xor_sync(~0u, rank, 2);

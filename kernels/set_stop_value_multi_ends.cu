@@ -10,6 +10,7 @@ struct StopValueArgs {
 };
 
 __global__ void set_stop_value_multi_ends(const GRID_CONSTANT StopValueArgs a) {
+  await_earlier_kernels();
   const i64 row = i64(blockIdx.x) * blockDim.x + threadIdx.x;
   if (row >= a.rows) return;
 

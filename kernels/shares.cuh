@@ -19,6 +19,7 @@ constexpr int SHARES = TILES * 32;        // in a row, at most
 
 __device__ __forceinline__ int count_tiles(int size) { return min(u32(size + SLAB - 1) / SLAB, u32(TILES)); }
 __device__ __forceinline__ int first_id(u32 share) { return share / 32 * SLAB + share % 32 * CHUNK; }
+__device__ __forceinline__ int share_of(u32 id) { return id % FOLD / SLAB * 32 + id / CHUNK % 32; }
 
 // The id of a share's nth token within one slab.
 __device__ __forceinline__ int nth_id(u32 share, u32 n) {
@@ -34,6 +35,7 @@ __device__ __forceinline__ int last_id(u32 share, int size) {
 // are their best levels, and keys count ids from `base`.
 __device__ __forceinline__ u32 reaching(const u32* peaks, int first, u32 base, Key bound) {
   const uint4 four = *reinterpret_cast<const uint4*>(peaks);
+  if (max(max(four.x, four.y), max(four.z, four.w)) < bound >> 32) return 0;
   const u32 levels[4] = {four.x, four.y, four.z, four.w};
   u32 hits = 0;
 #pragma unroll

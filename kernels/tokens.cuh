@@ -7,18 +7,14 @@ struct SharePeaks {
   int size;
 
   __device__ int count() const { return 32 * count_tiles(size); }
-  __device__ Key key(int share) const { return make_key(share_peaks()[share], last_id(share, size)); }
+  __device__ u32 level(int share) const { return share_peaks()[share]; }
+  __device__ Key key(int share) const { return make_key(level(share), last_id(share, size)); }
 };
 
 template <class R>
 struct Tokens {
   __device__ static const R& row() { return shared<R>(); }
   __device__ static int tiles() { return count_tiles(row().logits.size); }
-
-  // A key that k tokens reach, or WORST. No logit is read.
-  __device__ __forceinline__ static Key bound(float best, int k) {
-    return bound_from_peaks(shared<Summary>().selection, SharePeaks{row().logits.size}, best, k);
-  }
 
   // Lists the shares that may reach the bound.
   __device__ __forceinline__ static void pick(Key bound) {
@@ -71,6 +67,15 @@ __device__ __forceinline__ void refresh_peaks(u32 level) {
   Tokens<R>::for_each_picked(raise);
 }
 
+// The kth best key, or WORST if there are fewer.
+template <class R>
+__device__ __noinline__ Key kth_key(float best, int k) {
+  Selection& s = shared<Summary>().selection;
+  const Indexed<SharePeaks> peaks{{Tokens<R>::row().logits.size}};
+  const Key bound = k > peaks.keys.count() ? WORST : select(s, peaks, WORST, Weights{best, 0}, k);
+  return select(s, Tokens<R>(), bound, Weights{best, 0}, k);
+}
+
 struct ShortList {
   Key keys[SHORT_LIST];
 };
@@ -80,34 +85,9 @@ static_assert(MAX_TOP_LOGPROBS <= SHORT_LIST);
 template <class R>
 __device__ __noinline__ int list_best(float best, int k) {
   Selection& s = shared<Summary>().selection;
-  const Key bound = Tokens<R>::bound(best, min(k, SHORT_LIST));
+  const SharePeaks peaks{Tokens<R>::row().logits.size};
+  const Key bound = bound_from_peaks(s, peaks, best, min(k, SHORT_LIST));
   const int count = gather_best(s, Tokens<R>(), bound, best, k, RANKED);
   rank_keys(s.list, count, shared<ShortList>().keys, k);
   return min(count, k);
-}
-
-// The lowest id at the row's peak. A warp calls as one.
-template <class R>
-__device__ __forceinline__ u32 find_peak(u32 peak) {
-  const R& row = Tokens<R>::row();
-  const uint4 four = reinterpret_cast<const uint4*>(shared<Summary>().tiles.peak)[lane()];
-  const u32 peaks[4] = {four.x, four.y, four.z, four.w};
-  u32 id = ~0u;
-  for (u32 from = 0;;) {
-    u32 tile = TILES;
-#pragma unroll
-    for (int i = 3; i >= 0; --i)
-      if (peaks[i] == peak && 4 * lane() + i >= from) tile = 4 * lane() + i;
-    tile = warp_min(tile);
-    if (tile == TILES) return id;
-    from = tile + 1;
-    u32 lanes = __ballot_sync(~0u, share_peaks()[tile * 32 + lane()] == peak);
-    for (; lanes; lanes &= lanes - 1) {
-      const u32 share = tile * 32 + __ffs(lanes) - 1;
-      if (first_id(share) > id) return id;
-      for (int token = nth_id(share, lane()); token < row.logits.size; token += FOLD)
-        if (level_of(row.at(token)) == peak) id = min(id, u32(token));
-      id = warp_min(id);
-    }
-  }
 }

@@ -19,10 +19,11 @@ try:
 except ImportError as error:
     raise ImportError(f"cupydecode needs CuPy to run on a GPU: {_INSTALL}.") from error
 
-# CUlaunchConfig, and a CUlaunchAttribute that holds the cluster's dimensions.
+# CUlaunchConfig, and two CUlaunchAttributes for cards that have clusters. The first is programmatic
+# stream serialisation (`await_earlier_kernels` in kernels/intrinsics.cuh); the second, the cluster.
 _CONFIG = struct.Struct("7IPPI4x")
-_CLUSTER_ATTRIBUTES = {
-    size: ctypes.create_string_buffer(struct.pack("Q3I", 4, size, 1, 1), 72)
+_ATTRIBUTES = {
+    size: ctypes.create_string_buffer(struct.pack("QI60xQ3I52x", 6, 1, 4, size, 1, 1))
     for size in (1, 2, 4, 8)
 }
 
@@ -48,10 +49,8 @@ class CudaGpu(Gpu):
         blocks, threads, cluster, shared = grid
         # RawKernel's own launch cannot choose a cluster size, and a size fixed in the source
         # would need a compilation for each batch size.
-        attribute = ctypes.addressof(_CLUSTER_ATTRIBUTES[cluster])
-        config = _CONFIG.pack(
-            blocks, 1, 1, threads, 1, 1, shared, self.stream(), attribute, cluster > 1
-        )
+        attributes = ctypes.addressof(_ATTRIBUTES[cluster]), self.has_clusters + (cluster > 1)
+        config = _CONFIG.pack(blocks, 1, 1, threads, 1, 1, shared, self.stream(), *attributes)
         runtime = cupy.cuda.runtime
         previous = runtime.getDevice()
         runtime.setDevice(self.index)  # also gives a new thread its context

@@ -76,7 +76,7 @@ template <class T> T atomicOr(T* p, T value) { return atomicExch(p, T(*p | value
 template <class T> T atomicAnd(T* p, T value) { return atomicExch(p, T(*p & value)); }
 template <class T> T atomicCAS(T* p, T old, T value) { return atomicExch(p, *p == old ? value : *p); }
 
-template <class T> T __ldg(const T* p) { return *p; }
+inline float __logf(float x) { return logf(x); }
 inline float __uint_as_float(unsigned x) { return emulator::bits<float>(x); }
 inline unsigned __float_as_uint(float x) { return emulator::bits<unsigned>(x); }
 inline float __saturatef(float x) { return x > 0 ? min(x, 1.f) : 0; }

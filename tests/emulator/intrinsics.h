@@ -4,6 +4,10 @@
 
 #define GRID_CONSTANT
 
+inline void await_earlier_kernels() {}
+inline void let_next_kernel_start() {}
+template <class T> T load_global(const T* address) { return *address; }
+
 template <class S>
 S& shared() {
   static char key;
@@ -23,6 +27,7 @@ inline float fast_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
 inline float ieee_add(float a, float b) { return a + b; }
 inline float ieee_mul(float a, float b) { return a * b; }
 inline float ieee_div(float a, float b) { return a / b; }
+inline bool ieee_at_least(float a, float b) { return a >= b; }
 inline float ieee_narrow(double x) { return float(x); }
 
 template <bool NanWins>
