@@ -86,13 +86,13 @@ def upload_rules(
 ) -> tuple[Packed, View]:
     """A request's `Rules`, and the array that `RuledRow::load` takes."""
     bad_words, bias = joined(params.bad_words), params.logit_bias
-    repetition = np.float32(params.repetition_penalty)
+    repetition = params.repetition_penalty
     amounts = pack(
         "Amounts",
         repetition=repetition,
         frequency=frequency,
         presence=presence,
-        reciprocal=1 / repetition if 2**-40 < repetition < 2**40 else 0,
+        may_raise=min(repetition - 1, frequency, presence, *(-b for b in bias.values())) < 0,
     )
     rules = pack(
         "Rules",
@@ -106,7 +106,7 @@ def upload_rules(
         max_new=max_new,
         table_capacity=_table_capacity(vocab_size, len(bias) + own_entries),
         amounts=amounts,
-        marked=bool(bias or frequency or presence or params.repetition_penalty != 1),
+        marked=bool(bias or frequency or presence or repetition != 1),
     )
     biases = np.array(list(bias.values()), np.float32).view(np.int32)
     parts = end_ids, bad_words, prompt, tail, list(bias), biases

@@ -41,15 +41,17 @@ __device__ __forceinline__ Logits<T> row_logits(const Batch& batch, RowIndex row
 template <class T>
 __device__ __forceinline__ Row<T, Bitmask> masked_row(const Batch& batch, RowIndex row) {
   const Bitmask mask = row_mask(batch.bitmask, batch.mask_words, row);
-  return {row_logits<T>(batch, row), mask, mask.active()};
+  return {row_logits<T>(batch, row), mask, mask.count >= 0};
 }
 
 // A warp calls as one, so that its lanes can load the parameters side by side.
-template <class T>
-__device__ __forceinline__ Filters row_filters(const Batch& batch, RowIndex row, Team team) {
-  if (batch.uniform) return batch.filters;
-  team.prefetch_row(row_logits<T>(batch, row));
+__device__ __noinline__ Filters load_filters(const Batch& batch, RowIndex row) {
   const double real = value((&batch.temperature)[min(lane(), 2)], row);
-  return Filters::settled(__shfl_sync(~0u, real, 0), value(batch.top_k, row), __shfl_sync(~0u, real, 1),
-                          __shfl_sync(~0u, real, 2), batch.vocab_size);
+  const auto from_lane = [&](int lane) { return __shfl_sync(~0u, real, lane); };
+  const i64 top_k = value(batch.top_k, row);
+  return Filters::settled(from_lane(0), top_k, from_lane(1), from_lane(2), batch.vocab_size);
+}
+
+__device__ __forceinline__ Filters row_filters(const Batch& batch, RowIndex row) {
+  return batch.uniform ? batch.filters : load_filters(batch, row);
 }

@@ -15,18 +15,18 @@ struct Scores {
   Penalties penalties;
   float best, log_total, cum_logprob;
 
-  using Fetched = Penalties::Fetched;
-  __device__ Fetched fetch(u32 id) const { return penalties.fetch(id); }
+  template <int Chunks>
+  __device__ __forceinline__ Edit fetch(u32 first) const { return penalties.fetch<Chunks>(first); }
 
-  __device__ float log_softmax(float x) const { return ieee_add(x == best ? 0 : ieee_add(x, -best), -log_total); }
+  __device__ float logprob(float x) const {
+    return ieee_add(x == best ? 0 : ieee_add(x, -best), -log_total);
+  }
 
-  template <int N>
-  __device__ __forceinline__ void apply(Fetched fetched, u32 id, float* x) const {
-#pragma unroll
-    for (int i = 0; i < N; ++i) x[i] = log_softmax(x[i]);
-    penalties.apply<N>(fetched, id, x);
-#pragma unroll
-    for (int i = 0; i < N; ++i) x[i] = ieee_add(cum_logprob, x[i]);
+  __device__ float plain(float x) const { return ieee_add(cum_logprob, logprob(x)); }
+  __device__ bool may_raise() const { return penalties.may_raise(); }
+
+  __device__ float adjusted(float x, u32 mark, int id) const {
+    return ieee_add(cum_logprob, penalties.adjusted(logprob(x), mark, id));
   }
 };
 

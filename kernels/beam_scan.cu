@@ -29,32 +29,27 @@ __device__ __forceinline__ void apply_rules(const BeamState& s, const RuledRow& 
 // A share's best score, from its best logit; STALE if the edits may have changed which that is.
 __device__ __forceinline__ u32 converted_peak(const Scores& scores, int share, int size) {
   if (scores.penalties.active()) {
-    u32 some = 0, all = 0xff, marks = 0;
+    u32 some_banned = 0, all_banned = ~0u, marked = 0;
 #pragma unroll 1
-    for (int first = first_id(share); first < size; first += FOLD)
-#pragma unroll
-      for (int id = first; id < first + SLAB; id += CHUNK_GAP) {
-        const Scores::Fetched fetched = scores.fetch(id);
-        const u32 passing = (fetched.mask & fetched.allowed) >> id % 32 & 0xff;
-        some |= passing, all &= passing, marks |= fetched.marks;
-      }
-    if (!some) return ABSENT;
-    if (all != 0xff || marks) return STALE;
+    for (int first = first_id(share); first < size; first += FOLD) {
+      const Edit edit = scores.fetch<CHUNKS>(first);
+      some_banned |= edit.banned, all_banned &= edit.banned, marked |= edit.marked();
+    }
+    if (all_banned == ~0u) return ABSENT;
+    if (some_banned | marked) return STALE;
   }
-  const float logit = value_at(share_peaks()[share]);
-  return level_of(ieee_add(scores.cum_logprob, scores.log_softmax(logit)));
+  return level_of(scores.plain(value_at(share_peaks()[share])));
 }
 
 template <class T>
 __global__ void __launch_bounds__(512, 2) beam_scan(const GRID_CONSTANT BeamStepArgs args) {
-  await_earlier_kernels();
-  let_next_kernel_start();
   using R = Row<T, Scores>;
   const BeamState& s = args.state;
-  const Team team{args.blocks};
+  const Team team(args.blocks);
   const int row = team.row(), slot = row / s.width, tiles = count_tiles(s.vocab_size);
   const Logits<T> logits = beam_logits<T>(args, slot, row);
-  team.prefetch_row(logits);
+  team.begin(logits);
+  let_next_kernel_start();
 
   Search& search = shared<Search>();
   Beam& beam = shared<Beam>();
@@ -91,6 +86,7 @@ __global__ void __launch_bounds__(512, 2) beam_scan(const GRID_CONSTANT BeamStep
   // A row of NaN or of -inf passes its peak on as it is.
   for (int share = threadIdx.x; share < 32 * tiles; share += blockDim.x)
     share_peaks()[share] = scored ? converted_peak(scores, share, s.vocab_size) : peak;
+  __syncthreads();
   if (edited) refresh_peaks<R>(STALE);
 
   for (int tile = warp(); tile < tiles; tile += warps()) {

@@ -78,9 +78,17 @@ struct Candidates {
       const u32* levels = s.share_peaks + (first_tile() + i) * 32;
       u32 hits = 0;
 #pragma unroll
-      for (int n = 0; n < 32; n += 4) hits |= reaching(levels + n, first + n, base, bound) << n;
-      for (u32 place = atomicAdd(&picked, u32(__popc(hits))); hits; hits &= hits - 1)
-        list[place++] = beam * SHARES + first + __ffs(hits) - 1;
+      for (int n = 0; n < 32; n += 4) {
+        const uint4 four = load_global(reinterpret_cast<const uint4*>(levels + n));
+        const u32 least = bound >> 32;
+        hits |= ((four.x >= least) | (four.y >= least) << 1 | (four.z >= least) << 2 |
+                 (four.w >= least) << 3) << n;
+      }
+      for (; hits; hits &= hits - 1) {
+        const u32 n = __ffs(hits) - 1;
+        if (make_key(levels[n], base + first_id(first + n)) < bound) continue;
+        list[atomicAdd(&picked, 1u)] = beam * SHARES + first + n;
+      }
     }
     __syncthreads();
     const u32 chunks = CHUNKS * picked;

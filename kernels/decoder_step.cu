@@ -52,13 +52,12 @@ __device__ __forceinline__ int test_stops(const RuledRow& ruled, const History<i
 
 template <class T>
 __global__ void __launch_bounds__(512, 2) decoder_step(const GRID_CONSTANT DecoderStepArgs args) {
-  await_earlier_kernels();
   using R = Row<T, Penalties>;
   const DecoderState& s = args.state;
-  const Team team{args.blocks};
+  const Team team(args.blocks);
   const int row = team.row();
   const Logits<T> logits{&args.logits.at<char>(row), args.logits.step, s.vocab_size};
-  team.prefetch_row(logits);
+  team.begin(logits);
 
   const int slot = slot_of(args, row);
   const RuledRow ruled{shared<Rules>(), s.store, slot, slot};

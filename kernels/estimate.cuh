@@ -16,8 +16,11 @@ __device__ __noinline__ Estimate estimate_ahead(Key key, Weights weights, float 
   const int size = row.logits.size, shares = 32 * count_tiles(size), id = id_of(key);
   const u32 level = key >> 32;
   const float share_size = 32 * ((size - 1) / FOLD + 1);
+  const float tied = value_at(level), higher = value_at(level + 1), own = weights.of(tied);
+  // Without the token itself.
   const auto share_weight = [&](int share, float peak_weight) {
-    return weights.scale ? summary.share_sums[share] * peak_weight : share_size;
+    const float whole = weights.scale ? summary.share_sums[share] * peak_weight : share_size;
+    return share == share_of(id) ? fmaxf(whole - own, 0) : whole;
   };
 
   // The tokens ahead weigh from `least` to `most`, in units that make the total 2^30.
@@ -27,48 +30,43 @@ __device__ __noinline__ Estimate estimate_ahead(Key key, Weights weights, float 
   const auto units = [&](float weight) { return u32(weight * unit + 0.5f); };
 
   float peaks = 0, wholes = 0;
-#pragma unroll 1
-  for (int first = 4 * threadIdx.x; first < shares; first += 4 * blockDim.x)
-    for (u32 hits = reaching(share_peaks() + first, first, 0, key + 1); hits; hits &= hits - 1) {
-      const int share = first + __ffs(hits) - 1;
-      const u32 peak = share_peaks()[share];
-      const float weight = weights.of(value_at(peak));
-      peaks += peak > level ? weight : 0, wholes += share_weight(share, weight);
-      if (share == share_of(id)) wholes -= weights.of(value_at(level));
-    }
-  const uint2 bounds = block_sums(units(peaks), units(fmaxf(wholes, 0)));
+  Tokens<R>::pick(key + 1, [&](int share, u32 peak) {
+    const float weight = weights.of(value_at(peak));
+    peaks += peak > level ? weight : 0, wholes += share_weight(share, weight);
+  });
+  const u32 picked = summary.picked;
+  const uint2 bounds = block_sums(units(peaks), units(wholes));
   if (bounds.x > goal + MARGIN) return PAST_TARGET;
   if (bounds.y < goal - MARGIN) return SHORT_OF_TARGET;
 
   // Each share that is read raises the lower bound and lowers the upper one, until they meet.
-  Tokens<R>::pick(key + 1);
+  if (weights.best == INF) return UNCLEAR;
   const u16* list = share_list(shares);
-  const float tied = value_at(level), higher = value_at(level + 1);
-  float least = 0, most = bounds.y;
+  // Ties go by chunk below, so those ahead within the token's own chunk are counted here.
+  const int chunk = id - id % CHUNK;
+  const bool tie = chunk + lane() < id && level_of(row.at(chunk + lane())) == level;
+  const float ties = __popc(__ballot_sync(~0u, tie)) * own * unit;
+  float least = ties, most = bounds.y + ties;
 #pragma unroll 1
-  for (u32 place = threadIdx.x; place - threadIdx.x < summary.picked; place += blockDim.x) {
+  for (u32 place = threadIdx.x; place - threadIdx.x < picked; place += blockDim.x) {
+    if (place + blockDim.x < picked) row.logits.prefetch_share(list[place + blockDim.x]);
     float ahead = 0, behind = 0;
-    if (place < summary.picked) {
+    if (place < picked) {
       const int share = list[place];
-      const auto add = [&](float x, int first, int offset) {
-        const float weight = weights.of(x);
-        if (ieee_at_least(x, offset < id - first ? tied : higher)) ahead += weight;
-      };
-      const auto as_edited = [&](const float* x, int first) {
-#pragma unroll
-        for (int i = 0; i < CHUNK; ++i) add(x[i], first, i);
+      const auto add = [&](float x, bool earlier) {
+        const float weight = fast_exp2((x - weights.best) * weights.scale);
+        if (ieee_at_least(x, earlier ? tied : higher)) ahead += weight;
       };
 #pragma unroll 1
-      for (int first = first_id(share); first < size; first += FOLD) {
-        const auto as_stored = [&](const typename R::Slab& slab, bool edit) {
-          if (edit) return;
+      for (int first = first_id(share); first < size; first += FOLD)
+        row.read_slab(
+            first, [](const typename R::Slab&) {},
+            [&](const typename R::Slab& slab) {
 #pragma unroll
-          for (int i = 0; i < 32; ++i) add(slab[i], first, nth_id(0, i));
-        };
-        row.read_slab(first, as_stored, as_edited);
-      }
+              for (int n = 0; n < 32; ++n) add(slab[n], first + n / CHUNK * CHUNK_GAP < chunk);
+            },
+            [&](float x, int other) { add(x, other < chunk); });
       behind = share_weight(share, weights.of(value_at(share_peaks()[share]))) - ahead;
-      if (share == share_of(id)) behind -= weights.of(tied);
     }
     const uint2 read = block_sums(units(ahead), units(fmaxf(behind, 0)));
     least += read.x, most -= read.y;

@@ -7,7 +7,7 @@ struct Filters {
   float temperature, scale;  // as in Weights
   int top_k;  // 1 for every kind of greedy, and 0 when it is off
   float top_p, min_p;
-  bool valid;
+  int valid;
 
   // For values that are on the GPU. cupydecode/_scan.py does the same for those on the host.
   __device__ static Filters settled(double temperature, i64 top_k, double top_p, double min_p,

@@ -131,11 +131,17 @@ __device__ __forceinline__ void prefetch(const void* address) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }
 
+// L2 is never stale, so this one may come before `await_earlier_kernels`.
+__device__ __forceinline__ void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 // How the blocks of a cluster hand results to the first one. Unlike a releasing barrier, an inbox
 // needs no memory fence and lets the senders exit at once:
 //
-//   the first block's thread 0:   inbox_open(bytes that will come)
+//   the first block's thread 0:   inbox_open
 //   every thread of the cluster:  cluster_arrive, cluster_wait, then any number of inbox_send
+//   the first block's thread 0:   inbox_expect(the bytes of all sends)
 //   the first block:              inbox_wait
 //
 // Clusters exist from sm_90. Older cards get one block a row and never call these.
@@ -151,12 +157,14 @@ __device__ __forceinline__ unsigned shared_address(const void* local) {
 __device__ __forceinline__ void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;"); }
 __device__ __forceinline__ void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
-__device__ __forceinline__ void inbox_open(unsigned bytes) {
-  asm volatile(
-      "mbarrier.init.shared.b64 [%0], 1;"
-      "fence.mbarrier_init.release.cluster;"
-      "mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;"
-      ::"r"(shared_address(&shared<Inbox>())), "r"(bytes) : "memory");
+__device__ __forceinline__ void inbox_open() {
+  asm volatile("mbarrier.init.shared.b64 [%0], 1; fence.mbarrier_init.release.cluster;"
+               ::"r"(shared_address(&shared<Inbox>())) : "memory");
+}
+
+__device__ __forceinline__ void inbox_expect(unsigned bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;"
+               ::"r"(shared_address(&shared<Inbox>())), "r"(bytes) : "memory");
 }
 
 // Stores to the first block's copy of a 4-byte shared variable.
@@ -180,7 +188,8 @@ __device__ __forceinline__ void inbox_wait() {
 #else
 __device__ __forceinline__ void cluster_arrive() {}
 __device__ __forceinline__ void cluster_wait() {}
-__device__ __forceinline__ void inbox_open(unsigned) {}
+__device__ __forceinline__ void inbox_open() {}
+__device__ __forceinline__ void inbox_expect(unsigned) {}
 __device__ __forceinline__ void inbox_send(void*, unsigned) {}
 __device__ __forceinline__ void inbox_wait() {}
 #endif

@@ -28,41 +28,47 @@ struct Words<float16> : Pairs {
   __device__ static float element(u32 word, int i) { return half_to_float(word >> 16 * i); }
 };
 
-template <bool NanWins, int N, class Values>
-__device__ __forceinline__ float largest(const Values& values) {
-  float tops[2] = {values[0], values[1]};
-#pragma unroll
-  for (int i = 2; i < N; ++i) tops[i % 2] = larger<NanWins>(tops[i % 2], values[i]);
-  return larger<NanWins>(tops[0], tops[1]);
-}
-
-// Some of a lane's chunks, still packed.
+// Some of a share's chunks, still packed.
 template <class T, int Chunks>
 struct Loaded {
   using W = Words<T>;
-  static constexpr int size = Chunks * CHUNK / W::each;
-  u32 words[size];
+  u32 words[Chunks * CHUNK / W::each];
 
-  __device__ __forceinline__ float operator[](int i) const { return W::element(words[i / W::each], i % W::each); }
-
-  __device__ __forceinline__ void unpack(int chunk, float (&x)[CHUNK]) const {
-#pragma unroll
-    for (int i = 0; i < CHUNK; ++i) x[i] = (*this)[chunk * CHUNK + i];
+  __device__ __forceinline__ float operator[](int n) const {
+    return W::element(words[n / W::each], n % W::each);
   }
 
-  template <bool NanWins>
-  __device__ __forceinline__ float peak() const {
+  // Sets to -inf the values whose bits are set.
+  __device__ __forceinline__ void hide(u32 bits) {
+#pragma unroll
+    for (int n = 0; n < Chunks * CHUNK; ++n) {
+      const u32 part = W::each == 1 ? ~0u : 0xffffu << n % 2 * 16;
+      if (bits >> n & 1) words[n / W::each] = (words[n / W::each] & ~part) | (W::none & part);
+    }
+  }
+
+  // The largest value in `Count` chunks from `first` on.
+  template <bool NanWins, int Count = Chunks>
+  __device__ __forceinline__ float peak(int first = 0) const {
 #ifdef HAS_PAIR_MAX
     if constexpr (W::each == 2) {
       constexpr bool bfloat = W::none == Words<bfloat16>::none;
-      u32 tops[2] = {words[0], words[1]};
+      const u32* from = words + first * CHUNK / 2;
+      u32 tops[2] = {from[0], from[1]};
 #pragma unroll
-      for (int i = 2; i < size; ++i) tops[i % 2] = larger_pair<NanWins, bfloat>(tops[i % 2], words[i]);
+      for (int i = 2; i < Count * CHUNK / 2; ++i)
+        tops[i % 2] = larger_pair<NanWins, bfloat>(tops[i % 2], from[i]);
       const u32 top = larger_pair<NanWins, bfloat>(tops[0], tops[1]);
       return larger<NanWins>(W::element(top, 0), W::element(top, 1));
     } else
 #endif
-      return largest<NanWins, Chunks * CHUNK>(*this);
+    {
+      float tops[2] = {(*this)[first * CHUNK], (*this)[first * CHUNK + 1]};
+#pragma unroll
+      for (int n = 2; n < Count * CHUNK; ++n)
+        tops[n % 2] = larger<NanWins>(tops[n % 2], (*this)[first * CHUNK + n]);
+      return larger<NanWins>(tops[0], tops[1]);
+    }
   }
 };
 
@@ -83,6 +89,13 @@ struct Logits {
   }
 
   __device__ float at(int id) const { return W::element(id < size ? W::read(data + id * step) : W::none, 0); }
+
+  // Of its first slab.
+  __device__ void prefetch_share(u32 share) const {
+#pragma unroll
+    for (int n = 0; n < 32; n += CHUNK)
+      if (const int id = nth_id(share, n); id < size) prefetch(data + id * step);
+  }
 
   // From the chunk at id `first`, which must be in the row. All loads start before any is used.
   template <int Chunks>

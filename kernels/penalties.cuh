@@ -1,6 +1,6 @@
 // Bias, penalties and bans as the Edits of a Row (row.cuh), with no dense table of counts.
 //
-// Each token has a 4-bit mark, so one word covers a chunk and is nearly always 0:
+// Each token has a 4-bit mark, which is nearly always 0:
 //
 //   0  untouched                 2 to 13  generated mark - 1 times
 //   1  in the prompt only        14, 15   see the hash table; 15 if it is in the history
@@ -13,18 +13,30 @@ constexpr u32 SEEN = 1, TABLED = DIRECT_COUNT + 2;
 static_assert((TABLED | SEEN) == 15);
 
 struct Marks {
-  u32* words;    // a share's words for one slab lie together
+  u32* planes;   // Edit::planes, for each share in each slab
   u32* touched;  // a word for each slab, with a bit for each share that has marks in it
 
-  __device__ u32& word(u32 id) const {
-    return words[(id / SLAB * 32 + id / CHUNK % 32) * CHUNKS + id / CHUNK_GAP % CHUNKS];
+  __device__ static u32 group(u32 id) { return id / SLAB * 32 + id / CHUNK % 32; }
+  __device__ static u32 bit(u32 id) { return id / CHUNK_GAP % CHUNKS * CHUNK + id % CHUNK; }
+
+  // Those of an id's share in its slab. Asking `touched` first spares most of the memory traffic.
+  __device__ uint4 around(u32 id) const {
+    if (!(load_global(touched + id / SLAB) >> group(id) % 32 & 1)) return {};
+    return load_global(reinterpret_cast<const uint4*>(planes) + group(id));
   }
 
-  __device__ bool near(u32 id) const { return load_global(touched + id / SLAB) >> id / CHUNK % 32 & 1; }
-
+  // Threads may add at once.
   __device__ void add(u32 id, u32 bits) const {
-    atomicOr(&word(id), bits << id % CHUNK * 4);
-    atomicOr(touched + id / SLAB, 1u << id / CHUNK % 32);
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      if (bits >> i & 1) atomicOr(planes + 4 * group(id) + i, 1u << bit(id));
+    atomicOr(touched + id / SLAB, 1u << group(id) % 32);
+  }
+
+  __device__ void remove(u32 id, u32 bits) const {
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      if (bits >> i & 1) atomicAnd(planes + 4 * group(id) + i, ~(1u << bit(id)));
   }
 };
 
@@ -60,102 +72,58 @@ struct Table {
 
 struct Amounts {
   float repetition, frequency, presence;
-  float reciprocal;  // of `repetition`, or 0 if that is far from 1
+  int may_raise;  // whether these or a bias can make a logit larger
 };
-
-template <int N>
-struct Values {
-  float x[N];
-};
-
-// Applies the repetition penalty to every value, rounding as IEEE division does. For operands of
-// ordinary size, two fused multiply-adds correct a product with the reciprocal exactly (Brisebarre,
-// Muller and Raina, 2004), and unlike a division they do not branch.
-template <int N>
-__device__ __forceinline__ Values<N> repeated(const Values<N>& values, const Amounts& amounts) {
-  const float divisor = amounts.repetition, reciprocal = amounts.reciprocal;
-  const auto positive = [](float x) { return int(__float_as_uint(x)) > 0; };
-  Values<N> results;
-  bool ordinary = reciprocal != 0;
-#pragma unroll
-  for (int i = 0; i < N; ++i) {
-    const float x = values.x[i], rough = ieee_mul(x, positive(x) ? reciprocal : divisor);
-    results.x[i] = positive(x) ? fmaf(fmaf(-rough, divisor, x), reciprocal, rough) : rough;
-    ordinary &= !positive(x) | ((x > 0x1p-40f) & (x < 0x1p40f));
-  }
-  if (ordinary) return results;
-#pragma unroll
-  for (int i = 0; i < N; ++i)
-    if (positive(values.x[i])) results.x[i] = ieee_div(values.x[i], divisor);
-  return results;
-}
-
-// The values of the ids from `first` on, as their marks change them.
-template <int N>
-__device__ __noinline__ Values<N> penalised(Values<N> values, u32 marks, u32 first, Amounts amounts,
-                                            Table table) {
-  float counts[N];  // -1 for a token that is not in the history
-#pragma unroll
-  for (int i = 0; i < N; ++i) counts[i] = int(marks >> 4 * i & 15) - 1;
-  if (marks & marks >> 1 & marks >> 2 & 0x22222222) {
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      const u32 mark = marks >> 4 * i & 15;
-      if (mark < TABLED) continue;
-      const Entry& entry = table.find(first + i);
-      values.x[i] = ieee_add(values.x[i], entry.bias), counts[i] = mark & SEEN ? entry.count : -1;
-    }
-  }
-  const Values<N> seen = repeated(values, amounts);
-#pragma unroll
-  for (int i = 0; i < N; ++i) {
-    const float fine = ieee_add(ieee_mul(amounts.frequency, counts[i]), amounts.presence);
-    if (counts[i] >= 0) values.x[i] = ieee_add(seen.x[i], counts[i] > 0 ? -fine : 0);
-  }
-  return values;
-}
 
 struct Penalties {
   Bitmask mask;
-  u32* allowed;  // laid out as a bitmask; null if nothing is banned
-  Marks marks;   // null if there is no bias or penalty
+  const u32* allowed;  // laid out as a bitmask; null if nothing is banned
+  Marks marks;         // null if there is no bias or penalty
   Table table;
   Amounts amounts;
 
-  struct Fetched {
-    u32 mask, allowed, marks;
-  };
+  __device__ bool active() const { return mask.count >= 0 || allowed || marks.planes; }
 
-  __device__ bool active() const { return mask.active() || allowed || marks.words; }
-  __device__ bool touches(u32 id) const { return mask.active() || allowed || marks.near(id); }
-
-  __device__ Fetched fetch(u32 id) const {
-    return {mask.fetch(id), allowed ? load_global(allowed + id / 32) : ~0u,
-            marks.words ? load_global(&marks.word(id)) : 0};
+  template <int Chunks>
+  __device__ __forceinline__ Edit fetch(u32 first) const {
+    Edit edit{};
+    if (marks.planes) {
+      const uint4 all = marks.around(first);
+      const u32 skip = Chunks == CHUNKS ? 0 : Marks::bit(first);
+      edit.planes = {all.x >> skip, all.y >> skip, all.z >> skip, all.w >> skip};
+    }
+    edit.banned = mask.fetch<Chunks>(first).banned;
+    if (allowed) {
+#pragma unroll
+      for (int i = 0; i < Chunks; ++i)
+        edit.banned |= u8(~load_global((const u8*)allowed + first / CHUNK + 32 * i)) << i * CHUNK;
+    }
+    return edit;
   }
 
-  template <int N>
-  __device__ __forceinline__ void apply(Fetched fetched, u32 id, float* x) const {
-    if (const u32 own = N == CHUNK ? fetched.marks : fetched.marks >> id % CHUNK * 4 & 15) {
-      Values<N> values;
-#pragma unroll
-      for (int i = 0; i < N; ++i) values.x[i] = x[i];
-      values = penalised(values, own, id, amounts, table);
-#pragma unroll
-      for (int i = 0; i < N; ++i) x[i] = values.x[i];
+  __device__ float plain(float x) const { return x; }
+  __device__ bool may_raise() const { return amounts.may_raise; }
+
+  __device__ __forceinline__ float adjusted(float x, u32 mark, int id) const {
+    int count = mark - 1;
+    if (mark >= TABLED) {
+      const Entry& entry = table.find(id);
+      x = ieee_add(x, entry.bias), count = entry.count;
+      if (mark == TABLED) return x;
     }
-    if (const u32 word = fetched.mask & fetched.allowed; ~word) mask.apply<N>(word, id, x);
+    const bool positive = int(__float_as_uint(x)) > 0;
+    x = positive ? ieee_div(x, amounts.repetition) : ieee_mul(x, amounts.repetition);
+    return count ? ieee_add(x, -ieee_add(ieee_mul(amounts.frequency, count), amounts.presence)) : x;
   }
 
   // Counts a generated token. One thread calls it.
-  __device__ void count(u32 id) const {
-    const int shift = id % CHUNK * 4;
-    const u32 word = marks.word(id), mark = word >> shift & 15;
+  __device__ void count(int id) const {
+    const u32 mark = Edit{0, marks.around(id)}.mark(Marks::bit(id));
     u32 raised = max(mark, SEEN) + 1;
     if (mark >= TABLED) ++table.find(id).count;
-    else if (raised == TABLED) table.insert({int(id), DIRECT_COUNT + 1, 0});
+    else if (raised == TABLED) table.insert({id, DIRECT_COUNT + 1, 0});
     if (raised >= TABLED) raised = TABLED | SEEN;
-    marks.word(id) = word & ~(15u << shift);
-    marks.add(id, raised);
+    marks.remove(id, mark & ~raised);
+    marks.add(id, raised & ~mark);
   }
 };

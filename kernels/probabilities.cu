@@ -9,12 +9,12 @@ struct ProbabilitiesArgs {
 
 template <class T>
 __global__ void __launch_bounds__(512, 2) probabilities(const GRID_CONSTANT ProbabilitiesArgs args) {
-  await_earlier_kernels();
   using R = Row<T, Bitmask>;
-  const Team team{args.batch.blocks};
+  const Team team(args.batch.blocks);
   const RowIndex index = locate(args.batch.shape, team.row());
-  const Filters filters = row_filters<T>(args.batch, index, team);
   const R row = masked_row<T>(args.batch, index);
+  team.begin(row.logits);
+  const Filters filters = row_filters(args.batch, index);
   if (threadIdx.x == 0) shared<R>() = row;
   if (!scan_row(row, {filters.scale, false, false, true}, team)) return;
   team.await_summary();

@@ -2,41 +2,53 @@
 #pragma once
 #include "logits.cuh"
 
-// A grammar's bitmask for one row. It is the simplest `Edits`: a type whose `fetch` starts the
-// loads for the chunk that holds an id, and whose `apply` changes up to a chunk of values.
-// `touches` is false if neither is needed for that id's share in its slab.
+// What happens to some of a share's tokens in one slab, a bit for each.
+struct Edit {
+  u32 banned;
+  uint4 planes;  // each has one bit of the tokens' marks
+
+  __device__ u32 marked() const { return planes.x | planes.y | planes.z | planes.w; }
+
+  __device__ u32 mark(int n) const {
+    return (planes.x >> n & 1) + (planes.y >> n & 1) * 2 + (planes.z >> n & 1) * 4 +
+           (planes.w >> n & 1) * 8;
+  }
+};
+
+// A grammar's bitmask for one row. It is the simplest `Edits`, a type with these four methods.
 struct Bitmask {
   const char* words;
   i64 step;
   int count;  // of words; negative if there is no mask
 
-  using Fetched = u32;
-  __device__ bool active() const { return count >= 0; }
-  __device__ bool touches(u32) const { return true; }
-
-  __device__ u32 fetch(u32 id) const {
-    u32 word = active() ? 0 : ~0u;
-    if (int(id / 32) < count) word = *reinterpret_cast<const u32*>(words + id / 32 * step);
-    return word;
-  }
-
-  template <int N>
-  __device__ __forceinline__ void apply(u32 word, u32 id, float* x) const {
-    word >>= id % 32;
+  // For chunks of one share, from the one at id `first`.
+  template <int Chunks>
+  __device__ __forceinline__ Edit fetch(u32 first) const {
+    if (count < 0) return {};
+    u32 allowed = 0;
 #pragma unroll
-    for (int i = 0; i < N; ++i) x[i] = word >> i & 1 ? x[i] : -INF;
+    for (int i = 0; i < Chunks; ++i)
+      if (const int word = (first + i * CHUNK_GAP) / 32; word < count)
+        allowed |= load_global((const u8*)words + word * step + first / CHUNK % 4) << i * CHUNK;
+    return {~allowed, {}};
   }
+
+  // What a logit becomes without a mark and with one, and whether the second can be larger.
+  __device__ float plain(float x) const { return x; }
+  __device__ float adjusted(float x, u32, int) const { return x; }
+  __device__ bool may_raise() const { return false; }
 };
 
 __device__ __forceinline__ Bitmask row_mask(const Array& bitmask, int words, RowIndex row) {
-  return {bitmask.data + bitmask.offset(row), bitmask.step, words};
+  return {words < 0 ? nullptr : &bitmask.at<char>(row), bitmask.step, words};
 }
 
-// x[i] by selects, so that x stays in registers.
-__device__ __forceinline__ float nth(const float (&x)[CHUNK], int i) {
-  const auto pair = [&](int first) { return i & 1 ? x[first + 1] : x[first]; };
-  const float low = i & 2 ? pair(2) : pair(0), high = i & 2 ? pair(6) : pair(4);
-  return i & 4 ? high : low;
+// A chunk's nth value by selects, so that the chunk stays in registers.
+template <class T>
+__device__ __forceinline__ float nth(const Loaded<T, 1>& x, int n) {
+  const auto pair = [&](int first) { return n & 1 ? x[first + 1] : x[first]; };
+  const float low = n & 2 ? pair(2) : pair(0), high = n & 2 ? pair(6) : pair(4);
+  return n & 4 ? high : low;
 }
 
 // Logits with their edits, which are applied on each load: an edited row is never stored.
@@ -47,31 +59,35 @@ struct Row {
   Edits edits;
   bool edited;
 
-  __device__ float at(int id) const {
-    float x = logits.at(id);
-    if (edited) edits.template apply<1>(edits.fetch(id), id, &x);
-    return x;
+  template <int Chunks>
+  __device__ __forceinline__ Edit fetch(int first) const {
+    return edited ? edits.template fetch<Chunks>(first) : Edit{};
   }
 
-  // Reads a share's part of a slab, from id `first` on. Calls `as_stored(values, edit)` with all 32
-  // values and then, if `edit`, `as_edited(values, first id)` for each chunk.
-  template <class F, class G>
-  __device__ __forceinline__ void read_slab(int first, F as_stored, G as_edited) const {
-    const Slab slab = logits.template load<CHUNKS>(first);
-    const bool edit = edited && edits.touches(first);
-    typename Edits::Fetched fetched[CHUNKS];
-    if (edit) {
-#pragma unroll
-      for (int i = 0; i < CHUNKS; ++i) fetched[i] = edits.fetch(first + i * CHUNK_GAP);
-    }
-    as_stored(slab, edit);
-    if (!edit) return;
-#pragma unroll
-    for (int i = 0; i < CHUNKS; ++i) {
-      float x[CHUNK];
-      slab.unpack(i, x);
-      edits.template apply<CHUNK>(fetched[i], first + i * CHUNK_GAP, x);
-      as_edited(x, first + i * CHUNK_GAP);
+  // For the nth token of an Edit, unless it is banned.
+  __device__ __forceinline__ float value(float x, const Edit& edit, int n, int id) const {
+    return edit.marked() >> n & 1 ? edits.adjusted(x, edit.mark(n), id) : edits.plain(x);
+  }
+
+  __device__ __forceinline__ float at(u32 id) const {
+    const float x = logits.at(id);
+    const Edit edit = fetch<1>(id - id % CHUNK);
+    return edit.banned >> id % CHUNK & 1 ? -INF : value(x, edit, id % CHUNK, id);
+  }
+
+  // Reads a share's part of a slab, from id `first` on, for Edits whose `plain` changes nothing.
+  // Calls `stored(slab)`, then `unedited(slab)` with the edited tokens hidden, then
+  // `marked(value, id)` for each of those that is not banned.
+  template <class F, class G, class H>
+  __device__ __forceinline__ void read_slab(int first, F stored, G unedited, H marked) const {
+    Slab slab = logits.template load<CHUNKS>(first);
+    const Edit edit = fetch<CHUNKS>(first);
+    stored(slab);
+    if (const u32 hidden = edit.banned | edit.marked()) slab.hide(hidden);
+    unedited(slab);
+    for (u32 left = edit.marked() & ~edit.banned; left; left &= left - 1) {
+      const int n = __ffs(left) - 1, id = first + nth_offset(n);
+      marked(edits.adjusted(logits.at(id), edit.mark(n), id), id);
     }
   }
 
@@ -83,19 +99,16 @@ struct Row {
 #pragma unroll 1
     for (; first < logits.size; first += FOLD) {
       const Loaded<T, 1> chunk = logits.template load<1>(first);
-      float x[CHUNK];
-      typename Edits::Fetched fetched = {};
-      if (edited) fetched = edits.fetch(first);
-      chunk.unpack(0, x);
-      if (edited) edits.template apply<CHUNK>(fetched, first, x);
-      u32 hits = 0;
+      const Edit edit = fetch<1>(first);
+      u32 hits = edits.may_raise() ? edit.marked() : 0;
 #pragma unroll
-      for (int i = 0; i < CHUNK; ++i) hits |= (x[i] >= least) << i;  // also skips NaN
+      for (int n = 0; n < CHUNK; ++n) hits |= (edits.plain(chunk[n]) >= least) << n;
       // Lanes take their nth hits together, wherever those lie.
-      for (; hits; hits &= hits - 1) {
-        const int i = __ffs(hits) - 1;
-        const Key key = make_key(level_of(nth(x, i)), base + first + i);
-        if (key >= bound) visit(key);
+      for (hits &= ~edit.banned & 0xff; hits; hits &= hits - 1) {
+        const int n = __ffs(hits) - 1;
+        const float x = value(nth(chunk, n), edit, n, first + n);
+        const Key key = make_key(level_of(x), base + first + n);
+        if (key >= bound && x == x) visit(key);
       }
     }
   }

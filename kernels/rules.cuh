@@ -77,7 +77,7 @@ struct RuledRow {
   // names the first slab that it will read.
   __device__ void prefetch_state(int slab) const {
     if (slab >= slabs()) return;
-    prefetch(marks().words + slab * (SLAB / CHUNK) + lane() * CHUNKS);
+    prefetch(marks().planes + slab * (SLAB / CHUNK) + lane() * CHUNKS);
     prefetch(marks().touched + slab);
     if (warp() == 1) prefetch(entries() + min(lane() * 8, store.table_capacity - 1));
     if (warp() == 2) prefetch(list());
@@ -117,7 +117,7 @@ struct RuledRow {
   // Marks the biased ids, and the history as seen, without counts.
   template <class Id>
   __device__ void write_marks(const History<Id>& history) const {
-    fill_words(marks().words, store.padded_vocab / CHUNK, 0);
+    fill_words(marks().planes, store.padded_vocab / CHUNK, 0);
 #pragma unroll 1
     for (int i = threadIdx.x; i < slabs(); i += blockDim.x) marks().touched[i] = 0;
     __syncthreads();

@@ -3,43 +3,58 @@
 #include "sampler.cuh"
 
 struct SampleArgs {
+  int mode, top_count;
+  i64 invalid_token;
   Batch batch;
   Integer seed, step;
   Array stream;  // never read: a row's address is its stream's number
-  int mode, top_count;
-  i64 invalid_token;
   Array tokens, status, logprobs, ranks, top_tokens, top_logprobs;  // all but tokens are optional
 };
 
+// Where a row's results go. Finding these after the draw would add to its latency.
+struct Targets {
+  i64* token;
+  int* status;  // or null
+  RowIndex row;
+};
+
+// One thread calls this.
+__device__ __noinline__ void prepare_job(const SampleArgs& args, RowIndex row, Filters filters) {
+  const u32 stream = u64(args.stream.data) + args.stream.offset(row);
+  const Noise noise{value(args.seed, row), value(args.step, row), stream};
+  shared<Targets>() = {&args.tokens.at<i64>(row),
+                       args.status.data ? &args.status.at<int>(row) : nullptr, row};
+  shared<Job>() = {filters, noise, args.mode, args.top_count, args.ranks.data != nullptr};
+}
+
 __device__ __forceinline__ void report(const SampleArgs& args, const Drawn& drawn) {
-  const RowIndex row = shared<RowIndex>();
+  const Targets& to = shared<Targets>();
   if (threadIdx.x == 0) {
-    args.tokens.at<i64>(row) = drawn.status ? args.invalid_token : drawn.token;
-    if (args.status.data) args.status.at<int>(row) = drawn.status;
-    if (args.logprobs.data) args.logprobs.at<float>(row) = drawn.logprob;
-    if (args.ranks.data) args.ranks.at<int>(row) = drawn.rank;
+    *to.token = drawn.status ? args.invalid_token : drawn.token;
+    if (to.status) *to.status = drawn.status;
+  }
+  if (!shared<Job>().logprobs) return;
+  if (threadIdx.x == 0) {
+    args.logprobs.at<float>(to.row) = drawn.logprob;
+    if (args.ranks.data) args.ranks.at<int>(to.row) = drawn.rank;
   }
   if (threadIdx.x < args.top_count) {
-    args.top_tokens.at<i64>(row, threadIdx.x) = drawn.top_token(threadIdx.x);
-    args.top_logprobs.at<float>(row, threadIdx.x) = drawn.top_logprob(threadIdx.x);
+    args.top_tokens.at<i64>(to.row, threadIdx.x) = drawn.top_token(threadIdx.x);
+    args.top_logprobs.at<float>(to.row, threadIdx.x) = drawn.top_logprob(threadIdx.x);
   }
 }
 
 template <class T>
 __global__ void __launch_bounds__(512, 2) sample(const GRID_CONSTANT SampleArgs args) {
-  await_earlier_kernels();
   using R = Row<T, Bitmask>;
-  const Team team{args.batch.blocks};
+  const Team team(args.batch.blocks);
   const RowIndex index = locate(args.batch.shape, team.row());
   const R row = masked_row<T>(args.batch, index);
-  const Filters filters = row_filters<T>(args.batch, index, team);
-  Job& job = shared<Job>();
-  if (warp() == warps() - 1) team.prefetch_row(row.logits);  // it may first wait for a seed
-  if (threadIdx.x == blockDim.x - 1 && team.rank() == 0) {
-    const u32 stream = u64(args.stream.data) + args.stream.offset(index);
-    const Noise noise{value(args.seed, index), value(args.step, index), stream};
-    job = {filters, noise, args.mode, args.top_count, args.ranks.data != nullptr};
-    shared<R>() = row, shared<RowIndex>() = index;
-  }
-  if (scan_row(row, wanted_for(filters, args.mode), team)) report(args, sample_row<R>(job, team));
+  team.begin(row.logits);
+  const Filters filters = row_filters(args.batch, index);
+  // The last warp has the fewest tiles.
+  if (threadIdx.x == blockDim.x - 1 && team.rank() == 0)
+    shared<R>() = row, prepare_job(args, index, filters);
+  if (!scan_row(row, wanted_for(filters, args.mode), team)) return;
+  report(args, sample_row<R>(shared<Job>(), team));
 }

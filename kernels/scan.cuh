@@ -45,14 +45,14 @@ struct Tally {
         const float weight = __saturatef(fast_exp2((values[i] - base) * scale));
         parts[i % 2] = i < 2 ? weight : parts[i % 2] + weight;
       }
-      sum = fmaf(sum, weights.of(peak), parts[0] + parts[1]);
+      sum = fmaf(sum, weights.of(peak), N > 1 ? parts[0] + parts[1] : parts[0]);
     }
     peak = weights.best;
   }
 
   // The tile's peak and the bits of its sum. A warp calls as one.
-  __device__ uint2 of_warp(float scale) const {
-    const u32 top = warp_max(level_of(peak));
+  __device__ uint2 of_warp(u32 level, float scale) const {
+    const u32 top = warp_max(level);
     return {top, scale ? __float_as_uint(warp_sum(ieee_mul(sum, Weights{value_at(top), scale}.of(peak)))) : 0};
   }
 };
@@ -65,40 +65,55 @@ struct Wanted {
   bool shares;  // their peaks
 };
 
-// A row's blocks, which are a cluster if there are several.
+// A row's blocks, which are a cluster if there are several. A kernel starts by making one.
 struct Team {
   int blocks;
 
+  __device__ explicit Team(int blocks) : blocks(blocks) {
+    if (blocks == 1) return;
+    if (threadIdx.x == 0) inbox_open();
+    cluster_arrive();
+  }
+
   __device__ int row() const { return blockIdx.x >> (__ffs(blocks) - 1); }
   __device__ int rank() const { return blockIdx.x & (blocks - 1); }
-  __device__ int first_tile() const { return warp() * blocks + rank(); }
+  // The first block, which has more to do, comes last.
+  __device__ int first_tile() const { return warp() * blocks + (blocks - 1 - rank()); }
+
+  // Every thread calls this before it touches global memory.
+  template <class T>
+  __device__ void begin(const Logits<T>& logits) const {
+    const int id = first_tile() * SLAB + lane() * (SLAB / 32);
+    if (id < logits.size) prefetch_to_l2(logits.data + id * logits.step);
+    if (blocks > 1) cluster_wait();
+    await_earlier_kernels();
+  }
 
   // The first block calls this between `scan_row` and its first look at the Summary.
   __device__ void await_summary() const {
     if (blocks > 1) inbox_wait();
   }
-
-  // Starts the first loads, to overlap with the kernel's set-up.
-  template <class T>
-  __device__ void prefetch_row(const Logits<T>& logits) const {
-    const int id = first_tile() * SLAB + lane() * (SLAB / 32);
-    if (id < logits.size) prefetch(logits.data + id * logits.step);
-  }
 };
 
-// The lowest id at a tile's peak, which the shares of these `lanes` hold. A warp calls as one.
-template <class R>
-__device__ __forceinline__ u32 find_peak(const R& row, int tile, u32 peak, u32 lanes) {
-  u32 id = ~0u;
-  for (; lanes; lanes &= lanes - 1) {
-    const u32 share = tile * 32 + __ffs(lanes) - 1;
-    if (first_id(share) > id) break;
-#pragma unroll 1
-    for (int token = nth_id(share, lane()); token < row.logits.size; token += FOLD)
-      if (level_of(row.at(token)) == peak) id = min(id, u32(token));
-    id = warp_min(id);
+// A slab's peak, with the first id of the first chunk that holds it.
+template <class Slab>
+__device__ __forceinline__ Key peak_chunk(const Slab& slab, int first) {
+  float top = slab.template peak<true, 1>(CHUNKS - 1);
+  int chunk = CHUNKS - 1;
+#pragma unroll
+  for (int i = CHUNKS - 2; i >= 0; --i) {
+    const float peak = slab.template peak<true, 1>(i);
+    if (ieee_at_least(peak, top)) chunk = i;
+    top = larger<true>(top, peak);
   }
-  return id;
+  return make_key(level_of(top), first + chunk * CHUNK_GAP);
+}
+
+// The first id in a chunk whose value is at `level`. A warp calls as one.
+template <class R>
+__device__ __forceinline__ u32 find_in_chunk(const R& row, u32 first, u32 level) {
+  const bool found = lane() < CHUNK && level_of(row.at(first + lane())) == level;
+  return first + __ffs(__ballot_sync(~0u, found)) - 1;
 }
 
 __device__ __forceinline__ void store_here(void* to, u32 bits) { *static_cast<u32*>(to) = bits; }
@@ -110,35 +125,35 @@ __device__ __forceinline__ bool scan_row(const R& row, Wanted wanted, Team team)
   // Lanes 0 to 3 each store one of a tile's four words.
   u32* const words = reinterpret_cast<u32*>(&summary) + lane() * TILES;
   const int size = row.logits.size, tiles = count_tiles(size);
-  if (team.blocks > 1) {
-    if (team.rank() == 0 && threadIdx.x == 0)
-      inbox_open(4 * tiles * (4 + 32 * (wanted.shares + (wanted.scale != 0))));
-    cluster_arrive();
-  }
-
   u32 warp_peak = 0;
 #pragma unroll 1
   for (int tile = team.first_tile(); tile < tiles; tile += team.blocks * warps()) {
     Tally edited, raw;
-    const auto as_stored = [&](const typename R::Slab& slab, bool edit) {
-      if (wanted.raw) raw.add<false, 32>(slab, slab.template peak<false>(), LOG2_E);
-      if (!edit) edited.add<true, 32>(slab, slab.template peak<true>(), wanted.scale);
-    };
-    const auto as_edited = [&](const float* x, int) {
-      edited.add<true, CHUNK>(x, largest<true, CHUNK>(x), wanted.scale);
-    };
+    Key best = 0;  // if greedy; its id is a chunk's
 #pragma unroll 1
     for (int first = tile * SLAB + lane() * CHUNK; first < size; first += FOLD)
-      row.read_slab(first, as_stored, as_edited);
+      row.read_slab(
+          first,
+          [&](const typename R::Slab& slab) {
+            if (wanted.raw) raw.add<false, 32>(slab, slab.template peak<false>(), LOG2_E);
+          },
+          [&](const typename R::Slab& slab) {
+            if (wanted.greedy) best = max(best, peak_chunk(slab, first));
+            else edited.add<true, 32>(slab, slab.template peak<true>(), wanted.scale);
+          },
+          [&](float x, u32 id) {
+            if (wanted.greedy) best = max(best, make_key(level_of(x), id - id % CHUNK));
+            else edited.add<true, 1>(&x, x, wanted.scale);
+          });
 
-    const u32 level = level_of(edited.peak);
-    uint2 pair = edited.of_warp(wanted.scale);
+    const u32 level = wanted.greedy ? max(u32(best >> 32), ABSENT) : level_of(edited.peak);
+    uint2 pair = edited.of_warp(level, wanted.scale);
     if (wanted.greedy && pair.x >= warp_peak) {
       warp_peak = pair.x;
-      pair.y = find_peak(row, tile, pair.x, __ballot_sync(~0u, level == pair.x));
+      pair.y = find_in_chunk(row, warp_min(level == pair.x ? id_of(best) : ~0u), pair.x);
     }
     if (wanted.raw)
-      if (const uint2 raw_pair = raw.of_warp(LOG2_E); lane() >= 2) pair = raw_pair;
+      if (const uint2 raw_pair = raw.of_warp(level_of(raw.peak), LOG2_E); lane() >= 2) pair = raw_pair;
 
     const auto hand_over = [&](void (*store)(void*, u32)) {
       const int share = tile * 32 + lane();
@@ -146,16 +161,13 @@ __device__ __forceinline__ bool scan_row(const R& row, Wanted wanted, Team team)
       if (wanted.scale) store(summary.share_sums + share, __float_as_uint(edited.sum));
       if (lane() < 4) store(words + tile, lane() % 2 ? pair.y : pair.x);
     };
-    if (team.blocks == 1) {
-      hand_over(store_here);
-    } else {
-      if (tile == team.first_tile()) cluster_wait();  // for the inbox; the loads have hidden it
-      hand_over(inbox_send);
-    }
+    if (team.blocks == 1) hand_over(store_here);
+    else hand_over(inbox_send);
   }
-  if (team.blocks > 1 && team.first_tile() >= tiles) cluster_wait();
   if (team.rank()) return false;
 
+  if (team.blocks > 1 && threadIdx.x == 0)
+    inbox_expect(4 * tiles * (4 + 32 * (wanted.shares + (wanted.scale != 0))));
   if (const int tile = threadIdx.x; tile >= tiles && tile < TILES) {
     summary.tiles.peak[tile] = summary.raw_tiles.peak[tile] = ABSENT;
     summary.tiles.sum[tile] = summary.raw_tiles.sum[tile] = 0;

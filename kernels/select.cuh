@@ -1,7 +1,8 @@
 // Exact selection among keys, by one block and with no full sort.
 //
 // The keys come from a `Source`: a type whose `for_each(bound, visit)`, called by the whole block,
-// visits each key of `bound` or more once, on some thread. It starts and ends with a barrier.
+// visits each key of `bound` or more once, on some thread. A barrier comes before the first
+// visit and after the last.
 #pragma once
 #include "block.cuh"
 #include "order.cuh"
@@ -245,20 +246,32 @@ __device__ __forceinline__ void rank_keys(const Key* keys, int count, Key* sorte
 
 constexpr int RANKED = 256;  // the most keys worth giving to rank_keys
 
-// Sorts any number of keys in shared memory, best first, by a bitonic network.
+// Sorts a Selection's list, best first, by merging runs of doubling length: each key finds by
+// bisection how many keys of the other run come before it. It needs 512 threads or more.
 __device__ __forceinline__ void sort_keys(Key* keys, int count) {
-  for (int size = 2; size < 2 * count; size *= 2)
-    for (int gap = size / 2; gap; gap /= 2) {
-      for (int pair = threadIdx.x;; pair += blockDim.x) {
-        const int left = 2 * pair - (pair & (gap - 1));
-        const int right = left ^ (gap == size / 2 ? size - 1 : gap);
-        if (left >= count) break;
-        if (right >= count) continue;
-        const Key a = keys[left], b = keys[right];
-        if (a < b) keys[left] = b, keys[right] = a;
-      }
-      __syncthreads();
+  constexpr int EACH = LISTED / 512;
+#pragma unroll 1
+  for (int run = 1; run < count; run *= 2) {
+    Key mine[EACH];
+    int places[EACH];
+#pragma unroll
+    for (int e = 0; e < EACH; ++e) {
+      const int i = threadIdx.x + e * blockDim.x;
+      if (i >= count) break;
+      mine[e] = keys[i];
+      const int other = (i ^ run) & -run, end = min(other + run, count);
+      int past = other;
+#pragma unroll 1
+      for (int step = run; step; step /= 2)
+        if (past + step <= end && keys[past + step - 1] > mine[e]) past += step;
+      places[e] = (i & ~run) + past - other;
     }
+    __syncthreads();
+#pragma unroll
+    for (int e = 0; e < EACH; ++e)
+      if (threadIdx.x + e * blockDim.x < count) keys[places[e]] = mine[e];
+    __syncthreads();
+  }
 }
 
 struct Measure {

@@ -21,25 +21,11 @@ __device__ __forceinline__ int count_tiles(int size) { return min(u32(size + SLA
 __device__ __forceinline__ int first_id(u32 share) { return share / 32 * SLAB + share % 32 * CHUNK; }
 __device__ __forceinline__ int share_of(u32 id) { return id % FOLD / SLAB * 32 + id / CHUNK % 32; }
 
-// The id of a share's nth token within one slab.
-__device__ __forceinline__ int nth_id(u32 share, u32 n) {
-  return first_id(share) + n / CHUNK * CHUNK_GAP + n % CHUNK;
-}
+// Within one slab: how far a share's nth token is from its first, and the nth token's id.
+__device__ __forceinline__ int nth_offset(u32 n) { return n / CHUNK * CHUNK_GAP + n % CHUNK; }
+__device__ __forceinline__ int nth_id(u32 share, u32 n) { return first_id(share) + nth_offset(n); }
 
 // No token of the share has a higher id. The share itself may have fewer.
 __device__ __forceinline__ int last_id(u32 share, int size) {
   return nth_id(share, 31) + (size - 1) / FOLD * FOLD;
-}
-
-// A bit for each of four shares, from `first` on, that may hold a key of `bound` or more. `peaks`
-// are their best levels, and keys count ids from `base`.
-__device__ __forceinline__ u32 reaching(const u32* peaks, int first, u32 base, Key bound) {
-  const uint4 four = *reinterpret_cast<const uint4*>(peaks);
-  if (max(max(four.x, four.y), max(four.z, four.w)) < bound >> 32) return 0;
-  const u32 levels[4] = {four.x, four.y, four.z, four.w};
-  u32 hits = 0;
-#pragma unroll
-  for (int i = 0; i < 4; ++i)
-    hits |= (make_key(levels[i], base + first_id(first) + i * CHUNK) >= bound) << i;
-  return hits;
 }

@@ -16,22 +16,31 @@ struct Tokens {
   __device__ static const R& row() { return shared<R>(); }
   __device__ static int tiles() { return count_tiles(row().logits.size); }
 
-  // Lists the shares that may reach the bound.
-  __device__ __forceinline__ static void pick(Key bound) {
+  // Lists the shares that may reach the bound, calling `visit(share, its peak)` for each.
+  template <class F>
+  __device__ __forceinline__ static void pick(Key bound, F visit) {
     const int shares = 32 * tiles();
     u32& picked = shared<Summary>().picked;
-    u16* list = share_list(shares);
     if (threadIdx.x == 0) picked = 0;
-    __syncthreads();
+    u32 hits = 0;
 #pragma unroll 1
-    for (int first = 4 * threadIdx.x; first < shares; first += 4 * blockDim.x) {
-      u32 hits = reaching(share_peaks() + first, first, 0, bound);
-      if (!hits) continue;
-      for (u32 place = atomicAdd(&picked, u32(__popc(hits))); hits; hits &= hits - 1)
-        list[place++] = first + __ffs(hits) - 1;
+    for (int n = 0, first = threadIdx.x; first < shares; n += 8, first += 8 * blockDim.x)
+#pragma unroll
+      for (int i = 0; i < 8; ++i)
+        if (const int share = first + i * blockDim.x; share < shares)
+          hits |= (share_peaks()[share] >= bound >> 32) << i << n;
+    __syncthreads();
+    for (; hits; hits &= hits - 1) {
+      const int share = threadIdx.x + (__ffs(hits) - 1) * blockDim.x;
+      const u32 peak = share_peaks()[share];
+      if (make_key(peak, first_id(share)) < bound) continue;
+      share_list(shares)[atomicAdd(&picked, 1u)] = share;
+      visit(share, peak);
     }
     __syncthreads();
   }
+
+  __device__ __noinline__ static void pick(Key bound) { pick(bound, [](int, u32) {}); }
 
   // Spreads the listed shares' chunks over the block, calling `visit(share, its chunk's first id)`.
   template <class F>
@@ -54,16 +63,15 @@ struct Tokens {
 };
 
 // Finds anew, from the row as it now is, the peaks that are at `level` or above. NaN is left out.
+// A barrier must come first.
 template <class R>
 __device__ __forceinline__ void refresh_peaks(u32 level) {
-  const auto clear = [](int share, int) { atomicExch(share_peaks() + share, ABSENT); };
   const auto raise = [](int share, int first) {
     Key best = 0;
     Tokens<R>::row().visit_chunks(first, 0, WORST, [&](Key key) { best = max(best, key); });
     atomicMax(share_peaks() + share, u32(best >> 32));
   };
-  Tokens<R>::pick(make_key(level, ~0u));
-  Tokens<R>::for_each_picked(clear);
+  Tokens<R>::pick(make_key(level, ~0u), [](int share, u32) { share_peaks()[share] = ABSENT; });
   Tokens<R>::for_each_picked(raise);
 }
 

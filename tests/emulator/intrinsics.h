@@ -24,7 +24,7 @@ inline float half_to_float(unsigned short bits) {
 }
 
 inline float fast_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
-inline float ieee_add(float a, float b) { return a + b; }
+inline float ieee_add(float a, float b) { return a + b == a + b ? a + b : NAN; }  // never -NaN
 inline float ieee_mul(float a, float b) { return a * b; }
 inline float ieee_div(float a, float b) { return a / b; }
 inline bool ieee_at_least(float a, float b) { return a >= b; }
@@ -51,12 +51,14 @@ inline unsigned warp_sum(unsigned x) {
 
 inline const char* opaque(const char* pointer) { return pointer; }
 inline void prefetch(const void*) {}
+inline void prefetch_to_l2(const void*) {}
 
 struct Inbox { unsigned long long missing_bytes; };
 
 inline void cluster_arrive() { emulator::cluster_arrive(); }
 inline void cluster_wait() { emulator::cluster_wait(); }
-inline void inbox_open(unsigned bytes) { shared<Inbox>().missing_bytes = bytes; }
+inline void inbox_open() { shared<Inbox>().missing_bytes = 1; }
+inline void inbox_expect(unsigned bytes) { shared<Inbox>().missing_bytes += bytes - 1ull; }
 inline void inbox_wait() { emulator::wait_for_zero(&shared<Inbox>().missing_bytes); }
 
 inline void inbox_send(void* local, unsigned bits) {
