@@ -87,12 +87,13 @@ def upload_rules(
     """A request's `Rules`, and the array that `RuledRow::load` takes."""
     bad_words, bias = joined(params.bad_words), params.logit_bias
     repetition = params.repetition_penalty
+    fines = repetition - 1, frequency, presence, *(-each for each in bias.values())
     amounts = pack(
         "Amounts",
         repetition=repetition,
         frequency=frequency,
         presence=presence,
-        may_raise=min(repetition - 1, frequency, presence, *(-b for b in bias.values())) < 0,
+        may_raise=not all(0 <= fine < 1e30 for fine in fines),
     )
     rules = pack(
         "Rules",

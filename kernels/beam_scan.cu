@@ -42,14 +42,16 @@ __device__ __forceinline__ u32 converted_peak(const Scores& scores, int share, i
 }
 
 template <class T>
-__global__ void __launch_bounds__(512, 2) beam_scan(const GRID_CONSTANT BeamStepArgs args) {
+__global__ void __launch_bounds__(1024) beam_scan(const GRID_CONSTANT BeamStepArgs args) {
+  await_earlier_kernels();
+  let_next_kernel_start();
   using R = Row<T, Scores>;
   const BeamState& s = args.state;
   const Team team(args.blocks);
   const int row = team.row(), slot = row / s.width, tiles = count_tiles(s.vocab_size);
   const Logits<T> logits = beam_logits<T>(args, slot, row);
-  team.begin(logits);
-  let_next_kernel_start();
+  team.meet();
+  team.prefetch_row(logits);
 
   Search& search = shared<Search>();
   Beam& beam = shared<Beam>();

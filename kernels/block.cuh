@@ -7,6 +7,9 @@ __device__ __forceinline__ int lane() { return threadIdx.x % 32; }
 __device__ __forceinline__ int warp() { return threadIdx.x / 32; }
 __device__ __forceinline__ int warps() { return blockDim.x / 32; }
 
+// Any thread may call this alone. For atomicAdd the compiler pools a warp's calls, which is slower.
+__device__ __forceinline__ u32 take_number(u32* count) { return atomicInc(count, 1u << 31); }
+
 __device__ __forceinline__ u32 warp_min(u32 x) { return ~warp_max(~x); }
 
 __device__ __forceinline__ u64 warp_max(u64 x) {

@@ -87,7 +87,7 @@ struct Candidates {
       for (; hits; hits &= hits - 1) {
         const u32 n = __ffs(hits) - 1;
         if (make_key(levels[n], base + first_id(first + n)) < bound) continue;
-        list[atomicAdd(&picked, 1u)] = beam * SHARES + first + n;
+        list[take_number(&picked)] = beam * SHARES + first + n;
       }
     }
     __syncthreads();

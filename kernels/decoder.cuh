@@ -29,6 +29,6 @@ struct DecoderState {
 // Writes the bans for the token after `history`, if there are any. The whole block calls it.
 __device__ __forceinline__ void prepare_bans(const RuledRow& ruled, const History<i64>& history) {
   if (!ruled.has_bans(history.output_length)) return;
-  ruled.reset_allowed(true);
+  ruled.reset_allowed(true);  // its barrier also completes the history
   ruled.write_bans(history);
 }

@@ -19,27 +19,33 @@ __device__ __forceinline__ int slot_of(const DecoderStepArgs& args, int row) {
   return __syncthreads_or(taken) ? -1 : slot;
 }
 
+// Each kind of record has a warp of its own, so that their latencies overlap.
+template <class R>
 __device__ __forceinline__ void record(const DecoderState& s, const RuledRow& ruled, const Job& job,
                                        const Drawn& drawn) {
   const i64 slot = ruled.slot, cell = slot * s.max_length + job.noise.step;
-  if (threadIdx.x == 0) {
-    s.tokens[cell] = s.last_tokens[slot] = drawn.token;
-    s.lengths[slot] = job.noise.step + 1;
-    if (job.logprobs) s.logprobs[cell] = drawn.logprob;
+  if (job.logprobs && warp() <= job.top_logprobs / 32) {
+    const Reported reported = logprobs_of<R>(drawn, job.logprobs);
+    if (threadIdx.x == 0) s.logprobs[cell] = reported.logprob;
+    if (threadIdx.x < job.top_logprobs) {
+      s.top_tokens[cell * s.top_count + threadIdx.x] = drawn.top_token(threadIdx.x);
+      s.top_logprobs[cell * s.top_count + threadIdx.x] = reported.top_logprob;
+    }
   }
   if (threadIdx.x == 32 && ruled.rules.marked) ruled.penalties({}, false).count(drawn.token);
-  if (threadIdx.x < job.top_logprobs) {
-    s.top_tokens[cell * s.top_count + threadIdx.x] = drawn.top_token(threadIdx.x);
-    s.top_logprobs[cell * s.top_count + threadIdx.x] = drawn.top_logprob(threadIdx.x);
+  if (threadIdx.x == 64) {
+    s.tokens[cell] = s.last_tokens[slot] = drawn.token;
+    s.lengths[slot] = job.noise.step + 1;
   }
 }
 
-// The whole block calls this, after the token is in the history.
+// The whole block calls this, after `record`.
 __device__ __forceinline__ int test_stops(const RuledRow& ruled, const History<i64>& history, int token) {
   const Rules& rules = ruled.rules;
   const int generated = history.output_length;
   if (ruled.ends(token)) return FINISH_END;
   if (rules.tail_count && generated >= rules.min_new) {
+    __syncthreads();
     const int* stops = ruled.tail();
     bool stopped = false;
     for (int i = threadIdx.x; i < rules.tail_count; i += blockDim.x)
@@ -51,48 +57,56 @@ __device__ __forceinline__ int test_stops(const RuledRow& ruled, const History<i
 }
 
 template <class T>
-__global__ void __launch_bounds__(512, 2) decoder_step(const GRID_CONSTANT DecoderStepArgs args) {
+__global__ void __launch_bounds__(1024) decoder_step(const GRID_CONSTANT DecoderStepArgs args) {
+  await_earlier_kernels();
   using R = Row<T, Penalties>;
   const DecoderState& s = args.state;
   const Team team(args.blocks);
   const int row = team.row();
   const Logits<T> logits{&args.logits.at<char>(row), args.logits.step, s.vocab_size};
-  team.begin(logits);
-
   const int slot = slot_of(args, row);
-  const RuledRow ruled{shared<Rules>(), s.store, slot, slot};
-  Job& job = shared<Job>();
-  bool running = false;
-  if (slot >= 0 && threadIdx.x == 0) {
-    const Request r = s.requests[slot];
-    const int generated = s.lengths[slot];
-    running = s.finish[slot] == FINISH_RUNNING;
-    shared<Rules>() = r.rules;
-    job = {r.filters, {r.seed, u64(generated), 0}, r.logprobs, r.logprobs ? s.top_count : 0, false};
-    const Bitmask mask = row_mask(args.bitmask, args.mask_words, row);
-    const Penalties penalties = ruled.penalties(mask, ruled.has_bans(generated));
-    shared<R>() = {logits, penalties, penalties.active()};
-  } else if (slot >= 0) {
-    ruled.prefetch_state(team.first_tile());
-  }
-  if (!__syncthreads_or(running)) {
+  team.meet();
+  team.prefetch_row(logits);
+
+  const Request& request = s.requests[max(slot, 0)];
+  const Filters filters = request.filters;
+  const int logprobs = request.logprobs, generated = s.lengths[max(slot, 0)];
+  const Rules rules = request.rules;
+  if (s.finish[max(slot, 0)] != FINISH_RUNNING || slot < 0) {
     if (team.rank() == 0 && threadIdx.x == 0) args.out.at<i64>(row) = s.pad_id;
     return;
   }
 
-  if (!scan_row(shared<R>(), wanted_for(job.filters, job.logprobs), team)) return;
+  const bool bans = RuledRow{rules, s.store, slot, slot}.has_bans(generated);
+  const bool high_peaks = rules.marked && !rules.amounts.may_raise && filters.short_list();
+  const bool edit_scan = args.mask_words >= 0 || bans || (rules.marked && !high_peaks);
+  const RuledRow ruled{shared<Rules>(), s.store, slot, slot};
+  Job& job = shared<Job>();
+  Penalties& scanned = shared<Penalties>();
+  if (threadIdx.x == blockDim.x - 1) {
+    shared<Rules>() = request.rules;
+    const Noise noise{request.seed, u64(generated), 0};
+    job = {filters, noise, logprobs, logprobs ? s.top_count : 0, false, high_peaks};
+    scanned = ruled.penalties(row_mask(args.bitmask, args.mask_words, row), bans);
+    shared<R>() = {logits, scanned, scanned.active()};
+    if (high_peaks) scanned.marks = {};
+  }
+  if (edit_scan) __syncthreads(), ruled.prefetch_state();
+
+  const Wanted wanted = wanted_for(filters, logprobs, high_peaks);
+  if (!scan_row(Row<T, const Penalties&>{logits, scanned, edit_scan}, wanted, team)) return;
+  ruled.prefetch_state();
   const Drawn drawn = sample_row<R>(job, team);
   __syncthreads();  // the marks and bans are about to change
 
   int finish = FINISH_ERROR;
   if (drawn.status == STATUS_OK) {
-    record(s, ruled, job, drawn);
-    __syncthreads();
+    record<R>(s, ruled, job, drawn);
     const History<i64> history = ruled.history(s.tokens + i64(slot) * s.max_length, job.noise.step + 1);
     finish = test_stops(ruled, history, drawn.token);
     if (finish == FINISH_RUNNING) prepare_bans(ruled, history);
   }
-  if (threadIdx.x) return;
+  if (threadIdx.x != blockDim.x - 1) return;
   args.out.at<i64>(row) = drawn.status ? s.pad_id : drawn.token;
   if (finish != FINISH_RUNNING) s.running[slot] = false, s.finish[slot] = finish, s.status[slot] = drawn.status;
 }

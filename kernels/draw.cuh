@@ -33,12 +33,10 @@ __device__ __forceinline__ int count_kept(const Filters& filters, Weights weight
   return warp_sum(count);
 }
 
-// A small top-k: list the best k. Then one warp cuts the list while the others race all of it.
-template <class R>
-__device__ __forceinline__ Choice draw_from_list(const Filters& filters, Weights weights,
+// A small top-k, from the ShortList: one warp cuts the list while the others race all of it.
+__device__ __forceinline__ Choice draw_from_list(int listed, const Filters& filters, Weights weights,
                                                  const Noise& noise) {
   const Key* keys = shared<ShortList>().keys;
-  const int listed = list_best<R>(weights.best, filters.top_k);
   Selection& s = shared<Summary>().selection;
   if (threadIdx.x < listed) {
     const Key key = keys[threadIdx.x];
@@ -65,9 +63,9 @@ struct Variates {
 
 __device__ __noinline__ Variates variates_for(const Noise& noise, int attempt) {
   const u32 race = 1 + 3 * attempt;
-  const uint4 four = noise.bits(race, lane());
+  const uint4 four = noise.bits(race, lane()), more = noise.bits(race + 1, lane());
   return {{exponential(four.x), exponential(four.y), exponential(four.z), exponential(four.w)},
-          noise.variate(race + 1, lane()), noise.variate(race + 2, lane())};
+          exponential(more.x), exponential(more.y)};
 }
 
 // A draw from the unfiltered row in three small races: a tile, a share of it, a token of that.

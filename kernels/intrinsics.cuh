@@ -131,11 +131,6 @@ __device__ __forceinline__ void prefetch(const void* address) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }
 
-// L2 is never stale, so this one may come before `await_earlier_kernels`.
-__device__ __forceinline__ void prefetch_to_l2(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
-
 // How the blocks of a cluster hand results to the first one. Unlike a releasing barrier, an inbox
 // needs no memory fence and lets the senders exit at once:
 //

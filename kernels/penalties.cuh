@@ -19,11 +19,9 @@ struct Marks {
   __device__ static u32 group(u32 id) { return id / SLAB * 32 + id / CHUNK % 32; }
   __device__ static u32 bit(u32 id) { return id / CHUNK_GAP % CHUNKS * CHUNK + id % CHUNK; }
 
-  // Those of an id's share in its slab. Asking `touched` first spares most of the memory traffic.
-  __device__ uint4 around(u32 id) const {
-    if (!(load_global(touched + id / SLAB) >> group(id) % 32 & 1)) return {};
-    return load_global(reinterpret_cast<const uint4*>(planes) + group(id));
-  }
+  // Those of an id's share in its slab. A scan asks `near` first, to spare the memory traffic.
+  __device__ uint4 around(u32 id) const { return load_global((const uint4*)planes + group(id)); }
+  __device__ bool near(u32 id) const { return load_global(touched + id / SLAB) >> group(id) % 32 & 1; }
 
   // Threads may add at once.
   __device__ void add(u32 id, u32 bits) const {
@@ -72,7 +70,7 @@ struct Table {
 
 struct Amounts {
   float repetition, frequency, presence;
-  int may_raise;  // whether these or a bias can make a logit larger
+  int may_raise;  // whether these or a bias might make a logit larger, or NaN
 };
 
 struct Penalties {
@@ -87,7 +85,7 @@ struct Penalties {
   template <int Chunks>
   __device__ __forceinline__ Edit fetch(u32 first) const {
     Edit edit{};
-    if (marks.planes) {
+    if (marks.planes && (Chunks == 1 || marks.near(first))) {
       const uint4 all = marks.around(first);
       const u32 skip = Chunks == CHUNKS ? 0 : Marks::bit(first);
       edit.planes = {all.x >> skip, all.y >> skip, all.z >> skip, all.w >> skip};

@@ -8,12 +8,13 @@ struct ProbabilitiesArgs {
 };
 
 template <class T>
-__global__ void __launch_bounds__(512, 2) probabilities(const GRID_CONSTANT ProbabilitiesArgs args) {
+__global__ void __launch_bounds__(1024) probabilities(const GRID_CONSTANT ProbabilitiesArgs args) {
+  await_earlier_kernels();
   using R = Row<T, Bitmask>;
   const Team team(args.batch.blocks);
   const RowIndex index = locate(args.batch.shape, team.row());
   const R row = masked_row<T>(args.batch, index);
-  team.begin(row.logits);
+  team.meet();
   const Filters filters = row_filters(args.batch, index);
   if (threadIdx.x == 0) shared<R>() = row;
   if (!scan_row(row, {filters.scale, false, false, true}, team)) return;

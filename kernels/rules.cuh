@@ -1,6 +1,5 @@
 // What a request's history means for its next token. Decoder and BeamSearch share all of it.
 #pragma once
-#include "block.cuh"
 #include "ends.cuh"
 #include "penalties.cuh"
 
@@ -73,14 +72,10 @@ struct RuledRow {
     return {store.marks + row * slabs() * (SLAB / CHUNK), store.touched + row * slabs()};
   }
 
-  // Starts the loads that would otherwise wait for one another. It needs no `rules`, and each warp
-  // names the first slab that it will read.
-  __device__ void prefetch_state(int slab) const {
-    if (slab >= slabs()) return;
-    prefetch(marks().planes + slab * (SLAB / CHUNK) + lane() * CHUNKS);
-    prefetch(marks().touched + slab);
-    if (warp() == 1) prefetch(entries() + min(lane() * 8, store.table_capacity - 1));
-    if (warp() == 2) prefetch(list());
+  // Starts the loads that would otherwise wait for others. The whole block calls it.
+  __device__ void prefetch_state() const {
+    if (8 * threadIdx.x < rules.table_capacity) prefetch(entries() + 8 * threadIdx.x);
+    if (threadIdx.x == 0) prefetch(list());
   }
 
   template <class Id>

@@ -24,37 +24,40 @@ __device__ __noinline__ void prepare_job(const SampleArgs& args, RowIndex row, F
   const Noise noise{value(args.seed, row), value(args.step, row), stream};
   shared<Targets>() = {&args.tokens.at<i64>(row),
                        args.status.data ? &args.status.at<int>(row) : nullptr, row};
-  shared<Job>() = {filters, noise, args.mode, args.top_count, args.ranks.data != nullptr};
+  shared<Job>() = {filters, noise, args.mode, args.top_count, args.ranks.data != nullptr, false};
 }
 
+template <class R>
 __device__ __forceinline__ void report(const SampleArgs& args, const Drawn& drawn) {
   const Targets& to = shared<Targets>();
   if (threadIdx.x == 0) {
     *to.token = drawn.status ? args.invalid_token : drawn.token;
     if (to.status) *to.status = drawn.status;
   }
-  if (!shared<Job>().logprobs) return;
+  if (!args.mode || warp() > args.top_count / 32) return;
+  const Reported reported = logprobs_of<R>(drawn, args.mode);
   if (threadIdx.x == 0) {
-    args.logprobs.at<float>(to.row) = drawn.logprob;
+    args.logprobs.at<float>(to.row) = reported.logprob;
     if (args.ranks.data) args.ranks.at<int>(to.row) = drawn.rank;
   }
   if (threadIdx.x < args.top_count) {
     args.top_tokens.at<i64>(to.row, threadIdx.x) = drawn.top_token(threadIdx.x);
-    args.top_logprobs.at<float>(to.row, threadIdx.x) = drawn.top_logprob(threadIdx.x);
+    args.top_logprobs.at<float>(to.row, threadIdx.x) = reported.top_logprob;
   }
 }
 
 template <class T>
-__global__ void __launch_bounds__(512, 2) sample(const GRID_CONSTANT SampleArgs args) {
+__global__ void __launch_bounds__(1024) sample(const GRID_CONSTANT SampleArgs args) {
+  await_earlier_kernels();
   using R = Row<T, Bitmask>;
   const Team team(args.batch.blocks);
   const RowIndex index = locate(args.batch.shape, team.row());
   const R row = masked_row<T>(args.batch, index);
-  team.begin(row.logits);
+  team.meet();
   const Filters filters = row_filters(args.batch, index);
   // The last warp has the fewest tiles.
   if (threadIdx.x == blockDim.x - 1 && team.rank() == 0)
     shared<R>() = row, prepare_job(args, index, filters);
-  if (!scan_row(row, wanted_for(filters, args.mode), team)) return;
-  report(args, sample_row<R>(shared<Job>(), team));
+  if (!scan_row(row, wanted_for(filters, args.mode, false), team)) return;
+  report<R>(args, sample_row<R>(shared<Job>(), team));
 }

@@ -80,13 +80,16 @@ struct Team {
   // The first block, which has more to do, comes last.
   __device__ int first_tile() const { return warp() * blocks + (blocks - 1 - rank()); }
 
-  // Every thread calls this before it touches global memory.
-  template <class T>
-  __device__ void begin(const Logits<T>& logits) const {
-    const int id = first_tile() * SLAB + lane() * (SLAB / 32);
-    if (id < logits.size) prefetch_to_l2(logits.data + id * logits.step);
+  // Every thread calls this, after some set-up that hides the wait. It empties the L1 cache.
+  __device__ void meet() const {
     if (blocks > 1) cluster_wait();
-    await_earlier_kernels();
+  }
+
+  // Starts a warp's first loads, for a kernel that must wait for something else before it scans.
+  template <class T>
+  __device__ void prefetch_row(const Logits<T>& logits) const {
+    const int id = first_tile() * SLAB + lane() * (SLAB / 32);
+    if (id < logits.size) prefetch(logits.data + id * logits.step);
   }
 
   // The first block calls this between `scan_row` and its first look at the Summary.
@@ -126,8 +129,9 @@ __device__ __forceinline__ bool scan_row(const R& row, Wanted wanted, Team team)
   u32* const words = reinterpret_cast<u32*>(&summary) + lane() * TILES;
   const int size = row.logits.size, tiles = count_tiles(size);
   u32 warp_peak = 0;
+  // The shuffle tells the compiler that the warp stays together.
 #pragma unroll 1
-  for (int tile = team.first_tile(); tile < tiles; tile += team.blocks * warps()) {
+  for (int tile = __shfl_sync(~0u, team.first_tile(), 0); tile < tiles; tile += team.blocks * warps()) {
     Tally edited, raw;
     Key best = 0;  // if greedy; its id is a chunk's
 #pragma unroll 1

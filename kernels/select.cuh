@@ -39,7 +39,7 @@ struct Appender {
 
   __device__ void operator()(Key key) {
     if (full) return;
-    const u32 place = atomicAdd(count, 1u);
+    const u32 place = take_number(count);
     full = place >= capacity;
     if (!full) list[place] = key;
   }
@@ -201,10 +201,13 @@ struct Indexed {
 template <class Keys>
 __device__ __forceinline__ Key bound_from_peaks(Selection& s, Keys peaks, float best, int k) {
   if (k > peaks.count()) return WORST;
-  if (k > SHORT_LIST) return select(s, Indexed<Keys>{peaks}, WORST, Weights{best, 0}, k);
+  if (k > SHORT_LIST && 2 * k >= blockDim.x) return select(s, Indexed<Keys>{peaks}, WORST, Weights{best, 0}, k);
   u32 level = ABSENT;
-#pragma unroll 4
-  for (int i = threadIdx.x; i < peaks.count(); i += blockDim.x) level = max(level, peaks.level(i));
+#pragma unroll 1
+  for (int first = threadIdx.x; first < peaks.count(); first += 8 * blockDim.x)
+#pragma unroll
+    for (int n = 0, i = first; n < 8; ++n, i += blockDim.x)
+      level = max(level, i < peaks.count() ? peaks.level(i) : 0);
   if (const Key bound = bound_by_value(value_at(level), best, k)) return bound;
   Key mine = 0;
 #pragma unroll 1
@@ -217,6 +220,7 @@ __device__ __forceinline__ Key bound_from_peaks(Selection& s, Keys peaks, float 
 template <class Source>
 __device__ __forceinline__ u32 gather_best(Selection& s, Source source, Key bound, float best, int k,
                                            u32 capacity) {
+#pragma unroll 1
   for (bool first = true;; first = false) {
     __syncthreads();
     if (threadIdx.x == 0) s.count = 0;
@@ -224,8 +228,12 @@ __device__ __forceinline__ u32 gather_best(Selection& s, Source source, Key boun
     Key mine = 0;
     source.for_each(bound, [&](Key key) { append(key), mine = max(mine, key); });
     if (const u32 count = s.count; count <= capacity) return count;
-    bound = first && k <= SHORT_LIST ? max(bound, bound_by_key(mine, k))
-                                     : select(s, source, bound, Weights{best, 0}, k);
+    if (first && k <= SHORT_LIST) {
+      const Key quick = bound_by_value(value_of(mine), best, k);
+      bound = max(bound, quick ? quick : bound_by_key(mine, k));
+    } else {
+      bound = select(s, source, bound, Weights{best, 0}, k);
+    }
   }
 }
 

@@ -34,7 +34,7 @@ struct Tokens {
       const int share = threadIdx.x + (__ffs(hits) - 1) * blockDim.x;
       const u32 peak = share_peaks()[share];
       if (make_key(peak, first_id(share)) < bound) continue;
-      share_list(shares)[atomicAdd(&picked, 1u)] = share;
+      share_list(shares)[take_number(&picked)] = share;
       visit(share, peak);
     }
     __syncthreads();
@@ -79,8 +79,7 @@ __device__ __forceinline__ void refresh_peaks(u32 level) {
 template <class R>
 __device__ __noinline__ Key kth_key(float best, int k) {
   Selection& s = shared<Summary>().selection;
-  const Indexed<SharePeaks> peaks{{Tokens<R>::row().logits.size}};
-  const Key bound = k > peaks.keys.count() ? WORST : select(s, peaks, WORST, Weights{best, 0}, k);
+  const Key bound = bound_from_peaks(s, SharePeaks{Tokens<R>::row().logits.size}, best, k);
   return select(s, Tokens<R>(), bound, Weights{best, 0}, k);
 }
 
@@ -90,12 +89,17 @@ struct ShortList {
 static_assert(MAX_TOP_LOGPROBS <= SHORT_LIST);
 
 // Fills the block's ShortList with the best k tokens, best first, and returns how many there are.
+// If the peaks are `high` (Job::high_peaks), their bound is a guess that is lowered until it holds.
 template <class R>
-__device__ __noinline__ int list_best(float best, int k) {
+__device__ __noinline__ int list_best(float best, int k, bool high) {
   Selection& s = shared<Summary>().selection;
   const SharePeaks peaks{Tokens<R>::row().logits.size};
-  const Key bound = bound_from_peaks(s, peaks, best, min(k, SHORT_LIST));
-  const int count = gather_best(s, Tokens<R>(), bound, best, k, RANKED);
-  rank_keys(s.list, count, shared<ShortList>().keys, k);
-  return min(count, k);
+#pragma unroll 1
+  for (int cover = high ? k + k / 4 + 8 : k;; cover *= 3) {
+    const Key bound = bound_from_peaks(s, peaks, best, cover);
+    const int count = gather_best(s, Tokens<R>(), bound, best, k, RANKED);
+    if (count < k && bound != WORST) continue;
+    rank_keys(s.list, count, shared<ShortList>().keys, k);
+    return min(count, k);
+  }
 }

@@ -87,13 +87,15 @@ def propose(weights: NDArray[np.float64], noise: Noise, attempt: int) -> int:
     tiles, folds = min(slabs, TILES), -(-slabs // TILES)
     shape = (folds, tiles, SLAB // CHUNK // _LANES, _LANES, CHUNK)
     grid = np.concatenate([weights, np.zeros(folds * tiles * SLAB - len(weights))]).reshape(shape)
-    races = 1 + 3 * attempt + np.arange(3)[:, None]
-    times = noise(races, np.arange(max(tiles, folds * _LANES)))
+    race = 1 + 3 * attempt
+    # One block of random bits serves a lane's share and its token in the first slab.
+    share_times, token_times = noise(race + 1, 4 * np.arange(_LANES) + np.arange(2)[:, None])
+    token_times = np.append(token_times, noise(race + 2, np.arange(_LANES, folds * _LANES)))
 
-    tile = np.argmax(grid.sum(axis=(0, 2, 3, 4)) / times[0, :tiles])
-    lane = np.argmax(grid[:, tile].sum(axis=(0, 1, 3)) / times[1, :_LANES])
+    tile = np.argmax(grid.sum(axis=(0, 2, 3, 4)) / noise(race, np.arange(tiles)))
+    lane = np.argmax(grid[:, tile].sum(axis=(0, 1, 3)) / share_times)
     share = grid[:, tile, :, lane]
-    winner = np.argmax(share.ravel() / times[2, : share.size])
+    winner = np.argmax(share.ravel() / token_times)
     fold, chunk, offset = np.unravel_index(winner, share.shape)
     return int(np.ravel_multi_index((fold, tile, chunk, lane, offset), shape))
 

@@ -70,6 +70,7 @@ template <class T> T max(T a, T b) { return a < b ? b : a; }
 // Threads switch only at barriers and warp operations, so plain updates are atomic.
 template <class T> T atomicExch(T* p, T value) { const T old = *p; *p = value; return old; }
 template <class T> T atomicAdd(T* p, T value) { return atomicExch(p, T(*p + value)); }
+inline unsigned atomicInc(unsigned* p, unsigned last) { return atomicExch(p, *p < last ? *p + 1 : 0); }
 template <class T> T atomicMin(T* p, T value) { return atomicExch(p, min(*p, value)); }
 template <class T> T atomicMax(T* p, T value) { return atomicExch(p, max(*p, value)); }
 template <class T> T atomicOr(T* p, T value) { return atomicExch(p, T(*p | value)); }

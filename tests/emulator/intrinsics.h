@@ -51,7 +51,6 @@ inline unsigned warp_sum(unsigned x) {
 
 inline const char* opaque(const char* pointer) { return pointer; }
 inline void prefetch(const void*) {}
-inline void prefetch_to_l2(const void*) {}
 
 struct Inbox { unsigned long long missing_bytes; };
 
