@@ -150,6 +150,7 @@ class BeamHypotheses:
         for name, (dtype, axes) in _FIELDS.items():
             size = math.prod(shape[:axes])
             if name not in memory or len(memory[name]) < size:
+                self._place.refuse_capture("BeamHypotheses must allocate memory")
                 memory[name] = self._place.empty((size,), dtype)
         self._memory, self._shape = memory, shape
         for name, (_, axes) in _FIELDS.items():

@@ -7,7 +7,7 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from ._checks import integer, integers, logit_array, mask_words, per_row, writable
+from ._checks import beside, integer, integers, logit_array, mask_words, per_row, writable
 from ._constants import MAX_LENGTH, MAX_SLOTS, MAX_VOCAB, Finish
 from ._params import Params, for_vocabulary
 from ._runtime import View, place_like, view
@@ -124,6 +124,8 @@ class Slots:
     def _bitmask(self, bitmask: Any, rows: int) -> View:
         """As int32 `[rows, words]`."""
         mask = mask_words(bitmask)
+        if not hasattr(bitmask, "shape"):  # a list
+            mask = beside(self._place, mask)
         self._check_device(mask)
         if not mask.shape or mask.shape[:-1] not in ((rows,), (1,), ()):
             raise ValueError(

@@ -96,6 +96,22 @@ __device__ __forceinline__ Key propose(Weights weights, const Noise& noise, int 
   return __shfl_sync(~0u, key, runner_of(warp_max(result)) % 32);
 }
 
+struct Proposals {
+  Key keys[PROPOSALS];
+};
+
+// The next AT_ONCE. The first come with their variates, which were made during the scan's last wait.
+template <class R>
+__device__ __noinline__ void make_proposals(int first, Weights weights, const Noise& noise,
+                                            Variates variates) {
+  if (const int attempt = first + warp(); warp() < AT_ONCE) {
+    if (first) variates = variates_for(noise, attempt);
+    const Key key = propose<R>(weights, noise, attempt, variates);
+    if (lane() == 0) shared<Proposals>().keys[attempt] = key;
+  }
+  __syncthreads();
+}
+
 // The winner among all tokens from `edge` up.
 template <class R>
 __device__ __noinline__ Key race_from(Key edge, Weights weights, const Noise& noise) {
@@ -109,31 +125,20 @@ __device__ __noinline__ Key race_from(Key edge, Weights weights, const Noise& no
 }
 
 // Any other filters: the first proposal that is kept or, failing that, a race of the kept tokens.
-// The first AT_ONCE warps bring the variates of their first attempts.
 template <class R>
 __device__ __forceinline__ Choice draw_by_rejection(const Filters& filters, Weights weights,
                                                     const Noise& noise, Variates variates,
                                                     bool find_edge) {
-  struct Proposals { Key keys[PROPOSALS]; };
-  Key* proposals = shared<Proposals>().keys;
-  const auto make_proposals = [&](int first) {
-    if (const int attempt = first + warp(); warp() < AT_ONCE) {
-      if (first) variates = variates_for(noise, attempt);
-      const Key key = propose<R>(weights, noise, attempt, variates);
-      if (lane() == 0) proposals[attempt] = key;
-    }
-    __syncthreads();
-  };
-
-  make_proposals(0);
+  const Key* proposals = shared<Proposals>().keys;
+  make_proposals<R>(0, weights, noise, variates);
   if (!filters.any()) return {proposals[0], filters.edge_at(0, weights.best)};
   // Top-p after top-k starts with a selection, which overwrites the sums that proposals need.
-  if (filters.both_tops()) make_proposals(AT_ONCE);
+  if (filters.both_tops()) make_proposals<R>(AT_ONCE, weights, noise, {});
   KeptSet<R> kept(filters, weights);
   Key key = 0;
 #pragma unroll 1
   for (int attempt = 0; !key && attempt < PROPOSALS; ++attempt) {
-    if (attempt == AT_ONCE && !filters.both_tops()) make_proposals(AT_ONCE);
+    if (attempt == AT_ONCE && !filters.both_tops()) make_proposals<R>(AT_ONCE, weights, noise, {});
     if (kept.holds(proposals[attempt])) key = proposals[attempt];
   }
   if (!key || find_edge) kept.settle();

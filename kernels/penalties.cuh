@@ -73,6 +73,18 @@ struct Amounts {
   int may_raise;  // whether these or a bias might make a logit larger, or NaN
 };
 
+__device__ __noinline__ float penalised(float x, u32 mark, int id, Table table, Amounts amounts) {
+  int count = mark - 1;
+  if (mark >= TABLED) {
+    const Entry& entry = table.find(id);
+    x = ieee_add(x, entry.bias), count = entry.count;
+    if (mark == TABLED) return x;
+  }
+  const bool positive = int(__float_as_uint(x)) > 0;
+  x = positive ? ieee_div(x, amounts.repetition) : ieee_mul(x, amounts.repetition);
+  return count ? ieee_add(x, -ieee_add(ieee_mul(amounts.frequency, count), amounts.presence)) : x;
+}
+
 struct Penalties {
   Bitmask mask;
   const u32* allowed;  // laid out as a bitmask; null if nothing is banned
@@ -102,16 +114,8 @@ struct Penalties {
   __device__ float plain(float x) const { return x; }
   __device__ bool may_raise() const { return amounts.may_raise; }
 
-  __device__ __forceinline__ float adjusted(float x, u32 mark, int id) const {
-    int count = mark - 1;
-    if (mark >= TABLED) {
-      const Entry& entry = table.find(id);
-      x = ieee_add(x, entry.bias), count = entry.count;
-      if (mark == TABLED) return x;
-    }
-    const bool positive = int(__float_as_uint(x)) > 0;
-    x = positive ? ieee_div(x, amounts.repetition) : ieee_mul(x, amounts.repetition);
-    return count ? ieee_add(x, -ieee_add(ieee_mul(amounts.frequency, count), amounts.presence)) : x;
+  __device__ float adjusted(float x, u32 mark, int id) const {
+    return penalised(x, mark, id, table, amounts);
   }
 
   // Counts a generated token. One thread calls it.

@@ -6,6 +6,8 @@ from hypothesis import strategies as st
 from cupydecode import BeamHypotheses
 from cupydecode._runtime import view
 
+from .decoding import while_capturing
+
 
 def fields(b, k, length):
     return {
@@ -68,6 +70,17 @@ def test_reshape_keeps_memory_that_is_large_enough(backend):
     for size in [(1, 1, 1), (2, 6, 10), (4, 3, 10)]:
         pool.reshape(*size)
         assert pointers(pool) == before
+
+
+def test_growing_cannot_be_captured(device):
+    pool = BeamHypotheses.empty(device.put([0]))
+
+    def grow():
+        with pytest.raises(RuntimeError, match="capture"):
+            pool.reshape(2, 2, 2)
+
+    while_capturing(device, grow)
+    assert pool.num_beams.shape == (0,)
 
 
 def test_reshaping_a_slice_leaves_its_pool_alone(backend):

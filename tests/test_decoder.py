@@ -196,6 +196,28 @@ def test_each_request_is_as_if_alone(backend):
         assert decoder.result(slot) == alone
 
 
+@pytest.mark.parametrize("top_k", [1, 5, 128, 0])
+@pytest.mark.parametrize("seen", [3, 300, 20_000])
+@pytest.mark.parametrize("mode", ["raw", "filtered"])
+def test_penalties_may_sink_any_number_of_the_best_tokens(device, top_k, seen, mode):
+    row = np.random.default_rng(seen).normal(4, 1, 20_480)
+    params = SamplingParams(
+        top_k=top_k, top_p=0.9, seed=1, repetition_penalty=4, presence_penalty=1, logprobs=mode
+    )
+    actual, expected = (
+        complete(backend, [row] * 3, params, np.argsort(-row)[:seen], top_logprobs=3)
+        for backend in (device, HOST)
+    )
+    assert actual.tokens == expected.tokens
+    assert [list(top) for top in actual.top_logprobs] == [list(t) for t in expected.top_logprobs]
+    assert_close(actual.logprobs, expected.logprobs)
+
+
+def test_a_penalty_that_overflows_leaves_no_candidate(backend):
+    result = complete(backend, [[-3e38, -np.inf]], greedy(repetition_penalty=2), [0])
+    assert result.status == Status.NO_CANDIDATE
+
+
 def test_full_tables_and_a_long_history(device):
     rng = np.random.default_rng(2)
     rows = rng.normal(0, 1, (8, 5003))

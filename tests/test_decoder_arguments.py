@@ -67,7 +67,7 @@ def test_out_may_be_a_strided_column(backend):
 def test_one_bitmask_row_serves_all(backend):
     decoder, logits = running(backend)
     masks = [backend.put(np.int32([20])), backend.put(np.uint32([[20]]))]
-    for mask in masks if backend.runs_kernels else [*masks, [2**31 + 20]]:
+    for mask in [*masks, [2**31 + 20]]:
         assert backend.get(decoder.step(logits, bitmask=mask)).tolist() == [2, 2, 2]
 
 

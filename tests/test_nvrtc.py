@@ -1,5 +1,7 @@
 """Every kernel compiles with NVRTC for each generation of card. No GPU is needed."""
 
+import re
+
 import pytest
 
 import cupydecode  # noqa: F401  (defines the kernels)
@@ -28,4 +30,8 @@ def test_compiles(kernel, entry, arch):
         pytest.fail(nvrtc.getProgramLog(program))
     assert not nvrtc.getProgramLog(program).strip("\0\n")
     assert nvrtc.getCUBIN(program).startswith(b"\x7fELF")
+    if arch >= 90:  # there a kernel starts before the one ahead of it has ended
+        ptx = nvrtc.getPTX(program).decode().partition(".entry")[2]
+        first = re.search(r"griddepcontrol\.wait|\.global|\bcall\b", ptx)
+        assert first[0] == "griddepcontrol.wait"
     nvrtc.destroyProgram(program)

@@ -73,6 +73,13 @@ def test_a_batch_that_mixes_settings(device, shape):
     )
 
 
+@pytest.mark.parametrize("options", [{"top_k": 150}, {"top_p": 0.5}, {"top_p": 0.501}], ids=str)
+@pytest.mark.parametrize("shape", ["equal", "ties"])
+def test_proposals_on_either_side_of_a_tied_edge(device, shape, options):
+    row = make_rows(np.random.default_rng(0), 1, 300, shape)
+    assert_like_numpy(device, np.tile(row, (600, 1)), seed=2, **options)
+
+
 def test_the_largest_vocabulary(device):
     logits = make_rows(np.random.default_rng(0), 1, 2**21, "peaked", "bfloat16")
     logits[0, -1] = 14

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any
 
 import numpy as np
@@ -40,6 +41,12 @@ def _cuda_place(device: Any) -> Place:
         def empty(self, shape: Shape, dtype: str) -> Any:
             return torch.empty(shape, dtype=getattr(torch, dtype), device=device)
 
+        def result(self, shape: Shape, dtype: str, name: str) -> View:
+            tensor = self.empty(shape, dtype)
+            # Asking a tensor for all this takes longer than making it.
+            itemsize, strides = _dense(shape, dtype)
+            return View(name, tensor, self, tensor.data_ptr(), dtype, itemsize, shape, strides)
+
         def upload(self, values: NDArray[Any]) -> Any:
             pinned = torch.from_numpy(np.array(values, order="C")).pin_memory()
             return pinned.to(device, non_blocking=True)
@@ -49,6 +56,12 @@ def _cuda_place(device: Any) -> Place:
             return TorchHost().download(array.cpu())
 
     return TorchGpu(device.index)
+
+
+@functools.lru_cache(maxsize=256)
+def _dense(shape: Shape, dtype: str) -> tuple[int, tuple[int, ...]]:
+    itemsize = np.dtype(dtype).itemsize
+    return itemsize, tuple(itemsize * math.prod(shape[i + 1 :]) for i in range(len(shape)))
 
 
 @functools.cache
