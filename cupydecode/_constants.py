@@ -3,7 +3,8 @@
 import enum
 
 # Stated limits.
-MAX_VOCAB = 2**21
+ID_BITS = 21  # that hold any id
+MAX_VOCAB = 2**ID_BITS
 MAX_LENGTH = 2**20
 MAX_SLOTS = 2**16
 MAX_BEAM_WIDTH = 1024
@@ -12,7 +13,6 @@ MAX_END_IDS = 64
 MAX_BIASED_IDS = 1024
 MAX_PHRASE_IDS = 1024  # in all of a request's bad words, and in all of its stop sequences
 
-ID_BITS = 21  # that hold any id
 DIRECT_COUNT = 12  # up to this, a token's count in the output fits in its mark (penalties.cuh)
 IN_FLIGHT = 4  # accesses that a thread of a copying kernel starts before it waits for any
 

@@ -41,6 +41,6 @@ __device__ __forceinline__ Row<T, Scores> beam_row(const BeamStepArgs& args, con
   const RuledRow ruled{search.rules, args.state.store, slot, row};
   const Bitmask mask = row_mask(args.bitmask, args.mask_words, args.row_a_beam ? row : slot);
   const bool bans = args.state.trie.tokens || ruled.has_bans(search.length);
-  return {beam_logits<T>(args, slot, row),
-          {ruled.penalties(mask, bans), beam.best, beam.log_total, beam.cum_logprob}, true};
+  const Scores scores{ruled.penalties(mask, bans), beam.best, beam.log_total, beam.cum_logprob};
+  return {beam_logits<T>(args, slot, row), scores, scores.penalties.active()};
 }

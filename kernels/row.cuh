@@ -57,7 +57,7 @@ struct Row {
   using Slab = Loaded<T, CHUNKS>;
   Logits<T> logits;
   Edits edits;
-  bool edited;
+  bool edited;  // whether any token may be banned or marked
 
   template <int Chunks>
   __device__ __forceinline__ Edit fetch(int first) const {
