@@ -41,7 +41,9 @@ def scan_grid(gpu: Place, rows: int, vocab_size: int) -> Grid:
     # A wide row's shared memory lets in only four blocks, so those need eight warps each.
     block_warps = min(max(fit, 8 if tiles > 16 else 4), 16)
     row_warps = min(fit, _power_of_two_below(2 * tiles - 1))
-    cluster = min(max(row_warps // block_warps, 1), _MAX_CLUSTER) if gpu.has_clusters else 1
+    # Clusters of more than two blocks pack badly unless each block has a multiprocessor to itself.
+    most = min(max(_power_of_two_below(gpu.multiprocessors // max(rows, 1)), 2), _MAX_CLUSTER)
+    cluster = min(max(row_warps // block_warps, 1), most) if gpu.has_clusters else 1
     return Grid(rows * cluster, 32 * block_warps, cluster, 32 * tiles * _BYTES_A_SHARE)
 
 

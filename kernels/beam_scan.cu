@@ -42,7 +42,7 @@ __device__ __forceinline__ u32 converted_peak(const Scores& scores, int share, i
 }
 
 template <class T>
-__global__ void __launch_bounds__(1024) beam_scan(const GRID_CONSTANT BeamStepArgs args) {
+__global__ void __launch_bounds__(512, 2) beam_scan(const GRID_CONSTANT BeamStepArgs args) {
   await_earlier_kernels();
   let_next_kernel_start();
   using R = Row<T, Scores>;

@@ -9,7 +9,7 @@ template <class T>
 __device__ __noinline__ Key best_candidates(Candidates<T> candidates, float best, int cover) {
   Selection& s = shared<Selection>();
   const int width = candidates.args.state.width;
-  const Key bound = bound_from_peaks(s, candidates.peaks(cover), best, cover);
+  Key bound = bound_from_peaks(s, candidates.peaks(cover), best, cover);
   const int count = gather_best(s, candidates, bound, best, width, LISTED);
   sort_keys(s.list, count);
   return threadIdx.x < min(count, width) ? s.list[threadIdx.x] : 0;

@@ -23,6 +23,13 @@ struct CandidatePeaks {
   }
 };
 
+constexpr int TILE_BATCH = 4096;
+
+struct Picked {
+  u32 shares, tiles;     // how many
+  u16 list[TILE_BATCH];  // of tiles
+};
+
 // The block's request is `shared<Search>()`, and its slot is the block's number.
 template <class T>
 struct Candidates {
@@ -62,36 +69,53 @@ struct Candidates {
     return {parent, token, node, logprobs.at(token), value_of(key), 0, 0};
   }
 
-  // A thread takes a tile and lists its shares that may reach the bound; then as Tokens::for_each.
+  // Adds to `list` the shares of the request's ith tile that may reach the bound.
+  __device__ __forceinline__ void pick_shares(u32 i, Key bound, u32* list) const {
+    const u32 tiles = count_tiles(args.state.vocab_size), beam = i / tiles, first = i % tiles * 32;
+    const u32* levels = args.state.share_peaks + (first_tile() + i) * 32;
+    u32 hits = 0;
+#pragma unroll
+    for (int n = 0; n < 32; n += 4) {
+      const uint4 four = load_global(reinterpret_cast<const uint4*>(levels + n));
+      const u32 least = bound >> 32;
+      hits |= ((four.x >= least) | (four.y >= least) << 1 | (four.z >= least) << 2 |
+               (four.w >= least) << 3) << n;
+    }
+    for (; hits; hits &= hits - 1) {
+      const u32 n = __ffs(hits) - 1;
+      if (make_key(levels[n], (beam << ID_BITS) + first_id(first + n)) < bound) continue;
+      list[take_number(&shared<Picked>().shares)] = beam * SHARES + first + n;
+    }
+  }
+
+  // Lists the shares that may reach the bound. Their tiles are few and bunched, so those are listed
+  // first, a batch at a time, and then dealt out evenly.
+  __device__ __forceinline__ void pick(Key bound, u32* list) const {
+    const u32 tiles = count_tiles(args.state.vocab_size), count = shared<Search>().live * tiles;
+    const u32* levels = args.state.tile_peaks + first_tile();
+    Picked& picked = shared<Picked>();
+    if (threadIdx.x == 0) picked.shares = 0;
+#pragma unroll 1
+    for (u32 first = 0; first < count; first += TILE_BATCH) {
+      if (threadIdx.x == 0) picked.tiles = 0;
+      __syncthreads();
+#pragma unroll 1
+      for (u32 n = threadIdx.x, i = first + n; n < TILE_BATCH && i < count; n += blockDim.x, i += blockDim.x)
+        if (levels[i] >= bound >> 32 && make_key(levels[i], (i / tiles << ID_BITS) + i % tiles * SLAB) >= bound)
+          picked.list[take_number(&picked.tiles)] = n;
+      __syncthreads();
+#pragma unroll 1
+      for (u32 n = threadIdx.x; n < picked.tiles; n += blockDim.x)
+        pick_shares(first + picked.list[n], bound, list);
+      __syncthreads();
+    }
+  }
+
   template <class F>
   __device__ __forceinline__ void for_each(Key bound, F visit) const {
-    const BeamState& s = args.state;
-    const u32 tiles = count_tiles(s.vocab_size);
-    u32* list = s.picked + first_tile() * 32;
-    u32& picked = shared<Picked>().shares;
-    if (threadIdx.x == 0) picked = 0;
-    __syncthreads();
-#pragma unroll 1
-    for (u32 i = threadIdx.x; i < shared<Search>().live * tiles; i += blockDim.x) {
-      const u32 beam = i / tiles, first = i % tiles * 32, base = beam << ID_BITS;
-      if (make_key(s.tile_peaks[first_tile() + i], base + first_id(first)) < bound) continue;
-      const u32* levels = s.share_peaks + (first_tile() + i) * 32;
-      u32 hits = 0;
-#pragma unroll
-      for (int n = 0; n < 32; n += 4) {
-        const uint4 four = load_global(reinterpret_cast<const uint4*>(levels + n));
-        const u32 least = bound >> 32;
-        hits |= ((four.x >= least) | (four.y >= least) << 1 | (four.z >= least) << 2 |
-                 (four.w >= least) << 3) << n;
-      }
-      for (; hits; hits &= hits - 1) {
-        const u32 n = __ffs(hits) - 1;
-        if (make_key(levels[n], base + first_id(first + n)) < bound) continue;
-        list[take_number(&picked)] = beam * SHARES + first + n;
-      }
-    }
-    __syncthreads();
-    const u32 chunks = CHUNKS * picked;
+    u32* list = args.state.picked + first_tile() * 32;
+    pick(bound, list);
+    const u32 chunks = CHUNKS * shared<Picked>().shares;
 #pragma unroll 1
     for (u32 i = threadIdx.x; i < chunks; i += blockDim.x) {
       const u32 beam = list[i / CHUNKS] / SHARES, share = list[i / CHUNKS] % SHARES;
@@ -101,6 +125,4 @@ struct Candidates {
     }
     __syncthreads();
   }
-
-  struct Picked { u32 shares; };
 };

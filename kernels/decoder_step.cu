@@ -57,7 +57,7 @@ __device__ __forceinline__ int test_stops(const RuledRow& ruled, const History<i
 }
 
 template <class T>
-__global__ void __launch_bounds__(1024) decoder_step(const GRID_CONSTANT DecoderStepArgs args) {
+__global__ void __launch_bounds__(512, 2) decoder_step(const GRID_CONSTANT DecoderStepArgs args) {
   await_earlier_kernels();
   using R = Row<T, Penalties>;
   const DecoderState& s = args.state;

@@ -8,7 +8,7 @@ struct ProbabilitiesArgs {
 };
 
 template <class T>
-__global__ void __launch_bounds__(1024) probabilities(const GRID_CONSTANT ProbabilitiesArgs args) {
+__global__ void __launch_bounds__(512, 2) probabilities(const GRID_CONSTANT ProbabilitiesArgs args) {
   await_earlier_kernels();
   using R = Row<T, Bitmask>;
   const Team team(args.batch.blocks);

@@ -92,14 +92,16 @@ struct Row {
   }
 
   // Calls `visit(key)` for each token with a key of `bound` or more, in the chunk at `first` and
-  // in those that fold onto it. Keys count ids from `base`.
+  // in those that fold onto it. Keys count ids from `base`. Without `marks`, only bans apply.
   template <class F>
-  __device__ __forceinline__ void visit_chunks(int first, u32 base, Key bound, F visit) const {
+  __device__ __forceinline__ void visit_chunks(int first, u32 base, Key bound, F visit,
+                                               bool marks = true) const {
     const float least = value_of(bound);
 #pragma unroll 1
     for (; first < logits.size; first += FOLD) {
       const Loaded<T, 1> chunk = logits.template load<1>(first);
-      const Edit edit = fetch<1>(first);
+      Edit edit = fetch<1>(first);
+      if (!marks) edit.planes = {};
       u32 hits = edits.may_raise() ? edit.marked() : 0;
 #pragma unroll
       for (int n = 0; n < CHUNK; ++n) hits |= (edits.plain(chunk[n]) >= least) << n;

@@ -47,7 +47,7 @@ __device__ __forceinline__ void report(const SampleArgs& args, const Drawn& draw
 }
 
 template <class T>
-__global__ void __launch_bounds__(1024) sample(const GRID_CONSTANT SampleArgs args) {
+__global__ void __launch_bounds__(512, 2) sample(const GRID_CONSTANT SampleArgs args) {
   await_earlier_kernels();
   using R = Row<T, Bitmask>;
   const Team team(args.batch.blocks);

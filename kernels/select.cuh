@@ -47,7 +47,7 @@ struct Appender {
 
 // The next two functions find a lower bound for the kth best key from one key a thread: if k
 // threads reach a bound, so do k keys. They stop when not many more than k threads reach it.
-__device__ __forceinline__ bool few_more(int count, int k) { return count <= k + k / 2; }
+__device__ __forceinline__ bool few_more(int count, int k) { return count <= k + k / 4; }
 
 // By halving a range of keys, which settles any ties. `mine` is 0 for a thread without a key.
 // Returns WORST if fewer than k threads have one.
@@ -77,6 +77,11 @@ __device__ __forceinline__ Key bound_by_value(float mine, float best, int k) {
     distance += count < k ? step : -step;
   }
   return reached && reached <= 2 * k + 32 ? last_key(least) : 0;
+}
+
+__device__ __noinline__ Key bound_from_threads(Key mine, float best, int k) {
+  const Key quick = bound_by_value(value_of(mine), best, k);
+  return quick ? quick : bound_by_key(mine, k);
 }
 
 // Splits the keys from `high` down to `low` into bins, best first. Equal steps of value spread
@@ -143,9 +148,10 @@ struct Range {
 // `weights.scale` is not 0, the mass does. Returns `low` if the keys down to it fall short.
 //
 // A histogram finds the bin that holds the key. That bin is then split in turn, from a copy in
-// shared memory as soon as it fits.
+// shared memory as soon as it fits. The result may lie up to `slack` keys too far down.
 template <class Source>
-__device__ __noinline__ Key select(Selection& s, Source source, Key low, Weights weights, u64 target) {
+__device__ __noinline__ Key select(Selection& s, Source source, Key low, Weights weights,
+                                   u64 target, u32 slack = 0) {
   Range<Source> range{source, low, first_key(weights.best), 0};
   // At first `low` may be far below every key, so the last bin takes all that is past a guess.
   for (float widest = 32;; widest = INF) {
@@ -178,7 +184,7 @@ __device__ __noinline__ Key select(Selection& s, Source source, Key low, Weights
     });
     if (!range.listed && s.count <= LISTED) range.listed = s.count;
     range.low = block_min(least), range.high = block_max(most);
-    if (range.low == range.high) return range.low;
+    if (range.low == range.high || (range.listed && range.listed <= slack)) return range.low;
   }
 }
 
@@ -201,7 +207,8 @@ struct Indexed {
 template <class Keys>
 __device__ __forceinline__ Key bound_from_peaks(Selection& s, Keys peaks, float best, int k) {
   if (k > peaks.count()) return WORST;
-  if (k > SHORT_LIST && 2 * k >= blockDim.x) return select(s, Indexed<Keys>{peaks}, WORST, Weights{best, 0}, k);
+  if (k > SHORT_LIST && 2 * k >= blockDim.x)
+    return select(s, Indexed<Keys>{peaks}, WORST, Weights{best, 0}, k, k / 4);
   u32 level = ABSENT;
 #pragma unroll 1
   for (int first = threadIdx.x; first < peaks.count(); first += 8 * blockDim.x)
@@ -215,11 +222,11 @@ __device__ __forceinline__ Key bound_from_peaks(Selection& s, Keys peaks, float 
   return bound_by_key(mine, k);
 }
 
-// Gathers at most `capacity` keys into the list, in no order, and returns how many. The best k are
-// among them. `bound` is a key that k reach, or WORST.
+// Gathers the keys from `bound` up into the list, in no order, and returns how many. If they are
+// more than `capacity`, it first raises the bound, to one that k keys still reach.
 template <class Source>
-__device__ __forceinline__ u32 gather_best(Selection& s, Source source, Key bound, float best, int k,
-                                           u32 capacity) {
+__device__ __forceinline__ u32 gather_best(Selection& s, Source source, Key& bound, float best,
+                                           int k, u32 capacity) {
 #pragma unroll 1
   for (bool first = true;; first = false) {
     __syncthreads();
@@ -228,12 +235,8 @@ __device__ __forceinline__ u32 gather_best(Selection& s, Source source, Key boun
     Key mine = 0;
     source.for_each(bound, [&](Key key) { append(key), mine = max(mine, key); });
     if (const u32 count = s.count; count <= capacity) return count;
-    if (first && k <= SHORT_LIST) {
-      const Key quick = bound_by_value(value_of(mine), best, k);
-      bound = max(bound, quick ? quick : bound_by_key(mine, k));
-    } else {
-      bound = select(s, source, bound, Weights{best, 0}, k);
-    }
+    bound = first && k <= SHORT_LIST ? max(bound, bound_from_threads(mine, best, k))
+                                     : select(s, source, bound, Weights{best, 0}, k);
   }
 }
 

@@ -13,6 +13,8 @@ struct SharePeaks {
 
 template <class R>
 struct Tokens {
+  bool marks = true;  // as in Row::visit_chunks
+
   __device__ static const R& row() { return shared<R>(); }
   __device__ static int tiles() { return count_tiles(row().logits.size); }
 
@@ -58,7 +60,7 @@ struct Tokens {
   template <class F>
   __device__ __forceinline__ void for_each(Key bound, F visit) const {
     pick(bound);
-    for_each_picked([&](int, int first) { row().visit_chunks(first, 0, bound, visit); });
+    for_each_picked([&](int, int first) { row().visit_chunks(first, 0, bound, visit, marks); });
   }
 };
 
@@ -88,18 +90,47 @@ struct ShortList {
 };
 static_assert(MAX_TOP_LOGPROBS <= SHORT_LIST);
 
+// Applies the penalties to a list of at most two keys a thread, and drops most of those past the
+// kth. Returns a key that k of them reach, or WORST; the list's new length is in `s.count`.
+template <class R>
+__device__ __forceinline__ Key penalise_list(Selection& s, int count, float best, int k) {
+  Key mine[2] = {};
+#pragma unroll
+  for (int n = 0, i = threadIdx.x; n < 2; ++n, i += blockDim.x)
+    if (i < count) {
+      const u32 id = id_of(s.list[i]);
+      mine[n] = make_key(level_of(Tokens<R>::row().at(id)), id);
+    }
+  const Key bound = bound_from_threads(max(mine[0], mine[1]), best, k);
+  if (threadIdx.x == 0) s.count = 0;
+  __syncthreads();
+#pragma unroll
+  for (int n = 0; n < 2; ++n)
+    if (mine[n] >= bound) s.list[take_number(&s.count)] = mine[n];
+  __syncthreads();
+  return bound;
+}
+
 // Fills the block's ShortList with the best k tokens, best first, and returns how many there are.
-// If the peaks are `high` (Job::high_peaks), their bound is a guess that is lowered until it holds.
+//
+// If the peaks are `high` (Job::high_peaks), their bound is a guess, so it covers some spare tokens.
+// These are penalised after the gather, one a thread, since penalised tokens crowd into few chunks.
+// Should too many sink below the guess, the kth of them is a sure bound for a second gather.
 template <class R>
 __device__ __noinline__ int list_best(float best, int k, bool high) {
   Selection& s = shared<Summary>().selection;
-  const SharePeaks peaks{Tokens<R>::row().logits.size};
+  const int spare = high ? min(k + 16, int(blockDim.x / 8)) : 0;
+  Key bound = bound_from_peaks(s, SharePeaks{Tokens<R>::row().logits.size}, best, k + spare);
+  int count;
 #pragma unroll 1
-  for (int cover = high ? k + k / 4 + 8 : k;; cover *= 3) {
-    const Key bound = bound_from_peaks(s, peaks, best, cover);
-    const int count = gather_best(s, Tokens<R>(), bound, best, k, RANKED);
-    if (count < k && bound != WORST) continue;
-    rank_keys(s.list, count, shared<ShortList>().keys, k);
-    return min(count, k);
+  for (bool guessed = high;; guessed = false) {
+    count = gather_best(s, Tokens<R>{!guessed}, bound, best, k, high ? 2 * blockDim.x : RANKED);
+    if (!high) break;
+    const Key sure = penalise_list<R>(s, count, best, k);
+    count = s.count;
+    if (!guessed || sure >= bound) break;
+    bound = sure;
   }
+  rank_keys(s.list, count, shared<ShortList>().keys, k);
+  return min(count, k);
 }

@@ -182,10 +182,11 @@ def test_beam_search_follows_the_reference(backend):
         (64, 40, 0, True, "float32"),
         (33, 5, 1, False, "float16"),  # more beams than candidates at first
         (1024, 48, 3, False, "float32"),
+        (300, 14_500, 1, False, "float32"),  # more tiles than the selection lists at once
     ],
 )
 def test_wide_beams(backend, width, size, end_ids, with_trie, dtype):
-    if width == 1024 and not backend.runs_kernels:
+    if width > 64 and not backend.runs_kernels:
         pytest.skip("the reference would be compared with itself")
     rng = np.random.default_rng(width + size)
     trie = random_trie(rng, size, 3000, 4) if with_trie else None

@@ -213,6 +213,22 @@ def test_penalties_may_sink_any_number_of_the_best_tokens(device, top_k, seen, m
     assert_close(actual.logprobs, expected.logprobs)
 
 
+@pytest.mark.parametrize("slots", [1, 40, 600, 1100])
+def test_the_launch_shape_changes_no_penalised_draw(gpu, slots):
+    row = np.random.default_rng(0).normal(4, 1, 9000).astype(np.float32)
+    decoder = Decoder(slots, vocab_size=len(row), max_length=400, like=gpu.like)
+    requests = [
+        (np.argsort(-row)[:seen], SamplingParams(top_k=k, seed=k, repetition_penalty=1.3))
+        for seen, k in ((30, 50), (300, 128), (100, 1), (90, 40))
+    ][:slots]
+    for slot, request in enumerate(requests):
+        decoder.start(slot, *request)
+    for _ in range(3):
+        decoder.step(gpu.put(np.tile(row, (slots, 1))))
+    for slot, (prompt, params) in enumerate(requests):
+        assert decoder.result(slot).tokens == complete(HOST, [row] * 3, params, prompt).tokens
+
+
 def test_a_penalty_that_overflows_leaves_no_candidate(backend):
     result = complete(backend, [[-3e38, -np.inf]], greedy(repetition_penalty=2), [0])
     assert result.status == Status.NO_CANDIDATE

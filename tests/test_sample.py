@@ -123,7 +123,7 @@ def test_the_launch_shape_changes_no_bit(gpu, options):
     logits = gpu.put(make_rows(np.random.default_rng(0), 1, 128256, "peaked", "bfloat16"))
     results = [
         fields(gpu, sample(logits[[0] * rows], seed=[9] * rows, logprobs="raw", **options))
-        for rows in (1, 40, 70, 140, 300, 1100)
+        for rows in (1, 20, 40, 140, 300, 1100)
     ]
     for name in results[0]:
         assert len({value.tobytes() for result in results for value in result[name]}) == 1

@@ -20,7 +20,7 @@ class EmulatedArray(np.ndarray):
 
 class Emulator(Gpu):
     device = "emulator"
-    multiprocessors = 4  # so that small batches reach every launch shape
+    multiprocessors = 8  # so that small batches reach every launch shape
     has_clusters = True
 
     def __init__(self):
