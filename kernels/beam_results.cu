@@ -33,14 +33,17 @@ __device__ __forceinline__ int rank_results(const Hypotheses& pool) {
   if (i < held) merge.held[i] = level_of(pool.score(pool.order()[i]));
   __syncthreads();
 
-  const auto place = [&](int entry, int rank) { if (rank < s.width) shared<Ranking>().entries[rank] = entry; };
+  const auto place = [&](int entry, int rank) {
+    if (rank < s.width) shared<Ranking>().entries[rank] = entry;
+  };
   if (i < held) place(pool.order()[i], merge.rank_held(i, live));
   if (i < live) place(s.width + i, merge.rank_fresh(i, held));
   __syncthreads();
   return min(held + live, s.width);
 }
 
-__global__ void __launch_bounds__(MAX_BEAM_WIDTH) beam_results(const GRID_CONSTANT BeamResultsArgs args) {
+__global__ void __launch_bounds__(MAX_BEAM_WIDTH)
+    beam_results(const GRID_CONSTANT BeamResultsArgs args) {
   await_earlier_kernels();
   const BeamState& s = args.state;
   const Hypotheses pool{s, args.first_slot + int(blockIdx.x)};
@@ -53,7 +56,8 @@ __global__ void __launch_bounds__(MAX_BEAM_WIDTH) beam_results(const GRID_CONSTA
     const i64 from = rank < count ? pool.index(shared<Ranking>().entries[rank]) : 0;
     const int length = rank < count ? s.pool.sequence_lengths_tgt[from] : 0;
     for (int i = lane(); i < s.max_new; i += 32) {
-      args.tokens[to * s.max_new + i] = i < length ? s.pool.output_ids_tgt[from * s.max_new + i] : s.pad_id;
+      args.tokens[to * s.max_new + i] =
+          i < length ? s.pool.output_ids_tgt[from * s.max_new + i] : s.pad_id;
       args.logprobs[to * s.max_new + i] = i < length ? s.pool.log_probs[from * s.max_new + i] : 0;
     }
     if (lane()) continue;

@@ -32,7 +32,8 @@ struct Scores {
 
 template <class T>
 __device__ __forceinline__ Logits<T> beam_logits(const BeamStepArgs& args, int slot, int row) {
-  return {&args.logits.at<char>(args.row_a_beam ? row : slot), args.logits.step, args.state.vocab_size};
+  return {&args.logits.at<char>(args.row_a_beam ? row : slot), args.logits.step,
+          args.state.vocab_size};
 }
 
 template <class T>

@@ -74,7 +74,8 @@ __global__ void __launch_bounds__(512, 2) beam_scan(const GRID_CONSTANT BeamStep
     if (lane() == 0) {
       Beam& stored = s.beams[row];
       stored.best = value_at(peak), stored.log_total = log_total;
-      shared<R>() = beam_row<T>(args, search, slot, row, Beam{0, 0, 0, 0, beam.cum_logprob, value_at(peak), log_total});
+      shared<R>() = beam_row<T>(args, search, slot, row,
+                                Beam{0, 0, 0, 0, beam.cum_logprob, value_at(peak), log_total});
     }
   }
   __syncthreads();

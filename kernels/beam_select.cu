@@ -16,12 +16,14 @@ __device__ __noinline__ Key best_candidates(Candidates<T> candidates, float best
 }
 
 // Whether the pool is full, and nothing more is expected of the best live beam.
-__device__ __forceinline__ bool settled(const Hypotheses& pool, const RuledRow& ruled, const Search& search,
-                                        float cum_logprob) {
+__device__ __forceinline__ bool settled(const Hypotheses& pool, const RuledRow& ruled,
+                                        const Search& search, float cum_logprob) {
   if (pool.count() < pool.s.width) return false;
   if (search.patience == STOP_WHEN_FULL) return true;
-  const int length = search.patience == HOPE_AT_FULL_LENGTH ? search.rules.max_new : search.length + 1;
-  return level_of(score_of(ruled, cum_logprob, length)) <= level_of(pool.s.pool.min_normed_scores[pool.slot]);
+  const int length =
+      search.patience == HOPE_AT_FULL_LENGTH ? search.rules.max_new : search.length + 1;
+  return level_of(score_of(ruled, cum_logprob, length)) <=
+         level_of(pool.s.pool.min_normed_scores[pool.slot]);
 }
 
 // Returns how the request stands. If it is running, thread i has its ith live beam in `key`, or 0.
@@ -43,7 +45,8 @@ __device__ __forceinline__ int advance(const BeamStepArgs& args, Key& key) {
   key = peak == ABSENT ? 0 : best_candidates(all, value_at(peak), s.width);
   const bool finishes = key && ((last && !s.trie.tokens) || all.closes(key));
   if (__syncthreads_or(finishes)) {
-    pool.add(finishes, finishes ? all.extended(key) : Beam{}, length, score_of(all.ruled(), value_of(key), length));
+    pool.add(finishes, finishes ? all.extended(key) : Beam{}, length,
+             score_of(all.ruled(), value_of(key), length));
     if (last) return FINISH_LENGTH;
     // Each beam has only so many end ids, but any number of leaves.
     const int cover = s.trie.tokens ? 1 << 28 : (1 + search.rules.end_count) * s.width;
@@ -55,7 +58,8 @@ __device__ __forceinline__ int advance(const BeamStepArgs& args, Key& key) {
 }
 
 template <class T>
-__global__ void __launch_bounds__(MAX_BEAM_WIDTH) beam_select(const GRID_CONSTANT BeamStepArgs args) {
+__global__ void __launch_bounds__(MAX_BEAM_WIDTH)
+    beam_select(const GRID_CONSTANT BeamStepArgs args) {
   await_earlier_kernels();
   const BeamState& s = args.state;
   const int slot = blockIdx.x, first_row = slot * s.width, row = first_row + threadIdx.x;

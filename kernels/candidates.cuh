@@ -38,8 +38,12 @@ struct Candidates {
 
   __device__ int first_row() const { return blockIdx.x * args.state.width; }
   __device__ const Beam& beam(int i) const { return args.state.beams[first_row() + i]; }
-  __device__ i64 first_tile() const { return i64(first_row()) * count_tiles(args.state.vocab_size); }
-  __device__ RuledRow ruled() const { return {shared<Search>().rules, args.state.store, blockIdx.x, 0}; }
+  __device__ i64 first_tile() const {
+    return i64(first_row()) * count_tiles(args.state.vocab_size);
+  }
+  __device__ RuledRow ruled() const {
+    return {shared<Search>().rules, args.state.store, blockIdx.x, 0};
+  }
 
   __device__ Row<T, Scores> row(int i) const {
     return beam_row<T>(args, shared<Search>(), blockIdx.x, first_row() + i, beam(i));
@@ -49,7 +53,8 @@ struct Candidates {
   __device__ CandidatePeaks peaks(int k) const {
     const BeamState& s = args.state;
     const int live = shared<Search>().live;
-    if (live * count_tiles(s.vocab_size) >= 4 * k) return {s.tile_peaks + first_tile(), live, s.vocab_size, 32};
+    if (live * count_tiles(s.vocab_size) >= 4 * k)
+      return {s.tile_peaks + first_tile(), live, s.vocab_size, 32};
     return {s.share_peaks + first_tile() * 32, live, s.vocab_size, 1};
   }
 
@@ -100,8 +105,10 @@ struct Candidates {
       if (threadIdx.x == 0) picked.tiles = 0;
       __syncthreads();
 #pragma unroll 1
-      for (u32 n = threadIdx.x, i = first + n; n < TILE_BATCH && i < count; n += blockDim.x, i += blockDim.x)
-        if (levels[i] >= bound >> 32 && make_key(levels[i], (i / tiles << ID_BITS) + i % tiles * SLAB) >= bound)
+      for (u32 n = threadIdx.x, i = first + n; n < TILE_BATCH && i < count;
+           n += blockDim.x, i += blockDim.x)
+        if (levels[i] >= bound >> 32 &&
+            make_key(levels[i], (i / tiles << ID_BITS) + i % tiles * SLAB) >= bound)
           picked.list[take_number(&picked.tiles)] = n;
       __syncthreads();
 #pragma unroll 1
@@ -119,9 +126,10 @@ struct Candidates {
 #pragma unroll 1
     for (u32 i = threadIdx.x; i < chunks; i += blockDim.x) {
       const u32 beam = list[i / CHUNKS] / SHARES, share = list[i / CHUNKS] % SHARES;
-      row(beam).visit_chunks(nth_id(share, i % CHUNKS * CHUNK), beam << ID_BITS, bound, [&](Key key) {
-        if (!unfinished_only || !closes(key)) visit(key);
-      });
+      row(beam).visit_chunks(nth_id(share, i % CHUNKS * CHUNK), beam << ID_BITS, bound,
+                             [&](Key key) {
+                               if (!unfinished_only || !closes(key)) visit(key);
+                             });
     }
     __syncthreads();
   }

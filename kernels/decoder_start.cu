@@ -12,7 +12,8 @@ __global__ void decoder_start(const GRID_CONSTANT DecoderStartArgs args) {
   await_earlier_kernels();
   const DecoderState& s = args.state;
   const i64 slot = args.slot, first = slot * s.max_length, end = first + s.lengths[slot];
-  for (i64 i = first + threadIdx.x; i < end; i += blockDim.x) s.tokens[i] = s.pad_id, s.logprobs[i] = 0;
+  for (i64 i = first + threadIdx.x; i < end; i += blockDim.x)
+    s.tokens[i] = s.pad_id, s.logprobs[i] = 0;
   for (i64 i = first * s.top_count + threadIdx.x; i < end * s.top_count; i += blockDim.x)
     s.top_tokens[i] = -1, s.top_logprobs[i] = -INF;
 

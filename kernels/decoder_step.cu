@@ -15,7 +15,8 @@ __device__ __forceinline__ int slot_of(const DecoderStepArgs& args, int row) {
   const i64 slot = args.slots.integer(row);
   if (slot < 0 || slot >= args.state.batch_size) return -1;
   bool taken = false;
-  for (int other = threadIdx.x; other < row; other += blockDim.x) taken |= args.slots.integer(other) == slot;
+  for (int other = threadIdx.x; other < row; other += blockDim.x)
+    taken |= args.slots.integer(other) == slot;
   return __syncthreads_or(taken) ? -1 : slot;
 }
 
@@ -40,7 +41,8 @@ __device__ __forceinline__ void record(const DecoderState& s, const RuledRow& ru
 }
 
 // The whole block calls this, after `record`.
-__device__ __forceinline__ int test_stops(const RuledRow& ruled, const History<i64>& history, int token) {
+__device__ __forceinline__ int test_stops(const RuledRow& ruled, const History<i64>& history,
+                                          int token) {
   const Rules& rules = ruled.rules;
   const int generated = history.output_length;
   if (ruled.ends(token)) return FINISH_END;
@@ -102,11 +104,13 @@ __global__ void __launch_bounds__(512, 2) decoder_step(const GRID_CONSTANT Decod
   int finish = FINISH_ERROR;
   if (drawn.status == STATUS_OK) {
     record<R>(s, ruled, job, drawn);
-    const History<i64> history = ruled.history(s.tokens + i64(slot) * s.max_length, job.noise.step + 1);
+    const History<i64> history =
+        ruled.history(s.tokens + i64(slot) * s.max_length, job.noise.step + 1);
     finish = test_stops(ruled, history, drawn.token);
     if (finish == FINISH_RUNNING) prepare_bans(ruled, history);
   }
   if (threadIdx.x != blockDim.x - 1) return;
   args.out.at<i64>(row) = drawn.status ? s.pad_id : drawn.token;
-  if (finish != FINISH_RUNNING) s.running[slot] = false, s.finish[slot] = finish, s.status[slot] = drawn.status;
+  if (finish != FINISH_RUNNING)
+    s.running[slot] = false, s.finish[slot] = finish, s.status[slot] = drawn.status;
 }

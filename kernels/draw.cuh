@@ -34,8 +34,8 @@ __device__ __forceinline__ int count_kept(const Filters& filters, Weights weight
 }
 
 // A small top-k, from the ShortList: one warp cuts the list while the others race all of it.
-__device__ __forceinline__ Choice draw_from_list(int listed, const Filters& filters, Weights weights,
-                                                 const Noise& noise) {
+__device__ __forceinline__ Choice draw_from_list(int listed, const Filters& filters,
+                                                 Weights weights, const Noise& noise) {
   const Key* keys = shared<ShortList>().keys;
   Selection& s = shared<Summary>().selection;
   if (threadIdx.x < listed) {
@@ -79,7 +79,8 @@ __device__ __forceinline__ Key propose(Weights weights, const Noise& noise, int 
   tile_weights(summary.tiles, weights, tiles);
   u64 result = 0;
 #pragma unroll
-  for (int i = 0; i < 4; ++i) result = max(result, run(4 * lane() + i, tiles[i], variates.tiles[i]));
+  for (int i = 0; i < 4; ++i)
+    result = max(result, run(4 * lane() + i, tiles[i], variates.tiles[i]));
 
   u32 share = runner_of(warp_max(result)) * 32 + lane();
   const float weight = summary.share_sums[share] * weights.of(value_at(share_peaks()[share]));
@@ -100,7 +101,8 @@ struct Proposals {
   Key keys[PROPOSALS];
 };
 
-// The next AT_ONCE. The first come with their variates, which were made during the scan's last wait.
+// The next AT_ONCE. The first come with their variates, which were made during the scan's last
+// wait.
 template <class R>
 __device__ __noinline__ void make_proposals(int first, Weights weights, const Noise& noise,
                                             Variates variates) {

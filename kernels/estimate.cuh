@@ -10,7 +10,8 @@ enum Estimate { SHORT_OF_TARGET, PAST_TARGET, UNCLEAR };
 // `total` is the row's weight, unless `weights.scale` is 0, which counts tokens. The whole block
 // calls this, while the Summary still has its sums.
 template <class R>
-__device__ __noinline__ Estimate estimate_ahead(Key key, Weights weights, float total, float target) {
+__device__ __noinline__ Estimate estimate_ahead(Key key, Weights weights, float total,
+                                                float target) {
   const Summary& summary = shared<Summary>();
   const R& row = Tokens<R>::row();
   const int size = row.logits.size, shares = 32 * count_tiles(size), id = id_of(key);

@@ -18,8 +18,12 @@ __device__ __forceinline__ int count_from(const u32* levels, int count, u64 leve
 struct Merge {
   u32 held[MAX_BEAM_WIDTH], fresh[MAX_BEAM_WIDTH];  // levels of scores
 
-  __device__ int rank_held(int i, int fresh_count) const { return i + count_from(fresh, fresh_count, held[i] + 1ull); }
-  __device__ int rank_fresh(int i, int held_count) const { return i + count_from(held, held_count, fresh[i]); }
+  __device__ int rank_held(int i, int fresh_count) const {
+    return i + count_from(fresh, fresh_count, held[i] + 1ull);
+  }
+  __device__ int rank_fresh(int i, int held_count) const {
+    return i + count_from(held, held_count, fresh[i]);
+  }
 };
 
 // A request's part of the pool.
@@ -70,7 +74,8 @@ struct Hypotheses {
       return rank < width ? entry : -1;
     };
     if (i < held) place(old_entry, merge.rank_held(i, fresh), merge.held[i]);
-    store(join ? place(new_entry, merge.rank_fresh(n, held), merge.fresh[n]) : -1, beam, length, score);
+    store(join ? place(new_entry, merge.rank_fresh(n, held), merge.fresh[n]) : -1, beam, length,
+          score);
     if (i == 0) s.pool.num_beams[slot] = total;
     __syncthreads();
   }

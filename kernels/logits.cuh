@@ -7,7 +7,9 @@ template <class T>
 struct Words {
   static constexpr int each = 1;           // elements in a word
   static constexpr u32 none = 0xff800000;  // -inf
-  __device__ static u32 read(const char* from) { return __float_as_uint(to_float(load_global((const T*)from))); }
+  __device__ static u32 read(const char* from) {
+    return __float_as_uint(to_float(load_global((const T*)from)));
+  }
   __device__ static float element(u32 word, int) { return __uint_as_float(word); }
 };
 
@@ -19,7 +21,9 @@ struct Pairs {
 template <>
 struct Words<bfloat16> : Pairs {
   static constexpr u32 none = 0xff80ff80;
-  __device__ static float element(u32 word, int i) { return __uint_as_float(i ? word & 0xffff0000 : word << 16); }
+  __device__ static float element(u32 word, int i) {
+    return __uint_as_float(i ? word & 0xffff0000 : word << 16);
+  }
 };
 
 template <>
@@ -88,7 +92,9 @@ struct Logits {
     packed = !aligned ? 0 : size % CHUNK ? size / SLAB * SLAB : size;
   }
 
-  __device__ float at(int id) const { return W::element(id < size ? W::read(data + id * step) : W::none, 0); }
+  __device__ float at(int id) const {
+    return W::element(id < size ? W::read(data + id * step) : W::none, 0);
+  }
 
   // Of its first slab.
   __device__ void prefetch_share(u32 share) const {
@@ -110,7 +116,8 @@ struct Logits {
       for (int i = 0; i < Chunks * vectors; ++i) {
         const int chunk = i / vectors;
         uint4 v{W::none, W::none, W::none, W::none};
-        if (chunk == 0 || chunk * CHUNK_GAP < left) v = load_global(from + chunk * 32 * vectors + i % vectors);
+        if (chunk == 0 || chunk * CHUNK_GAP < left)
+          v = load_global(from + chunk * 32 * vectors + i % vectors);
         words[4 * i] = v.x, words[4 * i + 1] = v.y, words[4 * i + 2] = v.z, words[4 * i + 3] = v.w;
       }
     } else {

@@ -36,7 +36,8 @@ struct Noise {
 
   __device__ float variate(u32 race, u32 runner) const {
     const uint4 four = bits(race, runner / 4);
-    return exponential(runner & 2 ? (runner & 1 ? four.w : four.z) : (runner & 1 ? four.y : four.x));
+    return exponential(runner & 2 ? (runner & 1 ? four.w : four.z)
+                                  : (runner & 1 ? four.y : four.x));
   }
 };
 

@@ -21,7 +21,9 @@ struct Marks {
 
   // Those of an id's share in its slab. A scan asks `near` first, to spare the memory traffic.
   __device__ uint4 around(u32 id) const { return load_global((const uint4*)planes + group(id)); }
-  __device__ bool near(u32 id) const { return load_global(touched + id / SLAB) >> group(id) % 32 & 1; }
+  __device__ bool near(u32 id) const {
+    return load_global(touched + id / SLAB) >> group(id) % 32 & 1;
+  }
 
   // Threads may add at once.
   __device__ void add(u32 id, u32 bits) const {

@@ -8,7 +8,8 @@ struct ProbabilitiesArgs {
 };
 
 template <class T>
-__global__ void __launch_bounds__(512, 2) probabilities(const GRID_CONSTANT ProbabilitiesArgs args) {
+__global__ void __launch_bounds__(512, 2)
+    probabilities(const GRID_CONSTANT ProbabilitiesArgs args) {
   await_earlier_kernels();
   using R = Row<T, Bitmask>;
   const Team team(args.batch.blocks);
@@ -27,7 +28,8 @@ __global__ void __launch_bounds__(512, 2) probabilities(const GRID_CONSTANT Prob
   if (row_status(filters, peak) == STATUS_OK) {
     KeptSet<R> kept(filters, weights);
     edge = kept.settle();
-    total = Weights::to_weight(filters.any() ? measure(Tokens<R>(), edge, weights).mass : kept.total);
+    total =
+        Weights::to_weight(filters.any() ? measure(Tokens<R>(), edge, weights).mass : kept.total);
   }
 
   float* out = &args.out.at<float>(index);

@@ -32,7 +32,9 @@ struct History {
   int prompt_length, output_length;
 
   __device__ int size() const { return prompt_length + output_length; }
-  __device__ int operator[](int i) const { return i < prompt_length ? prompt[i] : output[i - prompt_length]; }
+  __device__ int operator[](int i) const {
+    return i < prompt_length ? prompt[i] : output[i - prompt_length];
+  }
 
   // Whether it ends with the `count` ids before `ids[end]`.
   template <class Ids>
@@ -84,7 +86,8 @@ struct RuledRow {
   }
 
   __device__ bool ends(int token) const {
-    return is_end_id(token, Array{(char*)list(), {sizeof(int)}, 0, sizeof(int), 'i'}, rules.end_count);
+    return is_end_id(token, Array{(char*)list(), {sizeof(int)}, 0, sizeof(int), 'i'},
+                     rules.end_count);
   }
 
   __device__ bool has_bans(int generated) const {
@@ -92,7 +95,8 @@ struct RuledRow {
   }
 
   __device__ Penalties penalties(Bitmask mask, bool bans) const {
-    return {mask, bans ? allowed() : nullptr, rules.marked ? marks() : Marks{}, table(), rules.amounts};
+    return {mask, bans ? allowed() : nullptr, rules.marked ? marks() : Marks{}, table(),
+            rules.amounts};
   }
 
   // Takes in a new request: its list, then the biased ids, then the bits of their biases.
@@ -132,11 +136,13 @@ struct RuledRow {
   template <class Id>
   __device__ void write_bans(const History<Id>& history) const {
     const auto ban = [&](u32 id) { atomicAnd(allowed() + id / 32, ~(1u << id % 32)); };
-    if (history.output_length < rules.min_new && threadIdx.x < rules.end_count) ban(list()[threadIdx.x]);
+    if (history.output_length < rules.min_new && threadIdx.x < rules.end_count)
+      ban(list()[threadIdx.x]);
     const int* words = bad_words();
 #pragma unroll 1
     for (int i = threadIdx.x; i < rules.bad_count; i += blockDim.x)
-      if (const int length = phrase_length(words[i]); length && history.ends_with(words, i, length - 1))
+      if (const int length = phrase_length(words[i]);
+          length && history.ends_with(words, i, length - 1))
         ban(words[i] % (1u << ID_BITS));
     if (!rules.ngram) return;
 #pragma unroll 1

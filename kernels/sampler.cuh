@@ -15,7 +15,8 @@ struct Job {
   bool high_peaks;
 };
 
-__device__ __forceinline__ Wanted wanted_for(const Filters& filters, int logprobs, bool high_peaks) {
+__device__ __forceinline__ Wanted wanted_for(const Filters& filters, int logprobs,
+                                             bool high_peaks) {
   const bool greedy = filters.top_k == 1, shares = !greedy || logprobs || high_peaks;
   return {filters.short_list() ? 0 : filters.scale, logprobs == RAW, greedy, shares};
 }
@@ -74,7 +75,8 @@ __device__ __noinline__ void drop_edits() {
 
 // The part of logprobs that takes the whole block.
 template <class R>
-__device__ __forceinline__ void describe(Drawn& drawn, const Job& job, Choice choice, Weights weights) {
+__device__ __forceinline__ void describe(Drawn& drawn, const Job& job, Choice choice,
+                                         Weights weights) {
   const R& row = Tokens<R>::row();
   if (job.logprobs == RAW) {
     weights.best = value_at(row_peak(shared<Summary>().raw_tiles));
@@ -90,7 +92,8 @@ __device__ __forceinline__ void describe(Drawn& drawn, const Job& job, Choice ch
   if (job.top_logprobs) {
     __syncthreads();  // the draw has finished with the lists
     const bool listed = threadIdx.x < list_best<R>(weights.best, job.top_logprobs, job.high_peaks);
-    drawn.listed = __syncthreads_count(listed && shared<ShortList>().keys[threadIdx.x] >= choice.edge);
+    drawn.listed =
+        __syncthreads_count(listed && shared<ShortList>().keys[threadIdx.x] >= choice.edge);
   }
 }
 
@@ -123,6 +126,7 @@ __device__ __forceinline__ Drawn sample_row(const Job& job, Team team) {
     choice = draw_from_list(listed, filters, weights, job.noise);
   }
   drawn.token = id_of(choice.key), drawn.value = value_of(choice.key);
-  if (job.logprobs == FILTERED || job.rank || job.top_logprobs) describe<R>(drawn, job, choice, weights);
+  if (job.logprobs == FILTERED || job.rank || job.top_logprobs)
+    describe<R>(drawn, job, choice, weights);
   return drawn;
 }

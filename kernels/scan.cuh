@@ -53,7 +53,9 @@ struct Tally {
   // The tile's peak and the bits of its sum. A warp calls as one.
   __device__ uint2 of_warp(u32 level, float scale) const {
     const u32 top = warp_max(level);
-    return {top, scale ? __float_as_uint(warp_sum(ieee_mul(sum, Weights{value_at(top), scale}.of(peak)))) : 0};
+    return {top,
+            scale ? __float_as_uint(warp_sum(ieee_mul(sum, Weights{value_at(top), scale}.of(peak))))
+                  : 0};
   }
 };
 
@@ -131,7 +133,8 @@ __device__ __forceinline__ bool scan_row(const R& row, Wanted wanted, Team team)
   u32 warp_peak = 0;
   // The shuffle tells the compiler that the warp stays together.
 #pragma unroll 1
-  for (int tile = __shfl_sync(~0u, team.first_tile(), 0); tile < tiles; tile += team.blocks * warps()) {
+  for (int tile = __shfl_sync(~0u, team.first_tile(), 0); tile < tiles;
+       tile += team.blocks * warps()) {
     Tally edited, raw;
     Key best = 0;  // if greedy; its id is a chunk's
 #pragma unroll 1
@@ -157,7 +160,8 @@ __device__ __forceinline__ bool scan_row(const R& row, Wanted wanted, Team team)
       pair.y = find_in_chunk(row, warp_min(level == pair.x ? id_of(best) : ~0u), pair.x);
     }
     if (wanted.raw)
-      if (const uint2 raw_pair = raw.of_warp(level_of(raw.peak), LOG2_E); lane() >= 2) pair = raw_pair;
+      if (const uint2 raw_pair = raw.of_warp(level_of(raw.peak), LOG2_E); lane() >= 2)
+        pair = raw_pair;
 
     const auto hand_over = [&](void (*store)(void*, u32)) {
       const int share = tile * 32 + lane();

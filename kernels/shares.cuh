@@ -17,8 +17,12 @@ constexpr int CHUNKS = SLAB / CHUNK_GAP;  // a lane's chunks in a slab
 constexpr int FOLD = TILES * SLAB;        // ids between a tile's slabs
 constexpr int SHARES = TILES * 32;        // in a row, at most
 
-__device__ __forceinline__ int count_tiles(int size) { return min(u32(size + SLAB - 1) / SLAB, u32(TILES)); }
-__device__ __forceinline__ int first_id(u32 share) { return share / 32 * SLAB + share % 32 * CHUNK; }
+__device__ __forceinline__ int count_tiles(int size) {
+  return min(u32(size + SLAB - 1) / SLAB, u32(TILES));
+}
+__device__ __forceinline__ int first_id(u32 share) {
+  return share / 32 * SLAB + share % 32 * CHUNK;
+}
 __device__ __forceinline__ int share_of(u32 id) { return id % FOLD / SLAB * 32 + id / CHUNK % 32; }
 
 // Within one slab: how far a share's nth token is from its first, and the nth token's id.

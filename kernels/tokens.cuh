@@ -113,9 +113,10 @@ __device__ __forceinline__ Key penalise_list(Selection& s, int count, float best
 
 // Fills the block's ShortList with the best k tokens, best first, and returns how many there are.
 //
-// If the peaks are `high` (Job::high_peaks), their bound is a guess, so it covers some spare tokens.
-// These are penalised after the gather, one a thread, since penalised tokens crowd into few chunks.
-// Should too many sink below the guess, the kth of them is a sure bound for a second gather.
+// If the peaks are `high` (Job::high_peaks), their bound is a guess, so it covers some spare
+// tokens. These are penalised after the gather, one a thread, since penalised tokens crowd into few
+// chunks. Should too many sink below the guess, the kth of them is a sure bound for a second
+// gather.
 template <class R>
 __device__ __noinline__ int list_best(float best, int k, bool high) {
   Selection& s = shared<Summary>().selection;

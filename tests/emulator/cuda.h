@@ -70,12 +70,17 @@ template <class T> T max(T a, T b) { return a < b ? b : a; }
 // Threads switch only at barriers and warp operations, so plain updates are atomic.
 template <class T> T atomicExch(T* p, T value) { const T old = *p; *p = value; return old; }
 template <class T> T atomicAdd(T* p, T value) { return atomicExch(p, T(*p + value)); }
-inline unsigned atomicInc(unsigned* p, unsigned last) { return atomicExch(p, *p < last ? *p + 1 : 0); }
+inline unsigned atomicInc(unsigned* p, unsigned last) {
+  return atomicExch(p, *p < last ? *p + 1 : 0);
+}
 template <class T> T atomicMin(T* p, T value) { return atomicExch(p, min(*p, value)); }
 template <class T> T atomicMax(T* p, T value) { return atomicExch(p, max(*p, value)); }
 template <class T> T atomicOr(T* p, T value) { return atomicExch(p, T(*p | value)); }
 template <class T> T atomicAnd(T* p, T value) { return atomicExch(p, T(*p & value)); }
-template <class T> T atomicCAS(T* p, T old, T value) { return atomicExch(p, *p == old ? value : *p); }
+template <class T>
+T atomicCAS(T* p, T old, T value) {
+  return atomicExch(p, *p == old ? value : *p);
+}
 
 inline float __logf(float x) { return logf(x); }
 inline float __uint_as_float(unsigned x) { return emulator::bits<float>(x); }

@@ -18,8 +18,9 @@ inline char* launch_shared() { return emulator::launch_shared(); }
 
 inline float half_to_float(unsigned short bits) {
   const int exponent = bits >> 10 & 31, fraction = bits & 1023;
-  const float size = exponent == 31 ? (fraction ? NAN : INFINITY)
-                                    : ldexpf(fraction + (exponent ? 1024 : 0), max(exponent, 1) - 25);
+  const float size = exponent == 31
+                         ? (fraction ? NAN : INFINITY)
+                         : ldexpf(fraction + (exponent ? 1024 : 0), max(exponent, 1) - 25);
   return bits >> 15 ? -size : size;
 }
 

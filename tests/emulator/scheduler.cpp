@@ -114,7 +114,8 @@ void open_block_barrier(Block& b) {
   for (Fiber* f = begin; f != end; ++f) b.votes += f->value, f->state = READY;
 }
 
-// Releases those who may pass the cluster's barrier or a counter. Returns whether any thread is left.
+// Releases those who may pass the cluster's barrier or a counter. Returns whether any thread is
+// left.
 bool open_cluster_barrier(unsigned cluster) {
   unsigned least = ~0u;
   bool alive = false;
