@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import numbers
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -26,6 +25,7 @@ _BOUNDS: dict[str, tuple[Any, Any]] = {
     "seed": (-(2**63), 2**64 - 1),
     "step": (0, 2**64 - 1),
 }
+_REALS = {name for name, (low, _) in _BOUNDS.items() if isinstance(low, float)}
 # Where the kernels' `Batch` holds the address of each argument that is an array.
 ADDRESSES = {"logits": "batch.logits", "bitmask": "batch.bitmask"} | {
     name: f"batch.{name}.rows" for name in Filters._fields
@@ -37,25 +37,27 @@ def parameter(logits: View, value: Any, name: str) -> Any:
     low, high = _BOUNDS[name]
     if type(value) in (int, type(low)) and low <= value <= high:
         return value
-    check = functools.partial(real if _is_real(name) else integer, name=name, low=low, high=high)
+    is_real = name in _REALS
     if isinstance(value, numbers.Number):
-        return check(value)
-    if isinstance(value, (list, tuple)) and not _is_real(name):
+        return _number(value, name)
+    if isinstance(value, (list, tuple)) and not is_real:
         # Left to itself, NumPy turns a mix of small seeds and seeds past 2^63 into floats.
-        value = np.vectorize(lambda n: check(n) % 2**64, [np.uint64])(np.array(value, object))
-    array = view(value, name) if _is_real(name) else integers(value, name)
-    if array.kind not in "iuf":
+        wrap = np.vectorize(lambda n: _number(n, name) % 2**64, [np.uint64])
+        value = wrap(np.array(value, object))
+    array = view(value, name) if is_real else integers(value, name)
+    if is_real and array.kind not in "iuf":
         raise TypeError(f"{name} must be a number or an array of numbers, got {value!r}")
     if not array.place.on_gpu and array.size:
         values = array.values()
-        ends = [check(end.item()) for end in (values.min(), values.max())]
+        ends = [_number(end.item(), name) for end in (values.min(), values.max())]
         if not array.shape:
             return ends[0]
     return beside(logits.place, array)
 
 
-def _is_real(name: str) -> bool:
-    return isinstance(_BOUNDS[name][0], float)
+def _number(value: Any, name: str) -> Any:
+    check: Any = real if name in _REALS else integer
+    return check(value, name, *_BOUNDS[name])
 
 
 def read_batch(logits: View, bitmask: Any, filters: Sequence[Any]) -> dict[str, Any]:
@@ -104,7 +106,7 @@ class Batch:
             raise ValueError(f"the vocabulary has {self.vocab_size} ids; the limit is {MAX_VOCAB}")
         mask = arguments["bitmask"]
         self.bitmask = mask and aligned(mask, self.shape, own_axes=1)
-        self.parameters = {
+        self.parameters: dict[str, Any] = {
             name: aligned(value, self.shape) if isinstance(value, View) else value
             for name, value in arguments.items()
             if name in _BOUNDS
@@ -152,6 +154,6 @@ class Batch:
 
 def _pack_parameter(name: str, rows: Packed, value: View | float) -> Packed:
     scalar = 0 if isinstance(value, View) else value
-    if _is_real(name):
+    if name in _REALS:
         return pack("Real", rows=rows, scalar=scalar)
     return pack("Integer", rows=rows, scalar=scalar % 2**64)

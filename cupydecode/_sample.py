@@ -13,7 +13,7 @@ import numpy as np
 from ._batch import ADDRESSES, Batch, parameter, read_batch
 from ._checks import integer, logit_array, writable
 from ._constants import MAX_TOP_LOGPROBS, Status
-from ._runtime import Kernel, Launch, View, common_place, view
+from ._runtime import Kernel, Launch, Shape, View, common_place, view
 from ._scan import LOGIT_TYPES, LOGPROB_MODES
 from .reference.noise import Noise
 from .reference.sampling import sample_row
@@ -167,9 +167,8 @@ def _results(logits: View, logprobs: str | None, top: int, out: Sample | None) -
     """The arrays to fill, in the order of `Sample`."""
     if out is not None and not isinstance(out, Sample):
         raise TypeError(f"out must be a Sample, such as Sample(tokens), got {type(out).__name__}")
-    results, rows = {}, logits.shape[:-1]
-    for name in list(_DTYPES)[: 6 if top else 4 if logprobs else 2]:
-        shape = (*rows, top) if name.startswith("top") else rows
+    results = {}
+    for name, shape in _result_shapes(logits.shape, logprobs, top):
         if out is None:
             results[name] = logits.place.result(shape, _DTYPES[name], name)
         elif (given := getattr(out, name)) is not None:
@@ -179,7 +178,13 @@ def _results(logits: View, logprobs: str | None, top: int, out: Sample | None) -
     return results
 
 
-def _target(logits: View, given: Any, name: str, shape: tuple[int, ...]) -> View:
+@functools.lru_cache(maxsize=256)
+def _result_shapes(logits: Shape, logprobs: str | None, top: int) -> list[tuple[str, Shape]]:
+    names, rows = list(_DTYPES)[: 6 if top else 4 if logprobs else 2], logits[:-1]
+    return [(name, (*rows, top) if name.startswith("top") else rows) for name in names]
+
+
+def _target(logits: View, given: Any, name: str, shape: Shape) -> View:
     target = writable(given, f"out.{name}")
     common_place(logits, target)
     if target.dtype != _DTYPES[name]:

@@ -123,13 +123,11 @@ struct Candidates {
     u32* list = args.state.picked + first_tile() * 32;
     pick(bound, list);
     const u32 chunks = CHUNKS * shared<Picked>().shares;
+    const auto if_wanted = [&](Key key) { if (!unfinished_only || !closes(key)) visit(key); };
 #pragma unroll 1
     for (u32 i = threadIdx.x; i < chunks; i += blockDim.x) {
       const u32 beam = list[i / CHUNKS] / SHARES, share = list[i / CHUNKS] % SHARES;
-      row(beam).visit_chunks(nth_id(share, i % CHUNKS * CHUNK), beam << ID_BITS, bound,
-                             [&](Key key) {
-                               if (!unfinished_only || !closes(key)) visit(key);
-                             });
+      row(beam).visit_chunks(nth_id(share, i % CHUNKS * CHUNK), beam << ID_BITS, bound, if_wanted);
     }
     __syncthreads();
   }

@@ -101,8 +101,7 @@ struct Proposals {
   Key keys[PROPOSALS];
 };
 
-// The next AT_ONCE. The first come with their variates, which were made during the scan's last
-// wait.
+// The next AT_ONCE. The first come with their variates, made during the scan's last wait.
 template <class R>
 __device__ __noinline__ void make_proposals(int first, Weights weights, const Noise& noise,
                                             Variates variates) {

@@ -53,9 +53,8 @@ struct Tally {
   // The tile's peak and the bits of its sum. A warp calls as one.
   __device__ uint2 of_warp(u32 level, float scale) const {
     const u32 top = warp_max(level);
-    return {top,
-            scale ? __float_as_uint(warp_sum(ieee_mul(sum, Weights{value_at(top), scale}.of(peak))))
-                  : 0};
+    if (!scale) return {top, 0};
+    return {top, __float_as_uint(warp_sum(ieee_mul(sum, Weights{value_at(top), scale}.of(peak))))};
   }
 };
 

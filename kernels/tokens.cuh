@@ -115,8 +115,7 @@ __device__ __forceinline__ Key penalise_list(Selection& s, int count, float best
 //
 // If the peaks are `high` (Job::high_peaks), their bound is a guess, so it covers some spare
 // tokens. These are penalised after the gather, one a thread, since penalised tokens crowd into few
-// chunks. Should too many sink below the guess, the kth of them is a sure bound for a second
-// gather.
+// chunks. Should too many sink below the guess, their kth is a sure bound for a second gather.
 template <class R>
 __device__ __noinline__ int list_best(float best, int k, bool high) {
   Selection& s = shared<Summary>().selection;

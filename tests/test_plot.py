@@ -14,6 +14,7 @@ SHOWN = ["$x$", "$\\frac{$", "a\\nb", "␣the", '""', "\\x00\\t", "_é"]
 @pytest.fixture(autouse=True)
 def _figures():
     pyplot.switch_backend("agg")
+    pyplot.close("all")
     yield
     pyplot.close("all")
 

@@ -2,7 +2,7 @@
 
 from .kernel import Grid, Kernel, Launch, planned
 from .layout import WORDS, Packed, pack, size_of
-from .places import Gpu, Host, Place, common_place, place_like, view
+from .places import Gpu, Host, Place, Shape, common_place, place_like, view
 from .rows import row_batches
 from .views import View
 
@@ -15,6 +15,7 @@ __all__ = [
     "Launch",
     "Packed",
     "Place",
+    "Shape",
     "View",
     "common_place",
     "pack",

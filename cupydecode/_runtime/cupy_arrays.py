@@ -20,6 +20,8 @@ class CupyGpu(CudaGpu):
         return int(cupy.cuda.get_current_stream(self.index).ptr)
 
     def empty(self, shape: Shape, dtype: str) -> Any:
+        if cupy.cuda.runtime.getDevice() == self.index:  # spares each call a context manager
+            return cupy.ndarray(shape, dtype)
         with cupy.cuda.Device(self.index):
             return cupy.ndarray(shape, dtype)
 
@@ -32,7 +34,7 @@ class CupyGpu(CudaGpu):
         # CuPy's pool knows nothing of graphs and would hand a dropped array's memory out again.
         if self.capturing():
             _kept_for_graphs.append(array)  # for good: nothing tells us when the graph dies
-        return view_cupy(array, name)
+        return View(name, array, self, array.data.ptr, dtype, array.itemsize, shape, array.strides)
 
     def upload(self, values: NDArray[Any]) -> Any:
         with cupy.cuda.Device(self.index):

@@ -39,7 +39,8 @@ def _cuda_place(device: Any) -> Place:
             return int(torch._C._cuda_getCurrentRawStream(self.index))
 
         def empty(self, shape: Shape, dtype: str) -> Any:
-            return torch.empty(shape, dtype=getattr(torch, dtype), device=device)
+            # torch parses a shape more quickly by keyword.
+            return torch.empty(size=shape, dtype=getattr(torch, dtype), device=device)
 
         def result(self, shape: Shape, dtype: str, name: str) -> View:
             tensor = self.empty(shape, dtype)

@@ -41,7 +41,6 @@ To bits(From value) {
 inline void __syncthreads() { emulator::barrier(false); }
 inline int __syncthreads_count(bool vote) { return emulator::barrier(vote); }
 inline int __syncthreads_or(bool vote) { return emulator::barrier(vote) != 0; }
-inline void __syncwarp(unsigned mask = ~0u) { emulator::exchange(mask, 0); }
 
 template <class T>
 T __shfl_sync(unsigned mask, T value, int lane) {
@@ -62,7 +61,6 @@ inline unsigned __ballot_sync(unsigned mask, bool vote) {
   for (int lane = 0; lane < 32; ++lane) result |= unsigned(votes[lane]) << lane;
   return result;
 }
-inline bool __any_sync(unsigned mask, bool vote) { return __ballot_sync(mask, vote); }
 
 template <class T> T min(T a, T b) { return b < a ? b : a; }
 template <class T> T max(T a, T b) { return a < b ? b : a; }
@@ -73,7 +71,6 @@ template <class T> T atomicAdd(T* p, T value) { return atomicExch(p, T(*p + valu
 inline unsigned atomicInc(unsigned* p, unsigned last) {
   return atomicExch(p, *p < last ? *p + 1 : 0);
 }
-template <class T> T atomicMin(T* p, T value) { return atomicExch(p, min(*p, value)); }
 template <class T> T atomicMax(T* p, T value) { return atomicExch(p, max(*p, value)); }
 template <class T> T atomicOr(T* p, T value) { return atomicExch(p, T(*p | value)); }
 template <class T> T atomicAnd(T* p, T value) { return atomicExch(p, T(*p & value)); }
@@ -90,5 +87,4 @@ inline float __fdividef(float a, float b) { return a / b; }
 inline unsigned long long __float2ull_rn(float x) { return llrintf(x); }
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
 inline int __ffs(unsigned x) { return __builtin_ffs(x); }
-inline int __clz(unsigned x) { return x ? __builtin_clz(x) : 32; }
 inline int __clzll(unsigned long long x) { return x ? __builtin_clzll(x) : 64; }
