@@ -78,20 +78,23 @@ template <class R>
 __device__ __forceinline__ void describe(Drawn& drawn, const Job& job, Choice choice,
                                          Weights weights) {
   const R& row = Tokens<R>::row();
+  const Summary& summary = shared<Summary>();
+  // With high peaks, this is above the best token's value.
+  const float peak = value_at(row_peak(job.logprobs == RAW ? summary.raw_tiles : summary.tiles));
   if (job.logprobs == RAW) {
-    weights.best = value_at(row_peak(shared<Summary>().raw_tiles));
+    weights.best = peak;
     choice = {make_key(level_of(row.logits.at(drawn.token)), drawn.token), WORST};
     if (row.edited) drop_edits<R>();
   } else {
     const float total = job.filters.any()
         ? Weights::to_weight(measure(Tokens<R>(), choice.edge, weights).mass)
-        : row_weight(shared<Summary>().tiles, weights);
+        : row_weight(summary.tiles, weights);
     drawn.filtered = {weights.best, job.filters.temperature, logf(total)};
   }
   if (job.rank) drawn.rank = 1 + measure(Tokens<R>(), choice.key + 1, weights).count;
   if (job.top_logprobs) {
     __syncthreads();  // the draw has finished with the lists
-    const bool listed = threadIdx.x < list_best<R>(weights.best, job.top_logprobs, job.high_peaks);
+    const bool listed = threadIdx.x < list_best<R>(peak, job.top_logprobs, job.high_peaks);
     drawn.listed =
         __syncthreads_count(listed && shared<ShortList>().keys[threadIdx.x] >= choice.edge);
   }

@@ -2,7 +2,7 @@
 //
 // The keys come from a `Source`: a type whose `for_each(bound, visit)`, called by the whole block,
 // visits each key of `bound` or more once, on some thread. A barrier comes before the first
-// visit and after the last.
+// visit and after the last. Wherever a function takes `best`, no key's value may be above it.
 #pragma once
 #include "block.cuh"
 #include "order.cuh"

@@ -112,6 +112,7 @@ __device__ __forceinline__ Key penalise_list(Selection& s, int count, float best
 }
 
 // Fills the block's ShortList with the best k tokens, best first, and returns how many there are.
+// `best` is the highest of the peaks.
 //
 // If the peaks are `high` (Job::high_peaks), their bound is a guess, so it covers some spare
 // tokens. These are penalised after the gather, one a thread, since penalised tokens crowd into few

@@ -213,6 +213,21 @@ def test_penalties_may_sink_any_number_of_the_best_tokens(device, top_k, seen, m
     assert_close(actual.logprobs, expected.logprobs)
 
 
+@pytest.mark.parametrize("spread", [0, 1])
+@pytest.mark.parametrize("mode", ["raw", "filtered"])
+def test_top_logprobs_when_a_crowd_of_tokens_sinks(device, mode, spread):
+    """Before the penalty, more tokens are above the best one than a list can hold."""
+    row = np.zeros(8000)
+    row[:2000] = 10 + spread * np.random.default_rng(0).random(2000)
+    params = SamplingParams(top_k=50, seed=1, repetition_penalty=1.3, logprobs=mode)
+    actual, expected = (
+        complete(backend, [row], params, range(2000), top_logprobs=128)
+        for backend in (device, HOST)
+    )
+    assert actual.tokens == expected.tokens
+    assert list(actual.top_logprobs[0]) == list(expected.top_logprobs[0])
+
+
 @pytest.mark.parametrize("slots", [1, 40, 600, 1100])
 def test_the_launch_shape_changes_no_penalised_draw(gpu, slots):
     row = np.random.default_rng(0).normal(4, 1, 9000).astype(np.float32)
