@@ -95,7 +95,8 @@ def test_embeddings_as_prompt(torch_device, num_beams):
     model = tiny("gpt2", torch_device)
     batch = tiny_batch(model)
     batch["inputs_embeds"] = model.get_input_embeddings()(batch.pop("input_ids"))
-    same_as_generate(model, **batch, max_new_tokens=6, num_beams=num_beams)
+    for options in ({}, {"forced_bos_token_id": 11}):
+        same_as_generate(model, **batch, **options, max_new_tokens=6, num_beams=num_beams)
 
 
 @widths

@@ -77,6 +77,10 @@ def test_a_processor_that_the_model_adds(monkeypatch):
     ("options", "message"),
     [
         ({"bad_words_ids": [[3]]}, "forced_bos_token_id that is also banned"),
+        (
+            {"forced_eos_token_id": 5, "begin_suppress_tokens": [5], "max_new_tokens": 2},
+            "forced_eos_token_id that is also in begin_suppress_tokens",
+        ),
         ({"forced_bos_token_id": VOCAB}, "forced_bos_token_id is 37"),
         ({"bad_words_ids": [[VOCAB]]}, "bad_words_ids or sequence_bias has the id 37"),
     ],

@@ -56,7 +56,7 @@ class Rules:
         banned = _ids(config.suppress_tokens) + [word[0] for word in bad_words if len(word) == 1]
         self._mask = self._bitmask(banned)
         self._begin_mask = self._bitmask(banned + _ids(config.begin_suppress_tokens))
-        self._first = self._forced("forced_bos_token_id") if prompt_length == 1 else None
+        self._first = self._forced("forced_bos_token_id") if prompt_length <= 1 else None
         self._last = self._forced("forced_eos_token_id")
         self._begin = prompt_length + (
             prompt_length <= 1 and config.forced_bos_token_id is not None
@@ -82,8 +82,10 @@ class Rules:
         """The logits and the bitmask for the step that follows `ids`."""
         length = ids.shape[1]
         if length == self.max_length - 1 and self._last is not None:
+            self._check_unsuppressed("forced_eos_token_id", self._last, length)
             return _only(logits, self._stand_ins(ids)), None
         if length == 1 and self._first is not None:
+            self._check_unsuppressed("forced_bos_token_id", self._first, length)
             self._check_first(ids)
             return _only(logits, ids.new_full((len(ids), 1), self._first)), None
         return logits, self._begin_mask if length == self._begin else self._mask
@@ -110,6 +112,11 @@ class Rules:
         repeats = self._shared["no_repeat_ngram_size"] == 1 and (ids == self._first).any()
         if repeats or self._first in self._touched:
             raise unsupported("a forced_bos_token_id that is also banned, biased or an end id")
+
+    def _check_unsuppressed(self, name: str, token: int, length: int) -> None:
+        """transformers suppresses after it forces, which would leave no token at all."""
+        if length == self._begin and token in _ids(self._config.begin_suppress_tokens):
+            raise unsupported(f"a {name} that is also in begin_suppress_tokens")
 
     def _forced(self, name: str) -> int | None:
         ids = _ids(getattr(self._config, name))
