@@ -7,7 +7,7 @@ from typing import Any
 
 from ._beam_hypotheses import BeamHypotheses
 from ._beam_search_gpu import GpuBeamSearch
-from ._checks import integer
+from ._checks import apart, integer
 from ._constants import MAX_BEAM_WIDTH, MAX_LENGTH, Finish
 from ._params import BeamParams
 from ._runtime import View
@@ -258,8 +258,7 @@ class BeamSearch(Slots):
         if not isinstance(out, (tuple, list)) or len(out) != 2:
             raise TypeError(f"out must be a pair (tokens, parents), got {type(out).__name__}")
         tokens, parents = self._out(out[0], "out[0]", rows), self._out(out[1], "out[1]", rows)
-        if tokens.pointer == parents.pointer:
-            raise ValueError("out must be two arrays, but it holds the same one twice")
+        apart(tokens, parents)
         return tokens, parents
 
     def _results(self, first_slot: int, count: int) -> dict[str, View]:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ._batch import ADDRESSES, Batch, parameter, read_batch
-from ._checks import integer, logit_array, writable
+from ._checks import apart, integer, logit_array, writable
 from ._constants import MAX_TOP_LOGPROBS, Status
 from ._runtime import Kernel, Launch, Shape, View, common_place, view
 from ._scan import LOGIT_TYPES, LOGPROB_MODES
@@ -172,7 +172,9 @@ def _results(logits: View, logprobs: str | None, top: int, out: Sample | None) -
         if out is None:
             results[name] = logits.place.result(shape, _DTYPES[name], name)
         elif (given := getattr(out, name)) is not None:
-            results[name] = _target(logits, given, name, shape)
+            target = _target(logits, given, name, shape)
+            apart(target, *[each for each in results.values() if each.dtype == target.dtype])
+            results[name] = target
         elif name not in ("status", "ranks"):
             raise ValueError(f"out.{name} is None, but this call returns {name}")
     return results

@@ -43,7 +43,7 @@ def set_stop_value_multi_ends(
         The tokens just chosen.
     stop_flags : bool or integer [B] or [B, 1]
     seq_lens : integer [B] or [B, 1]
-    end_ids : integer [n] or [n, 1]
+    end_ids : integer, or integer [n] or [n, 1]
         Not empty. It may be on the host, except during graph capture.
     next_tokens : integer [B] or [B, 1]
     beam_search : bool
@@ -65,7 +65,7 @@ def set_stop_value_multi_ends(
     following = first_rows(per_row(_state(next_tokens, "next_tokens", "iu")), tokens)
     place = common_place(tokens, flags, following)
     lengths = first_rows(per_row(operand(tokens, seq_lens, "seq_lens", integers)), tokens)
-    ends = per_row(integers(end_ids, "end_ids"))
+    ends = _end_list(integers(end_ids, "end_ids"))
     _check_ends(ends, tokens, following)
     ends = beside(place, ends)
 
@@ -100,6 +100,12 @@ def _state(value: Any, name: str, kinds: str) -> View:
         accepted = "bools or integers" if "b" in kinds else "integers"
         raise TypeError(f"{name} must hold {accepted}, got {array.dtype}")
     return array
+
+
+def _end_list(ends: View) -> View:
+    if ends.shape[1:] not in ((), (1,)):
+        raise ValueError(f"end_ids must be one id or have shape [n], got {list(ends.shape)}")
+    return per_row(ends) if ends.shape else ends.restrided((1,), (ends.itemsize,))
 
 
 def _check_ends(ends: View, *targets: View) -> None:

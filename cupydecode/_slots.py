@@ -58,6 +58,10 @@ class Slots:
         ended = (self._read("finish") > Finish.RUNNING) & ~self._cancelled
         return list(np.flatnonzero(ended).tolist())
 
+    def __getstate__(self) -> object:
+        # An engine holds the arrays' addresses, which a copy of the arrays would not change.
+        raise TypeError(f"a {type(self).__name__} cannot be copied or pickled")
+
     def _allocate(self, name: str, dtype: str, *axes: int, fill: float = 0) -> None:
         array = self._place.full((self._batch_size, *axes), dtype, fill)
         self._arrays[name] = view(array, name)

@@ -22,6 +22,7 @@ struct Targets {
 __device__ __noinline__ void prepare_job(const SampleArgs& args, RowIndex row, Filters filters) {
   const u32 stream = u64(args.stream.data) + args.stream.offset(row);
   const Noise noise{value(args.seed, row), value(args.step, row), stream};
+  if (args.step.rows.kind == 'i' && i64(noise.step) < 0) filters.valid = false;
   shared<Targets>() = {&args.tokens.at<i64>(row),
                        args.status.data ? &args.status.at<int>(row) : nullptr, row};
   shared<Job>() = {filters, noise, args.mode, args.top_count, args.ranks.data != nullptr, false};

@@ -60,6 +60,13 @@ def test_out_may_be_strided_columns(backend):
     assert backend.get(table).tolist() == [[4, 9, 0], [3, 9, 0], [4, 9, 2], [3, 9, 2]]
 
 
+def test_out_may_not_overlap(backend):
+    search, logits = running(backend)
+    line = backend.put(np.zeros(5, np.int64))
+    with pytest.raises(ValueError, match=r"out\[0\] shares memory with out\[1\]"):
+        search.step(logits, out=(line[:4], line[1:]))
+
+
 def test_bad_calls_change_nothing(backend):
     search, logits = running(backend)
     tokens, parents = search.step(logits)

@@ -1,5 +1,7 @@
 """The forms of data that Decoder takes, and what it refuses."""
 
+import copy
+
 import numpy as np
 import pytest
 
@@ -190,3 +192,8 @@ def test_a_step_is_one_launch(emulator):
     emulator.place.launches.clear()
     decoder.step(logits, slots=slots, bitmask=bitmask)
     assert len(emulator.place.launches) == 1
+
+
+def test_a_copy_is_refused(backend):
+    with pytest.raises(TypeError, match="cannot be copied"):
+        copy.deepcopy(running(backend)[0])

@@ -113,8 +113,9 @@ def test_the_default_place_is_cupy_or_an_error_that_suggests_numpy():
             BeamHypotheses.empty()
     else:
         assert require("cupy").get(BeamHypotheses.empty().is_done).shape == (0,)
-    with pytest.raises(TypeError, match="like"):
-        BeamHypotheses.empty(like="cuda")
+    for like in ("cuda", np, np.float32):
+        with pytest.raises(TypeError, match="like"):
+            BeamHypotheses.empty(like=like)
 
 
 @pytest.mark.parametrize(

@@ -68,6 +68,13 @@ def test_a_bad_value_on_the_gpu_fails_its_row(device, name):
     assert device.get(probabilities(logits, **options)).any(axis=1).tolist() == [0, 1, 0, 0]
 
 
+def test_a_negative_step_on_the_gpu_fails_its_row(device):
+    logits = device.put(np.zeros((2, 5)))
+    for dtype, status in [("int8", 3), ("int64", 3), ("uint64", 0)]:
+        step = device.put(np.array([-1, 0]).astype(dtype))
+        assert device.get(sample(logits, step=step).status).tolist() == [status, 0]
+
+
 @pytest.mark.parametrize(("integer", "real"), list(zip(INTEGERS, FLOATS * 2, strict=True)))
 def test_parameters_as_users_hold_them(backend, integer, real):
     plain = {"top_k": [0, 3, 9], "seed": [7, 8, 9], "step": [0, 1, 2], "top_p": [1, 0.5, 0.75]}
@@ -100,6 +107,7 @@ def test_out(backend):
         (Sample(column.array), "out.logprobs is None"),
         (Sample(column.array, logprobs=backend.put([0, 0], "float32")), "must have shape"),
         (Sample(column.array, logprobs=backend.put([0, 0, 0], "float64")), "must be float32"),
+        (Sample(column.array, result.ranks, result.logprobs, result.ranks), "shares memory"),
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             sample(logits, seed=2, logprobs="raw", out=out)

@@ -69,6 +69,14 @@ def test_ids_are_compared_in_all_their_bits(backend):
     assert backend.get(given["stop_flags"]).tolist() == [False, False, True]
 
 
+def test_one_end_id_needs_no_list(backend):
+    for end in (2, backend.put(2)):
+        given = arguments(backend) | {"end_ids": end}
+        set_stop_value_multi_ends(**given)
+        assert backend.get(given["next_tokens"]).tolist() == [5, 2, 2]
+        assert backend.get(given["stop_flags"]).tolist() == [False, True, True]
+
+
 def test_next_tokens_may_be_topk_ids(backend):
     tokens, flags = backend.put([5, 6, 7]), backend.put([False, True, True])
     set_stop_value_multi_ends(tokens, flags, [1, 1, 0], [2], tokens)
@@ -85,6 +93,7 @@ def test_next_tokens_may_be_topk_ids(backend):
         ("stop_flags", np.zeros(2, bool), ValueError),
         ("seq_lens", [1, 1], ValueError),
         ("end_ids", [], ValueError),
+        ("end_ids", [[1, 2]], ValueError),
         ("end_ids", [2.5], TypeError),
         ("end_ids", [2**40], ValueError),  # next_tokens is int32
         ("next_tokens", np.zeros(2, int), ValueError),

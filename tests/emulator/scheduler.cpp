@@ -114,8 +114,7 @@ void open_block_barrier(Block& b) {
   for (Fiber* f = begin; f != end; ++f) b.votes += f->value, f->state = READY;
 }
 
-// Releases those who may pass the cluster's barrier or a counter. Returns whether any thread is
-// left.
+// Releases those who may pass the cluster's barrier or a counter. Returns whether threads remain.
 bool open_cluster_barrier(unsigned cluster) {
   unsigned least = ~0u;
   bool alive = false;
