@@ -34,16 +34,18 @@ def pack_filters(filters: Filters, vocab_size: int) -> Packed:
 
 
 def scan_grid(gpu: Place, rows: int, vocab_size: int) -> Grid:
-    """As many warps a row as fit on the card at once, up to one a tile."""
+    """As many warps a row as fit on the card at once, on as many multiprocessors as are free."""
     assert isinstance(gpu, Gpu)
     tiles = count_tiles(vocab_size)
     fit = _power_of_two_below(gpu.multiprocessors * _RESIDENT_WARPS // max(rows, 1))
-    # A wide row's shared memory lets in only four blocks, so those need eight warps each.
-    block_warps = min(max(fit, 8 if tiles > 16 else 4), 16)
-    row_warps = min(fit, _power_of_two_below(2 * tiles - 1))
+    # More warps than tiles, since the one that sets up the draw should have no tile to scan.
+    row_warps = min(fit, _power_of_two_below(2 * tiles))
     # Clusters of more than two blocks pack badly unless each block has a multiprocessor to itself.
     most = min(max(_power_of_two_below(gpu.multiprocessors // max(rows, 1)), 2), _MAX_CLUSTER)
-    cluster = min(max(row_warps // block_warps, 1), most) if gpu.has_clusters else 1
+    cluster = min(row_warps // 8, most) if gpu.has_clusters and row_warps > 16 else 1
+    # A wide row's shared memory lets in only four blocks, so those need eight warps each.
+    fewest = 4 if fit < 8 and tiles <= 16 else 8
+    block_warps = min(max(row_warps // cluster, fewest), 16)
     return Grid(rows * cluster, 32 * block_warps, cluster, 32 * tiles * _BYTES_A_SHARE)
 
 
