@@ -10,7 +10,7 @@ __device__ __noinline__ Key best_candidates(Candidates<T> candidates, float best
   Selection& s = shared<Selection>();
   const int width = candidates.args.state.width;
   Key bound = bound_from_peaks(s, candidates.peaks(cover), best, cover);
-  const int count = gather_best(s, candidates, bound, best, width, LISTED);
+  const int count = gather_best<true>(s, candidates, bound, best, width, LISTED);
   sort_keys(s.list, count);
   return threadIdx.x < min(count, width) ? s.list[threadIdx.x] : 0;
 }

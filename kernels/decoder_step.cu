@@ -23,19 +23,18 @@ __device__ __forceinline__ int slot_of(const DecoderStepArgs& args, int row) {
 // Each kind of record has a warp of its own, so that their latencies overlap.
 template <class R>
 __device__ __forceinline__ void record(const DecoderState& s, const RuledRow& ruled, const Job& job,
-                                       const Drawn& drawn) {
+                                       Drawn drawn) {
   const i64 slot = ruled.slot, cell = slot * s.max_length + job.noise.step;
-  if (job.logprobs && warp() <= job.top_logprobs / 32) {
-    const Reported reported = logprobs_of<R>(drawn, job.logprobs);
-    if (threadIdx.x == 0) s.logprobs[cell] = reported.logprob;
-    if (threadIdx.x < job.top_logprobs) {
-      s.top_tokens[cell * s.top_count + threadIdx.x] = drawn.top_token(threadIdx.x);
-      s.top_logprobs[cell * s.top_count + threadIdx.x] = reported.top_logprob;
-    }
-  }
-  if (threadIdx.x == 32 && ruled.rules.marked) ruled.penalties({}, false).count(drawn.token);
+  if (job.logprobs && warp() <= job.top_logprobs / 32)
+    write_logprobs<R>(
+        job, drawn, [&](float logprob) { s.logprobs[cell] = logprob; },
+        [&](int place, int token, float logprob) {
+          s.top_tokens[cell * s.top_count + place] = token;
+          s.top_logprobs[cell * s.top_count + place] = logprob;
+        });
+  if (threadIdx.x == 32 && ruled.rules.marked) ruled.penalties({}, false).count(drawn.token());
   if (threadIdx.x == 64) {
-    s.tokens[cell] = s.last_tokens[slot] = drawn.token;
+    s.tokens[cell] = s.last_tokens[slot] = drawn.token();
     s.lengths[slot] = job.noise.step + 1;
   }
 }
@@ -58,6 +57,37 @@ __device__ __forceinline__ int test_stops(const RuledRow& ruled, const History<i
   return generated == rules.max_new ? FINISH_LENGTH : FINISH_RUNNING;
 }
 
+// Kept in shared memory, where it costs no register during the scan and the draw.
+struct Targets {
+  i64* out;
+  int slot;
+};
+
+__device__ __forceinline__ RuledRow assigned(const DecoderState& s) {
+  const int slot = shared<Targets>().slot;
+  return {shared<Rules>(), s.store, slot, slot};
+}
+
+// Everything after the draw. The whole block calls it.
+template <class R>
+__device__ __forceinline__ void conclude(const DecoderState& s, Drawn drawn) {
+  __syncthreads();  // the marks and bans are about to change
+  const Job& job = shared<Job>();
+  const RuledRow ruled = assigned(s);
+  const i64 slot = ruled.slot;
+  int finish = FINISH_ERROR;
+  if (drawn.status() == STATUS_OK) {
+    record<R>(s, ruled, job, drawn);
+    const History<i64> history = ruled.history(s.tokens + slot * s.max_length, job.noise.step + 1);
+    finish = test_stops(ruled, history, drawn.token());
+    if (finish == FINISH_RUNNING) prepare_bans(ruled, history);
+  }
+  if (threadIdx.x != blockDim.x - 1) return;
+  *shared<Targets>().out = drawn.status() ? s.pad_id : drawn.token();
+  if (finish != FINISH_RUNNING)
+    s.running[slot] = false, s.finish[slot] = finish, s.status[slot] = drawn.status();
+}
+
 template <class T>
 __global__ void __launch_bounds__(512, 2) decoder_step(const GRID_CONSTANT DecoderStepArgs args) {
   await_earlier_kernels();
@@ -67,14 +97,15 @@ __global__ void __launch_bounds__(512, 2) decoder_step(const GRID_CONSTANT Decod
   const int row = team.row();
   const Logits<T> logits{&args.logits.at<char>(row), args.logits.step, s.vocab_size};
   const int slot = slot_of(args, row);
-  team.meet();
+  const Request request = s.requests[max(slot, 0)];
+  const int generated = s.lengths[max(slot, 0)], standing = s.finish[max(slot, 0)];
   team.prefetch_row(logits);
+  team.meet();
 
-  const Request& request = s.requests[max(slot, 0)];
-  const Filters filters = request.filters;
-  const int logprobs = request.logprobs, generated = s.lengths[max(slot, 0)];
-  const Rules rules = request.rules;
-  if (s.finish[max(slot, 0)] != FINISH_RUNNING || slot < 0) {
+  const Filters& filters = request.filters;
+  const Rules& rules = request.rules;
+  const int logprobs = request.logprobs;
+  if (standing != FINISH_RUNNING || slot < 0) {
     if (team.rank() == 0 && threadIdx.x == 0) args.out.at<i64>(row) = s.pad_id;
     return;
   }
@@ -83,12 +114,12 @@ __global__ void __launch_bounds__(512, 2) decoder_step(const GRID_CONSTANT Decod
   const bool high_peaks = rules.marked && !rules.amounts.may_raise && filters.short_list();
   const bool edit_scan = args.mask_words >= 0 || bans || (rules.marked && !high_peaks);
   const RuledRow ruled{shared<Rules>(), s.store, slot, slot};
-  Job& job = shared<Job>();
   Penalties& scanned = shared<Penalties>();
   if (threadIdx.x == blockDim.x - 1) {
     shared<Rules>() = request.rules;
     const Noise noise{request.seed, u64(generated), 0};
-    job = {filters, noise, logprobs, logprobs ? s.top_count : 0, false, high_peaks};
+    shared<Targets>() = {&args.out.at<i64>(row), slot};
+    shared<Job>() = {filters, noise, logprobs, logprobs ? s.top_count : 0, false, high_peaks};
     scanned = ruled.penalties(row_mask(args.bitmask, args.mask_words, row), bans);
     shared<R>() = {logits, scanned, scanned.active()};
     if (high_peaks) scanned.marks = {};
@@ -97,20 +128,6 @@ __global__ void __launch_bounds__(512, 2) decoder_step(const GRID_CONSTANT Decod
 
   const Wanted wanted = wanted_for(filters, logprobs, high_peaks);
   if (!scan_row(Row<T, const Penalties&>{logits, scanned, edit_scan}, wanted, team)) return;
-  ruled.prefetch_state();
-  const Drawn drawn = sample_row<R>(job, team);
-  __syncthreads();  // the marks and bans are about to change
-
-  int finish = FINISH_ERROR;
-  if (drawn.status == STATUS_OK) {
-    record<R>(s, ruled, job, drawn);
-    const History<i64> history =
-        ruled.history(s.tokens + i64(slot) * s.max_length, job.noise.step + 1);
-    finish = test_stops(ruled, history, drawn.token);
-    if (finish == FINISH_RUNNING) prepare_bans(ruled, history);
-  }
-  if (threadIdx.x != blockDim.x - 1) return;
-  args.out.at<i64>(row) = drawn.status ? s.pad_id : drawn.token;
-  if (finish != FINISH_RUNNING)
-    s.running[slot] = false, s.finish[slot] = finish, s.status[slot] = drawn.status;
+  assigned(s).prefetch_state();
+  conclude<R>(s, sample_row<R>(team));
 }

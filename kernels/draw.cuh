@@ -5,7 +5,8 @@
 
 struct Choice {
   Key key;
-  Key edge;  // of the kept set, if it was asked for
+  Key edge;    // of the kept set, if it was asked for
+  float best;  // the row's highest value
 };
 
 // Out of line, for where it is rare.
@@ -22,8 +23,9 @@ __device__ __forceinline__ int count_kept(const Filters& filters, Weights weight
 #pragma unroll
   for (int i = 0; i < EACH; ++i) {
     const int place = EACH * lane() + i;
-    keys[i] = place < listed ? shared<ShortList>().keys[place] : 0;
-    before[i + 1] = before[i] + (keys[i] ? weights.mass(keys[i]) : 0);
+    const Key key = shared<ShortList>().keys[min(place, listed - 1)];
+    keys[i] = place < listed ? key : last_key(-INF);  // weighs nothing, and is below any edge
+    before[i + 1] = before[i] + weights.mass(keys[i]);
   }
   const u64 through = warp_running_sum(before[EACH]), lower = through - before[EACH];
   const u64 nucleus = filters.nucleus(__shfl_sync(~0u, through, 31));
@@ -35,8 +37,9 @@ __device__ __forceinline__ int count_kept(const Filters& filters, Weights weight
 
 // A small top-k, from the ShortList: one warp cuts the list while the others race all of it.
 __device__ __forceinline__ Choice draw_from_list(int listed, const Filters& filters,
-                                                 Weights weights, const Noise& noise) {
+                                                 const Noise& noise) {
   const Key* keys = shared<ShortList>().keys;
+  const Weights weights{value_of(keys[0]), filters.scale};
   Selection& s = shared<Summary>().selection;
   if (threadIdx.x < listed) {
     const Key key = keys[threadIdx.x];
@@ -50,7 +53,7 @@ __device__ __forceinline__ Choice draw_from_list(int listed, const Filters& filt
 #pragma unroll
   for (int first = 0; first < SHORT_LIST; first += 32)
     if (first + lane() < kept) result = max(result, s.list[first + lane()]);
-  return {keys[runner_of(warp_max(result))], keys[kept - 1]};
+  return {keys[runner_of(warp_max(result))], keys[kept - 1], weights.best};
 }
 
 constexpr int AT_ONCE = 4;  // proposals, a warp each
@@ -61,18 +64,22 @@ struct Variates {
   float tiles[4], share, token;
 };
 
-__device__ __noinline__ Variates variates_for(const Noise& noise, int attempt) {
+__device__ __forceinline__ Variates variates_for(const Noise& noise, int attempt) {
   const u32 race = 1 + 3 * attempt;
   const uint4 four = noise.bits(race, lane()), more = noise.bits(race + 1, lane());
   return {{exponential(four.x), exponential(four.y), exponential(four.z), exponential(four.w)},
           exponential(more.x), exponential(more.y)};
 }
 
-// A draw from the unfiltered row in three small races: a tile, a share of it, a token of that.
-// A warp calls as one.
+struct Proposals {
+  Key keys[PROPOSALS];
+};
+
+// Adds to the block's Proposals a draw from the unfiltered row, in three small races: a tile, a
+// share of it, a token of that. A warp calls as one.
 template <class R>
-__device__ __forceinline__ Key propose(Weights weights, const Noise& noise, int attempt,
-                                       const Variates& variates) {
+__device__ __forceinline__ void propose(Weights weights, const Noise& noise, int attempt,
+                                        const Variates& variates) {
   const Summary& summary = shared<Summary>();
   const R& row = Tokens<R>::row();
   float tiles[4];
@@ -94,22 +101,18 @@ __device__ __forceinline__ Key propose(Weights weights, const Noise& noise, int 
     const u64 mine = run(n, weights.of(x), variate);
     if (mine > result) result = mine, key = make_key(level_of(x), id);
   }
-  return __shfl_sync(~0u, key, runner_of(warp_max(result)) % 32);
+  if (lane() == runner_of(warp_max(result)) % 32) shared<Proposals>().keys[attempt] = key;
 }
 
-struct Proposals {
-  Key keys[PROPOSALS];
-};
+// Whether this warp makes one of the first proposals. Without a filter, one is enough.
+__device__ __forceinline__ bool proposes(const Filters& filters) {
+  return !filters.short_list() && warp() < (filters.any() ? AT_ONCE : 1);
+}
 
-// The next AT_ONCE. The first come with their variates, made during the scan's last wait.
 template <class R>
-__device__ __noinline__ void make_proposals(int first, Weights weights, const Noise& noise,
-                                            Variates variates) {
-  if (const int attempt = first + warp(); warp() < AT_ONCE) {
-    if (first) variates = variates_for(noise, attempt);
-    const Key key = propose<R>(weights, noise, attempt, variates);
-    if (lane() == 0) shared<Proposals>().keys[attempt] = key;
-  }
+__device__ __noinline__ void propose_more(Weights weights, const Noise& noise) {
+  if (const int attempt = AT_ONCE + warp(); attempt < PROPOSALS)
+    propose<R>(weights, noise, attempt, variates_for(noise, attempt));
   __syncthreads();
 }
 
@@ -125,23 +128,35 @@ __device__ __noinline__ Key race_from(Key edge, Weights weights, const Noise& no
   return make_key(level_of(Tokens<R>::row().at(id)), id);
 }
 
-// Any other filters: the first proposal that is kept or, failing that, a race of the kept tokens.
+// The first proposal that is kept or, failing that, the winner of a race of the kept tokens.
 template <class R>
-__device__ __forceinline__ Choice draw_by_rejection(const Filters& filters, Weights weights,
-                                                    const Noise& noise, Variates variates,
-                                                    bool find_edge) {
+__device__ __noinline__ Choice first_kept(const Filters& filters, float best, const Noise& noise,
+                                          bool find_edge) {
   const Key* proposals = shared<Proposals>().keys;
-  make_proposals<R>(0, weights, noise, variates);
-  if (!filters.any()) return {proposals[0], filters.edge_at(0, weights.best)};
+  const Weights weights{best, filters.scale};
   // Top-p after top-k starts with a selection, which overwrites the sums that proposals need.
-  if (filters.both_tops()) make_proposals<R>(AT_ONCE, weights, noise, {});
+  if (filters.both_tops()) propose_more<R>(weights, noise);
   KeptSet<R> kept(filters, weights);
   Key key = 0;
 #pragma unroll 1
   for (int attempt = 0; !key && attempt < PROPOSALS; ++attempt) {
-    if (attempt == AT_ONCE && !filters.both_tops()) make_proposals<R>(AT_ONCE, weights, noise, {});
+    if (attempt == AT_ONCE && !filters.both_tops()) propose_more<R>(weights, noise);
     if (kept.holds(proposals[attempt])) key = proposals[attempt];
   }
   if (!key || find_edge) kept.settle();
-  return {key ? key : race_from<R>(kept.edge, weights, noise), kept.edge};
+  return {key ? key : race_from<R>(kept.edge, weights, noise), kept.edge, best};
+}
+
+// For any filters but a small top-k. The variates are made ahead, during the scan's last wait.
+template <class R>
+__device__ __forceinline__ Choice draw_by_rejection(const Filters& filters, float best,
+                                                    const Noise& noise, Variates variates,
+                                                    bool find_edge) {
+  const Weights weights{best, filters.scale};
+  if (proposes(filters)) propose<R>(weights, noise, warp(), variates);
+  __syncthreads();
+  const Key first = shared<Proposals>().keys[0];
+  if (!filters.any() || (!find_edge && plainly_kept(filters, weights, first)))
+    return {first, filters.edge_at(0, best), best};
+  return first_kept<R>(filters, best, noise, find_edge);
 }

@@ -49,6 +49,15 @@ __device__ __forceinline__ int row_status(const Filters& filters, u32 peak) {
   return peak == ABSENT ? STATUS_NO_CANDIDATE : STATUS_OK;
 }
 
+// Whether a token's own probability shows that it is kept: top-p drops at most 1 - p in all, and
+// fewer than k tokens outweigh one that has over 1 / k. A warp calls as one.
+__device__ __forceinline__ bool plainly_kept(const Filters& filters, Weights weights, Key key) {
+  const float own = weights.of(value_of(key)), total = row_weight(shared<Summary>().tiles, weights);
+  const float least = fmaxf(1 - filters.top_p, filters.top_k ? __fdividef(1, filters.top_k) : 0);
+  constexpr float MARGIN = 1e-4f;  // for rounding
+  return own > filters.min_p + MARGIN && own > total * (least + MARGIN);
+}
+
 // The kept set of a scanned row, for any filters. Finding the edge of top-k or top-p takes several
 // passes, but testing one token takes one at most, so the edge is a lower bound until `settle`.
 // The whole block calls each method.

@@ -18,8 +18,8 @@ struct Targets {
   RowIndex row;
 };
 
-// One thread calls this.
-__device__ __noinline__ void prepare_job(const SampleArgs& args, RowIndex row, Filters filters) {
+// One thread calls this. Out of line, it would read `args` by a chain of loads from global memory.
+__device__ __forceinline__ void prepare_job(const SampleArgs& args, RowIndex row, Filters filters) {
   const u32 stream = u64(args.stream.data) + args.stream.offset(row);
   const Noise noise{value(args.seed, row), value(args.step, row), stream};
   if (args.step.rows.kind == 'i' && i64(noise.step) < 0) filters.valid = false;
@@ -29,22 +29,23 @@ __device__ __noinline__ void prepare_job(const SampleArgs& args, RowIndex row, F
 }
 
 template <class R>
-__device__ __forceinline__ void report(const SampleArgs& args, const Drawn& drawn) {
+__device__ __forceinline__ void report(const SampleArgs& args, Drawn drawn) {
   const Targets& to = shared<Targets>();
   if (threadIdx.x == 0) {
-    *to.token = drawn.status ? args.invalid_token : drawn.token;
-    if (to.status) *to.status = drawn.status;
+    *to.token = drawn.status() ? args.invalid_token : drawn.token();
+    if (to.status) *to.status = drawn.status();
   }
   if (!args.mode || warp() > args.top_count / 32) return;
-  const Reported reported = logprobs_of<R>(drawn, args.mode);
-  if (threadIdx.x == 0) {
-    args.logprobs.at<float>(to.row) = reported.logprob;
-    if (args.ranks.data) args.ranks.at<int>(to.row) = drawn.rank;
-  }
-  if (threadIdx.x < args.top_count) {
-    args.top_tokens.at<i64>(to.row, threadIdx.x) = drawn.top_token(threadIdx.x);
-    args.top_logprobs.at<float>(to.row, threadIdx.x) = reported.top_logprob;
-  }
+  write_logprobs<R>(
+      shared<Job>(), drawn,
+      [&](float logprob) {
+        args.logprobs.at<float>(to.row) = logprob;
+        if (args.ranks.data) args.ranks.at<int>(to.row) = drawn.rank();
+      },
+      [&](int place, int token, float logprob) {
+        args.top_tokens.at<i64>(to.row, place) = token;
+        args.top_logprobs.at<float>(to.row, place) = logprob;
+      });
 }
 
 template <class T>
@@ -60,5 +61,5 @@ __global__ void __launch_bounds__(512, 2) sample(const GRID_CONSTANT SampleArgs 
   if (threadIdx.x == blockDim.x - 1 && team.rank() == 0)
     shared<R>() = row, prepare_job(args, index, filters);
   if (!scan_row(row, wanted_for(filters, args.mode, false), team)) return;
-  report<R>(args, sample_row<R>(shared<Job>(), team));
+  report<R>(args, sample_row<R>(team));
 }

@@ -214,7 +214,7 @@ __device__ __forceinline__ Key bound_from_peaks(Selection& s, Keys peaks, float 
   for (int first = threadIdx.x; first < peaks.count(); first += 8 * blockDim.x)
 #pragma unroll
     for (int n = 0, i = first; n < 8; ++n, i += blockDim.x)
-      level = max(level, i < peaks.count() ? peaks.level(i) : 0);
+      level = max(level, peaks.level(i < peaks.count() ? i : first));  // no branch between loads
   if (const Key bound = bound_by_value(value_at(level), best, k)) return bound;
   Key mine = 0;
 #pragma unroll 1
@@ -223,8 +223,9 @@ __device__ __forceinline__ Key bound_from_peaks(Selection& s, Keys peaks, float 
 }
 
 // Gathers the keys from `bound` up into the list, in no order, and returns how many. If they are
-// more than `capacity`, it first raises the bound, to one that k keys still reach.
-template <class Source>
+// more than `capacity`, it first raises the bound, to one that k keys still reach. Where that takes
+// `select` and it may not, it returns more than `capacity`.
+template <bool MaySelect, class Source>
 __device__ __forceinline__ u32 gather_best(Selection& s, Source source, Key& bound, float best,
                                            int k, u32 capacity) {
 #pragma unroll 1
@@ -234,9 +235,11 @@ __device__ __forceinline__ u32 gather_best(Selection& s, Source source, Key& bou
     Appender append{s.list, &s.count, capacity};
     Key mine = 0;
     source.for_each(bound, [&](Key key) { append(key), mine = max(mine, key); });
-    if (const u32 count = s.count; count <= capacity) return count;
-    bound = first && k <= SHORT_LIST ? max(bound, bound_from_threads(mine, best, k))
-                                     : select(s, source, bound, Weights{best, 0}, k);
+    const u32 count = s.count;
+    if (count <= capacity) return count;
+    if (first && k <= SHORT_LIST) bound = max(bound, bound_from_threads(mine, best, k));
+    else if constexpr (MaySelect) bound = select(s, source, bound, Weights{best, 0}, k);
+    else return count;
   }
 }
 

@@ -28,9 +28,10 @@ struct Tokens {
 #pragma unroll 1
     for (int n = 0, first = threadIdx.x; first < shares; n += 8, first += 8 * blockDim.x)
 #pragma unroll
-      for (int i = 0; i < 8; ++i)
-        if (const int share = first + i * blockDim.x; share < shares)
-          hits |= (share_peaks()[share] >= bound >> 32) << i << n;
+      for (int i = 0, share = first; i < 8; ++i, share += blockDim.x) {
+        const u32 peak = share_peaks()[share < shares ? share : first];  // no branch between loads
+        hits |= u32((share < shares) & (peak >= u32(bound >> 32))) << i << n;
+      }
     __syncthreads();
     for (; hits; hits &= hits - 1) {
       const int share = threadIdx.x + (__ffs(hits) - 1) * blockDim.x;
@@ -93,7 +94,8 @@ static_assert(MAX_TOP_LOGPROBS <= SHORT_LIST);
 // Applies the penalties to a list of at most two keys a thread, and drops most of those past the
 // kth. Returns a key that k of them reach, or WORST; the list's new length is in `s.count`.
 template <class R>
-__device__ __forceinline__ Key penalise_list(Selection& s, int count, float best, int k) {
+__device__ __forceinline__ Key penalise_list(Selection& s, int count, Key guess, float best,
+                                             int k) {
   Key mine[2] = {};
 #pragma unroll
   for (int n = 0, i = threadIdx.x; n < 2; ++n, i += blockDim.x)
@@ -101,9 +103,11 @@ __device__ __forceinline__ Key penalise_list(Selection& s, int count, float best
       const u32 id = id_of(s.list[i]);
       mine[n] = make_key(level_of(Tokens<R>::row().at(id)), id);
     }
-  const Key bound = bound_from_threads(max(mine[0], mine[1]), best, k);
+  const Key top = max(mine[0], mine[1]);
+  Key bound = bound_from_threads(top, best, k);
   if (threadIdx.x == 0) s.count = 0;
-  __syncthreads();
+  // That bound has slack, so it may lie below a guess that holds.
+  if (__syncthreads_count(top >= guess) >= k) bound = max(bound, guess);
 #pragma unroll
   for (int n = 0; n < 2; ++n)
     if (mine[n] >= bound) s.list[take_number(&s.count)] = mine[n];
@@ -111,27 +115,51 @@ __device__ __forceinline__ Key penalise_list(Selection& s, int count, float best
   return bound;
 }
 
-// Fills the block's ShortList with the best k tokens, best first, and returns how many there are.
-// `best` is the highest of the peaks.
+struct Listing {
+  int count;  // negative if too many keys reach the bound
+  Key bound;
+};
+
+// `list_best` without `select`, from a given bound or, if that is 0, from one that it finds.
 //
 // If the peaks are `high` (Job::high_peaks), their bound is a guess, so it covers some spare
 // tokens. These are penalised after the gather, one a thread, since penalised tokens crowd into few
 // chunks. Should too many sink below the guess, their kth is a sure bound for a second gather.
 template <class R>
-__device__ __noinline__ int list_best(float best, int k, bool high) {
+__device__ __noinline__ Listing try_listing(Key bound, float best, int k, bool high) {
   Selection& s = shared<Summary>().selection;
   const int spare = high ? min(k + 16, int(blockDim.x / 8)) : 0;
-  Key bound = bound_from_peaks(s, SharePeaks{Tokens<R>::row().logits.size}, best, k + spare);
+  const int capacity = high ? 2 * blockDim.x : RANKED;
+  if (!bound)
+    bound = bound_from_peaks(s, SharePeaks{Tokens<R>::row().logits.size}, best, k + spare);
   int count;
 #pragma unroll 1
   for (bool guessed = high;; guessed = false) {
-    count = gather_best(s, Tokens<R>{!guessed}, bound, best, k, high ? 2 * blockDim.x : RANKED);
+    count = gather_best<false>(s, Tokens<R>{!guessed}, bound, best, k, capacity);
+    if (count > capacity) return {-1, bound};
     if (!high) break;
-    const Key sure = penalise_list<R>(s, count, best, k);
+    const Key sure = penalise_list<R>(s, count, bound, best, k);
     count = s.count;
     if (!guessed || sure >= bound) break;
     bound = sure;
   }
   rank_keys(s.list, count, shared<ShortList>().keys, k);
-  return min(count, k);
+  return {min(count, k), bound};
+}
+
+// Apart from the above, because `select` takes so many registers that its callers spill theirs.
+template <class R>
+__device__ __noinline__ int list_by_selection(Key bound, float best, int k, bool guessed) {
+  Selection& s = shared<Summary>().selection;
+  Key kth = select(s, Tokens<R>(), bound, Weights{best, 0}, k);
+  if (guessed && kth == bound) kth = select(s, Tokens<R>(), WORST, Weights{best, 0}, k);
+  return try_listing<R>(kth, best, k, false).count;
+}
+
+// Fills the block's ShortList with the best k tokens, best first, and returns how many there are.
+// `best` is the highest of the peaks.
+template <class R>
+__device__ __forceinline__ int list_best(float best, int k, bool high) {
+  const Listing tried = try_listing<R>(0, best, k, high);
+  return tried.count >= 0 ? tried.count : list_by_selection<R>(tried.bound, best, k, high);
 }

@@ -228,6 +228,17 @@ def test_top_logprobs_when_a_crowd_of_tokens_sinks(device, mode, spread):
     assert list(actual.top_logprobs[0]) == list(expected.top_logprobs[0])
 
 
+@pytest.mark.parametrize("seen", [0, 40, 9000])
+def test_top_k_among_ties_that_overflow_the_list(device, seen):
+    params = SamplingParams(top_k=128, seed=1, repetition_penalty=2, logprobs="filtered")
+    actual, expected = (
+        complete(backend, [np.ones(300_000)], params, range(seen), top_logprobs=128)
+        for backend in (device, HOST)
+    )
+    assert actual.tokens == expected.tokens
+    assert list(actual.top_logprobs[0]) == list(range(seen, seen + 128))
+
+
 @pytest.mark.parametrize("slots", [1, 40, 600, 1100])
 def test_the_launch_shape_changes_no_penalised_draw(gpu, slots):
     row = np.random.default_rng(0).normal(4, 1, 9000).astype(np.float32)

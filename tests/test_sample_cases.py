@@ -45,6 +45,24 @@ def test_kept_sets(backend, row, options, expected):
     assert kept(backend, row, **options) == expected
 
 
+@pytest.mark.parametrize(
+    ("weights", "options", "expected"),
+    [
+        ([7, 3], {"top_p": 0.7}, {0}),
+        ([7, 3], {"top_p": 0.70005}, {0, 1}),
+        ([7, 3], {"top_p": 0.701}, {0, 1}),
+        ([10, 4.9999], {"min_p": 0.5}, {0}),
+        ([10, 5.0001], {"min_p": 0.5}, {0, 1}),
+        ([1] * 130, {"top_k": 129}, set(range(129))),
+        ([500, 300] + [1] * 200, {"top_k": 129, "top_p": 0.53}, {0}),
+    ],
+)
+def test_draws_at_the_edge_of_a_filter(backend, weights, options, expected):
+    """A heavy token is kept without a look at the others, unless it is too near the edge."""
+    rows = np.tile(np.log(weights, dtype=np.float32), (max(50, 8 * len(expected)), 1))
+    assert set(backend.get(sample(backend.put(rows), seed=0, **options).tokens)) == expected
+
+
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_tiny_top_p_and_temperature(backend, dtype):
     for top_p in (0, 1e-8):
