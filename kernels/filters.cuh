@@ -55,6 +55,7 @@ __device__ __forceinline__ bool plainly_kept(const Filters& filters, Weights wei
   const float own = weights.of(value_of(key)), total = row_weight(shared<Summary>().tiles, weights);
   const float least = fmaxf(1 - filters.top_p, filters.top_k ? __fdividef(1, filters.top_k) : 0);
   constexpr float MARGIN = 1e-4f;  // for rounding
+  if (weights.scale > 1e30f) return false;  // subnormal differences count, but are flushed
   return own > filters.min_p + MARGIN && own > total * (least + MARGIN);
 }
 

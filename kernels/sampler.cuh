@@ -41,9 +41,9 @@ struct Drawn {
   Key key;  // of the token and its edited logit or, below WORST, a status
 
   __device__ int status() const { return key < WORST ? int(key) : STATUS_OK; }
-  __device__ int token() const { return id_of(key); }
+  __device__ int token() const { return id_of(key); }  // only if the status is OK
 
-  // These are for a Job that asked for them.
+  // Only if the Job asked for them: the Details are otherwise uninitialised.
   __device__ int rank() const { return status() ? 0 : shared<Details>().rank; }
   __device__ Key top(int i) const {
     return !status() && i < shared<Details>().listed ? shared<ShortList>().keys[i] : 0;

@@ -223,8 +223,8 @@ __device__ __forceinline__ Key bound_from_peaks(Selection& s, Keys peaks, float 
 }
 
 // Gathers the keys from `bound` up into the list, in no order, and returns how many. If they are
-// more than `capacity`, it first raises the bound, to one that k keys still reach. Where that takes
-// `select` and it may not, it returns more than `capacity`.
+// more than `capacity`, it first raises the bound, to one that k keys still reach. Without
+// `MaySelect`, it returns more than `capacity` instead of calling `select`.
 template <bool MaySelect, class Source>
 __device__ __forceinline__ u32 gather_best(Selection& s, Source source, Key& bound, float best,
                                            int k, u32 capacity) {

@@ -93,6 +93,7 @@ static_assert(MAX_TOP_LOGPROBS <= SHORT_LIST);
 
 // Applies the penalties to a list of at most two keys a thread, and drops most of those past the
 // kth. Returns a key that k of them reach, or WORST; the list's new length is in `s.count`.
+// `guess` is the bound that gathered them.
 template <class R>
 __device__ __forceinline__ Key penalise_list(Selection& s, int count, Key guess, float best,
                                              int k) {
@@ -120,7 +121,7 @@ struct Listing {
   Key bound;
 };
 
-// `list_best` without `select`, from a given bound or, if that is 0, from one that it finds.
+// The usual course of `list_best`, from a given bound or, if that is 0, from one that it finds.
 //
 // If the peaks are `high` (Job::high_peaks), their bound is a guess, so it covers some spare
 // tokens. These are penalised after the gather, one a thread, since penalised tokens crowd into few
@@ -147,7 +148,8 @@ __device__ __noinline__ Listing try_listing(Key bound, float best, int k, bool h
   return {min(count, k), bound};
 }
 
-// Apart from the above, because `select` takes so many registers that its callers spill theirs.
+// For when too many keys reach `bound`. If it was `guessed`, fewer than k may do so once penalised.
+// Within `try_listing`, a `select` among tokens would make the usual course spill registers.
 template <class R>
 __device__ __noinline__ int list_by_selection(Key bound, float best, int k, bool guessed) {
   Selection& s = shared<Summary>().selection;

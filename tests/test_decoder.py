@@ -228,20 +228,23 @@ def test_top_logprobs_when_a_crowd_of_tokens_sinks(device, mode, spread):
     assert list(actual.top_logprobs[0]) == list(expected.top_logprobs[0])
 
 
-@pytest.mark.parametrize("seen", [0, 40, 9000])
-def test_top_k_among_ties_that_overflow_the_list(device, seen):
+@pytest.mark.parametrize(("seen", "lead"), [(0, 0), (40, 0), (9000, 0), (9000, 0.5)])
+def test_top_k_among_ties_that_overflow_the_list(device, seen, lead):
+    """With a lead, the ties only show once the penalty has sunk the tokens above them."""
+    row = np.ones(300_000)
+    row[:seen] += lead * np.random.default_rng(0).random(seen)
     params = SamplingParams(top_k=128, seed=1, repetition_penalty=2, logprobs="filtered")
     actual, expected = (
-        complete(backend, [np.ones(300_000)], params, range(seen), top_logprobs=128)
+        complete(backend, [row], params, range(seen), top_logprobs=128)
         for backend in (device, HOST)
     )
     assert actual.tokens == expected.tokens
     assert list(actual.top_logprobs[0]) == list(range(seen, seen + 128))
 
 
-@pytest.mark.parametrize("slots", [1, 40, 600, 1100])
-def test_the_launch_shape_changes_no_penalised_draw(gpu, slots):
-    row = np.random.default_rng(0).normal(4, 1, 9000).astype(np.float32)
+@pytest.mark.parametrize(("slots", "decimals"), [(1, 7), (40, 7), (600, 7), (1100, 7), (1100, 0)])
+def test_the_launch_shape_changes_no_penalised_draw(gpu, slots, decimals):
+    row = np.random.default_rng(0).normal(4, 1, 9000).round(decimals).astype(np.float32)
     decoder = Decoder(slots, vocab_size=len(row), max_length=400, like=gpu.like)
     requests = [
         (np.argsort(-row)[:seen], SamplingParams(top_k=k, seed=k, repetition_penalty=1.3))

@@ -63,6 +63,11 @@ def test_draws_at_the_edge_of_a_filter(backend, weights, options, expected):
     assert set(backend.get(sample(backend.put(rows), seed=0, **options).tokens)) == expected
 
 
+def test_min_p_sees_a_subnormal_difference(backend):
+    rows = backend.put(np.tile(np.float32([3e-38, 2e-38]), (50, 1)))
+    assert not backend.get(sample(rows, temperature=2e-38, min_p=0.9, seed=0).tokens).any()
+
+
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_tiny_top_p_and_temperature(backend, dtype):
     for top_p in (0, 1e-8):
