@@ -1,0 +1,62 @@
+"""One of each class that users may store. objects.pickle holds them as release 0.1.0 wrote them."""
+
+import numpy as np
+
+import cupydecode as cd
+
+TABLE = np.log(np.float32([[1, 2, 3, 4], [4, 1, 2, 3], [2, 5, 1, 2], [3, 3, 1, 3]]) / 10)
+
+
+def decoded(params):
+    decoder = cd.Decoder(1, vocab_size=4, max_length=16, top_logprobs=2, like=TABLE)
+    decoder.start(0, [1], params)
+    while not decoder.done():
+        decoder.step(TABLE[decoder.state.last_tokens])
+    return decoder
+
+
+def searched(params, trie):
+    search = cd.BeamSearch(1, beam_width=3, vocab_size=4, max_length=9, trie=trie, like=TABLE)
+    search.start(0, [1], params)
+    tokens = [1]
+    while not search.done():
+        tokens, _ = search.step(TABLE[tokens])
+    return search
+
+
+def build():
+    shared = {
+        "max_new_tokens": 6,
+        "min_new_tokens": 2,
+        "end_ids": [0],
+        "logit_bias": {2: 0.5},
+        "repetition_penalty": 1.2,
+        "no_repeat_ngram_size": 3,
+        "bad_words": [[3, 3]],
+    }
+    filters = {"temperature": 0.8, "top_k": 3, "top_p": 0.95, "min_p": 0.01, "seed": 5}
+    sampling = cd.SamplingParams(
+        **shared,
+        **filters,
+        frequency_penalty=0.1,
+        presence_penalty=0.2,
+        stop_sequences=[[2, 2]],
+        logprobs="raw",
+    )
+    beam = cd.BeamParams(**shared, length_penalty=0.6, early_stopping="never")
+    trie = cd.TokenTrie([[1, 2, 0], [1, 3, 0], [2, 1, 3, 0]])
+    decoder, search = decoded(sampling), searched(beam, trie)
+    return {
+        "SamplingParams": sampling,
+        "default SamplingParams": cd.SamplingParams(),
+        "BeamParams": beam,
+        "default BeamParams": cd.BeamParams(),
+        "TokenTrie": trie,
+        "Status": cd.Status.NO_CANDIDATE,
+        "Sample": cd.sample(TABLE, **filters, logprobs="raw", top_logprobs=2),
+        "Completion": decoder.result(0),
+        "DecoderState": decoder.state,
+        "Hypothesis": search.result(0)[0],
+        "BeamResults": search.results(),
+        "BeamHypotheses": search.hypotheses,
+    }

@@ -1,0 +1,60 @@
+"""Seeded draws and stored objects stay what they were in the first release."""
+
+import copy
+import dataclasses
+import json
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from .released import draws, objects
+
+FOLDER = Path(draws.__file__).parent
+DRAWS = json.loads((FOLDER / "draws.json").read_text())
+
+
+@pytest.mark.parametrize("size", draws.SIZES)
+@pytest.mark.parametrize("path", draws.PATHS)
+@pytest.mark.parametrize("call", draws.CALLS)
+def test_a_seed_draws_what_it_always_has(backend, call, path, size):
+    assert draws.CALLS[call](backend, size, path) == DRAWS[f"{call}, {path}, {size}"]
+
+
+@pytest.fixture(scope="module")
+def stored():
+    return pickle.loads((FOLDER / "objects.pickle").read_bytes())
+
+
+def assert_alike(old, new):
+    """Floats may differ in their last bit from one CPU to another."""
+    if isinstance(new, (list, dict)):
+        assert len(old) == len(new)
+        for key in new if isinstance(new, dict) else range(len(new)):
+            assert_alike(old[key], new[key])
+    elif isinstance(new, (float, np.ndarray)):
+        np.testing.assert_allclose(old, new, rtol=1e-6, strict=True)
+    else:
+        assert old == new
+
+
+def test_stored_objects_equal_new_ones(stored):
+    for name, new in objects.build().items():
+        old = stored[name]
+        assert type(old) is type(new) and repr(old) == repr(new), name
+        if dataclasses.is_dataclass(new):
+            for field, value in vars(new).items():
+                assert_alike(getattr(old, field), value)
+
+
+def test_stored_parameters_work(stored):
+    new = objects.build()
+    for name in (name for name in new if name.endswith("Params")):
+        old = stored[name]
+        assert old == new[name] == dataclasses.replace(old) == copy.deepcopy(old)
+        assert hash(old) == hash(new[name])
+    assert objects.decoded(stored["SamplingParams"]).result(0).tokens == stored["Completion"].tokens
+    search = objects.searched(stored["BeamParams"], stored["TokenTrie"])
+    assert search.result(0)[0].tokens == stored["Hypothesis"].tokens
+    stored["Sample"].raise_for_status()
