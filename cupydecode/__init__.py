@@ -3,18 +3,18 @@
 import importlib as _importlib
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from ._attention_padding_mask import attention_padding_mask
 from ._beam_hypotheses import BeamHypotheses
 from ._beam_search import BeamSearch, Hypothesis
+from ._beam_search.reorder import reorder_beams
+from ._blocks.attention_padding_mask import attention_padding_mask
+from ._blocks.index_sample import index_sample
+from ._blocks.save_output_dygraph import save_output_dygraph
+from ._blocks.set_stop_value_multi_ends import set_stop_value_multi_ends
 from ._constants import Status
 from ._decoder import Completion, Decoder
-from ._index_sample import index_sample
 from ._params import BeamParams, SamplingParams
-from ._probabilities import probabilities
-from ._reorder_beams import reorder_beams
-from ._sample import Sample, sample
-from ._save_output_dygraph import save_output_dygraph
-from ._set_stop_value_multi_ends import set_stop_value_multi_ends
+from ._sample.probabilities import probabilities
+from ._sample.sample import Sample, sample
 from ._trie import TokenTrie
 
 __all__ = [

@@ -11,7 +11,7 @@ from ._constants import IN_FLIGHT, MAX_BEAM_WIDTH, MAX_LENGTH, MAX_SLOTS
 from ._runtime import Kernel, Packed, View, pack, place_like, view
 from .reference import beam_hypotheses as reference
 
-_KERNEL = Kernel("beam_hypotheses.cu", "reset_hypotheses")
+_KERNEL = Kernel("beam/reset_pool.cu", "reset_hypotheses")
 _THREADS = 256
 
 # Each field's dtype, and how many of the axes [B, 2K, L] it has.

@@ -13,11 +13,11 @@ MAX_END_IDS = 64
 MAX_BIASED_IDS = 1024
 MAX_PHRASE_IDS = 1024  # in all of a request's bad words, and in all of its stop sequences
 
-DIRECT_COUNT = 12  # up to this, a token's count in the output fits in its mark (penalties.cuh)
+DIRECT_COUNT = 12  # up to this, a token's count in the output fits in its mark
 IN_FLIGHT = 4  # accesses that a thread of a copying kernel starts before it waits for any
 
-# How a row's ids are grouped (kernels/shares.cuh has the picture). Changing any number from here on
-# changes which token a seed draws.
+# How a row's ids are grouped (kernels/row/shares.cuh has the picture). Changing any number from
+# here on changes which token a seed draws.
 CHUNK = 8
 SLAB = 1024
 TILES = 128

@@ -1,4 +1,4 @@
-"""How a kernel that scans rows of logits (kernels/scan.cuh) is launched."""
+"""How a kernel that scans rows of logits (kernels/row/scan.cuh) is launched."""
 
 from __future__ import annotations
 
@@ -9,7 +9,11 @@ from ._runtime import Gpu, Grid, Packed, Place, View, pack
 from .reference.sampling import Filters
 
 LOGIT_TYPES = ("float32", "float16", "bfloat16", "float64")
-LOGPROB_MODES = (None, "raw", "filtered")  # in the order of `Logprobs` in kernels/sampler.cuh
+LOGPROB_MODES = (
+    None,
+    "raw",
+    "filtered",
+)  # in the order of `Logprobs` in sampling/sampler.cuh
 
 _RESIDENT_WARPS = 32  # on a multiprocessor, at 64 registers a thread
 _MAX_CLUSTER = 8
@@ -26,7 +30,7 @@ def count_mask_words(bitmask: View | None) -> int:
 
 
 def pack_filters(filters: Filters, vocab_size: int) -> Packed:
-    """Valid filters, bit for bit as `Filters::settled` in kernels/filters.cuh would make them."""
+    """Valid filters, bit for bit as `Filters::settled` in the kernels would make them."""
     filters = filters.settled(vocab_size)
     scale = np.float32(np.log2(np.e)) / np.float32(filters.temperature)
     scale = max(scale, np.finfo(np.float32).tiny)

@@ -43,22 +43,24 @@ def test_the_unedited_kernels_pass():
 
 
 def test_a_removed_barrier_gives_wrong_results_on_every_schedule(tmp_path):
-    project = edited_copy(tmp_path, "reorder_beams.cu", "__syncthreads();", "")
+    project = edited_copy(tmp_path, "beam/reorder.cu", "__syncthreads();", "")
     done = run_python(ROTATE, project)
     assert done.stdout == "10\n", done.stderr
 
 
 def test_a_barrier_that_some_threads_miss_is_reported(tmp_path):
     barrier = "__syncthreads();"
-    project = edited_copy(tmp_path, "reorder_beams.cu", barrier, f"if (threadIdx.x) {barrier}")
+    project = edited_copy(tmp_path, "beam/reorder.cu", barrier, f"if (threadIdx.x) {barrier}")
     assert "deadlock" in run_python(ROTATE, project).stderr
 
 
 def test_an_overrun_by_one_element_ends_the_process(tmp_path):
-    project = edited_copy(tmp_path, "index_sample.cu", "< u64(a.columns)", "<= u64(a.columns)")
+    project = edited_copy(
+        tmp_path, "blocks/index_sample.cu", "< u64(a.columns)", "<= u64(a.columns)"
+    )
     assert run_python(GATHER, project).returncode == -signal.SIGSEGV
 
 
 def test_a_misaligned_wide_access_ends_the_process(tmp_path):
-    project = edited_copy(tmp_path, "attention_padding_mask.cu", " - skew;", ";")
+    project = edited_copy(tmp_path, "blocks/attention_padding_mask.cu", " - skew;", ";")
     assert run_python(MASK, project).returncode == -signal.SIGILL

@@ -61,11 +61,11 @@ def test_views_overlap_exactly_when_they_share_a_cell(cuts):
 
 
 def test_an_edited_header_changes_the_text_that_is_cached(tmp_path):
-    code = "from cupydecode._index_sample import _KERNEL; print(_KERNEL.source())"
-    project = edited_copy(tmp_path, "array.cuh", "#pragma once", "#pragma once\n")
+    code = "from cupydecode._blocks.index_sample import _KERNEL; print(_KERNEL.source())"
+    project = edited_copy(tmp_path, "core/array.cuh", "#pragma once", "#pragma once\n")
     edited = run_python(code, project).stdout
     assert edited == run_python(code, project).stdout
-    header = project / "kernels" / "array.cuh"
+    header = project / "kernels/core/array.cuh"
     header.write_text(header.read_text() + "// edited\n")
     assert run_python(code, project).stdout not in ("", edited)
 

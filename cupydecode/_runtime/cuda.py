@@ -20,7 +20,7 @@ except ImportError as error:
     raise ImportError(f"cupydecode needs CuPy to run on a GPU: {_INSTALL}.") from error
 
 # CUlaunchConfig, and two CUlaunchAttributes for cards that have clusters. The first is programmatic
-# stream serialisation (`await_earlier_kernels` in kernels/intrinsics.cuh); the second, the cluster.
+# stream serialisation (`await_earlier_kernels` in the kernels); the second, the cluster.
 _CONFIG = struct.Struct("7IPPI4x")
 _ATTRIBUTES = {
     size: ctypes.create_string_buffer(struct.pack("QI60xQ3I52x", 6, 1, 4, size, 1, 1))

@@ -44,7 +44,7 @@ NO_ARRAY = Packed("Array", bytes(_ARRAY.size))
 
 
 def pack_array(view: View, row_strides: tuple[int, ...], step: int, offset: int = 0) -> Packed:
-    """An `Array` (kernels/array.cuh) with these strides over its row axes, innermost first."""
+    """An `Array` (kernels/core/array.cuh) with these strides over its row axes, innermost first."""
     kind = "B" if view.dtype == "bfloat16" else view.kind
     strides = (*row_strides, 0, 0, 0)[:ROW_AXES]
     return Packed(

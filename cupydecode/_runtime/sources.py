@@ -10,4 +10,4 @@ DIRECTORY = _PACKAGE / "kernels" if (_PACKAGE / "kernels").is_dir() else _PACKAG
 
 @functools.cache
 def all_sources() -> str:
-    return "\n".join(path.read_text("utf-8") for path in sorted(DIRECTORY.glob("*.cu*")))
+    return "\n".join(path.read_text("utf-8") for path in sorted(DIRECTORY.glob("*/*.cu*")))

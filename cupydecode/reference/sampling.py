@@ -81,7 +81,7 @@ def propose(weights: NDArray[np.float64], noise: Noise, attempt: int) -> int:
     """A draw from the unfiltered row in three small races: a tile, a share of it, a token.
 
     In a race, the runner with the largest weight over an Exp(1) variate wins, which happens with
-    probability proportional to its weight. kernels/shares.cuh shows how ids are grouped.
+    probability proportional to its weight. kernels/row/shares.cuh shows how ids are grouped.
     """
     slabs = -(-len(weights) // SLAB)
     tiles, folds = min(slabs, TILES), -(-slabs // TILES)

@@ -1,4 +1,4 @@
-// The C++ twin of kernels/intrinsics.cuh.
+// The C++ twin of kernels/core/intrinsics.cuh.
 #define CUPYDECODE_INTRINSICS
 #include "cuda.h"
 

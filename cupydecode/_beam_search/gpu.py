@@ -1,0 +1,127 @@
+"""`BeamSearch` on a GPU: the host side of kernels/beam/state.cuh."""
+
+from __future__ import annotations
+
+import functools
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._beam_hypotheses import BeamHypotheses
+from .._params import BeamParams
+from .._runtime import Grid, Kernel, Launch, Packed, View, pack, planned, view
+from .._scan import LOGIT_TYPES, count_mask_words, count_tiles, scan_grid
+from .._slots.gpu import START_THREADS, DeviceMemory, cancel, rule_store, upload_rules
+from .._trie import TokenTrie
+from ..reference.beam_search import length_divisors
+
+_START = Kernel("beam/start.cu", "beam_start")
+_SCAN = Kernel("beam/scan.cu", "beam_scan", LOGIT_TYPES)
+_SELECT = Kernel("beam/select.cu", "beam_select", LOGIT_TYPES)
+_RESULTS = Kernel("beam/results.cu", "beam_results")
+
+_STOP_WHEN_FULL, _HOPE_AT_PRESENT_LENGTH, _HOPE_AT_FULL_LENGTH = range(3)
+
+
+class GpuBeamSearch:
+    """As `reference.beam_search.NumpyBeamSearch`."""
+
+    def __init__(
+        self,
+        hypotheses: BeamHypotheses,
+        arrays: dict[str, View],
+        beam_width: int,
+        vocab_size: int,
+        max_length: int,
+        pad_id: int,
+        trie: TokenTrie | None,
+    ) -> None:
+        slots, _, max_new = hypotheses.log_probs.shape
+        rows = slots * beam_width
+        tiles = rows * count_tiles(vocab_size)
+        self._pool = hypotheses.slice(0, slots)  # holds the memory even if the caller releases it
+        self._finish = arrays["finish"]
+        self._memory = memory = DeviceMemory(self._finish.place)
+        self._vocab_size, self._pad_id, self._has_trie = vocab_size, pad_id, trie is not None
+        self._threads = _threads(beam_width)
+
+        nodes: dict[str, View | None] = {"tokens": None, "first_child": None}
+        if trie is not None:
+            nodes["tokens"] = memory.keep(memory.place.upload(trie._tokens))
+            nodes["first_child"] = memory.keep(memory.place.upload(trie._first_child))
+        self._state = pack(
+            "BeamState",
+            store=rule_store(memory, slots, rows, vocab_size, max_length, 0),
+            pool=self._pool._packed(),
+            trie=pack("Trie", **nodes),
+            searches=memory.structs(slots, "Search"),
+            order=memory.numbers(rows, "int32"),
+            beams=memory.structs(rows, "Beam"),
+            tokens=memory.numbers(2 * rows * max_new, "int32"),
+            logprobs=memory.numbers(2 * rows * max_new, "float32"),
+            share_peaks=memory.numbers(32 * tiles, "uint32"),
+            tile_peaks=memory.numbers(tiles, "uint32"),
+            picked=memory.numbers(32 * tiles, "uint32"),
+            width=beam_width,
+            vocab_size=vocab_size,
+            max_new=max_new,
+            pad_id=pad_id,
+            **arrays,
+        )
+        self.step = planned(functools.partial(_plan_step, self._state, slots, vocab_size))
+
+    def start(self, slot: int, prompt: NDArray[np.int32], params: BeamParams, max_new: int) -> None:
+        place = self._memory.place
+        rules, upload = upload_rules(
+            place,
+            params,
+            prompt,
+            max_new,
+            self._vocab_size,
+            end_ids=() if self._has_trie else params.end_ids,
+            tail=length_divisors(params.length_penalty, max_new).view(np.int32),
+        )
+        patience = _STOP_WHEN_FULL if params.early_stopping is True else _HOPE_AT_PRESENT_LENGTH
+        if params.early_stopping == "never" and params.length_penalty > 0:
+            patience = _HOPE_AT_FULL_LENGTH
+        search = pack("Search", rules=rules, patience=patience, length=0, live=1)
+        self._pool.slice(slot, 1).init(self._pad_id)
+        _START.launch(
+            place, 1, START_THREADS, state=self._state, search=search, upload=upload, slot=slot
+        )
+
+    def cancel(self, slot: int) -> None:
+        cancel(self._finish, view(self._pool.is_done, "is_done"), slot)
+
+    def results(self, first_slot: int, count: int, out: dict[str, View]) -> None:
+        fields = {"state": self._state, "first_slot": first_slot, **out}
+        Launch(_RESULTS, self._memory.place, Grid(count, self._threads), "", fields)()
+
+
+def _threads(beam_width: int) -> int:
+    """For the kernels that give a block to each request and a thread to each beam."""
+    return 512 if beam_width <= 128 else 1024
+
+
+def _plan_step(
+    state: Packed,
+    slots: int,
+    vocab_size: int,
+    logits: View,
+    bitmask: View | None,
+    tokens: View,
+    parents: View,
+) -> list[Launch]:
+    (rows,) = tokens.shape
+    scan, select = scan_grid(logits.place, rows, vocab_size), Grid(slots, _threads(rows // slots))
+    arrays = {"logits": logits, "bitmask": bitmask, "tokens": tokens, "parents": parents}
+    fields = {
+        "state": state,
+        "mask_words": count_mask_words(bitmask),
+        "blocks": scan.cluster,
+        "row_a_beam": logits.shape[0] == rows,
+    }
+    return [
+        Launch(kernel, logits.place, grid, logits.dtype, fields | arrays, list(arrays))
+        for kernel, grid in ((_SCAN, scan), (_SELECT, select))
+    ]

@@ -1,0 +1,1 @@
+"""The four stand-alone operations, a module each."""

@@ -1,0 +1,52 @@
+"""The distribution that `sample` draws from."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .._checks import logit_array
+from .._runtime import Kernel, Launch, view
+from .._scan import LOGIT_TYPES
+from ..reference.sampling import probabilities_row
+from .batch import Batch, read_batch
+
+_KERNEL = Kernel("sampling/probabilities.cu", "probabilities", LOGIT_TYPES)
+
+
+def probabilities(
+    logits: Any,
+    *,
+    temperature: Any = 1.0,
+    top_k: Any = 0,
+    top_p: Any = 1.0,
+    min_p: Any = 0.0,
+    bitmask: Any = None,
+    vocab_size: int | None = None,
+) -> Any:
+    """The distribution that `sample` draws from with the same arguments. Never waits for the GPU.
+
+    Returns
+    -------
+    float32, shaped like `logits`
+        Zero for every token that is masked or filtered out, for the columns from `vocab_size` on,
+        and throughout a row to which `sample` would give a bad status.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> probabilities(np.log([0.6, 0.2, 0.1, 0.1]), top_k=2).round(2)
+    array([0.75, 0.25, 0.  , 0.  ], dtype=float32)
+    """
+    source = logit_array(logits)
+    batch = Batch(read_batch(source, bitmask, (temperature, top_k, top_p, min_p)), vocab_size)
+    out = view(source.place.empty(source.shape, "float32"), "out")
+    if source.place.on_gpu:
+        for grid, fields in batch.launches({"out": out}):
+            fields["columns"] = source.shape[-1]
+            Launch(_KERNEL, source.place, grid, source.dtype, fields)()
+    else:
+        rows = out.numpy()
+        rows[..., batch.vocab_size :] = 0
+        for index, _, scores, filters in batch.rows():
+            rows[index][: batch.vocab_size] = probabilities_row(scores, filters)
+    return out.array

@@ -1,0 +1,1 @@
+"""What `Decoder` and `BeamSearch` share."""

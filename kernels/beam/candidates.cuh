@@ -1,0 +1,134 @@
+// One request's candidates as a Source (core/select.cuh), through the peaks that beam_scan left.
+// A key's id is the beam above ID_BITS and the token below, so ties go to the lower beam.
+#pragma once
+#include "beam/rows.cuh"
+#include "core/select.cuh"
+
+__device__ __forceinline__ int beam_of(Key key) { return id_of(key) >> ID_BITS; }
+__device__ __forceinline__ int token_of(Key key) { return id_of(key) % (1u << ID_BITS); }
+
+// The peaks of the live beams' tiles or shares, each with the highest id that it covers.
+struct CandidatePeaks {
+  const u32* levels;
+  int live, vocab_size;
+  int shares;  // under one peak: 32 or 1
+
+  __device__ u32 each_beam() const { return count_tiles(vocab_size) * (shares == 1 ? 32 : 1); }
+  __device__ int count() const { return live * each_beam(); }
+  __device__ u32 level(u32 i) const { return levels[i]; }
+
+  __device__ Key key(u32 i) const {
+    const u32 last_share = (i % each_beam() + 1) * shares - 1;
+    return make_key(levels[i], (i / each_beam() << ID_BITS) + last_id(last_share, vocab_size));
+  }
+};
+
+constexpr int TILE_BATCH = 4096;
+
+struct Picked {
+  u32 shares, tiles;     // how many
+  u16 list[TILE_BATCH];  // of tiles
+};
+
+// The block's request is `shared<Search>()`, and its slot is the block's number.
+template <class T>
+struct Candidates {
+  const BeamStepArgs& args;
+  bool unfinished_only;
+
+  __device__ int first_row() const { return blockIdx.x * args.state.width; }
+  __device__ const Beam& beam(int i) const { return args.state.beams[first_row() + i]; }
+  __device__ i64 first_tile() const {
+    return i64(first_row()) * count_tiles(args.state.vocab_size);
+  }
+  __device__ RuledRow ruled() const {
+    return {shared<Search>().rules, args.state.store, blockIdx.x, 0};
+  }
+
+  __device__ Row<T, Scores> row(int i) const {
+    return beam_row<T>(args, shared<Search>(), blockIdx.x, first_row() + i, beam(i));
+  }
+
+  // Tiles are quicker to go through, but bound the kth candidate well only if there are many.
+  __device__ CandidatePeaks peaks(int k) const {
+    const BeamState& s = args.state;
+    const int live = shared<Search>().live;
+    if (live * count_tiles(s.vocab_size) >= 4 * k)
+      return {s.tile_peaks + first_tile(), live, s.vocab_size, 32};
+    return {s.share_peaks + first_tile() * 32, live, s.vocab_size, 1};
+  }
+
+  // Whether it is an end id or, with a trie, a leaf.
+  __device__ __noinline__ bool closes(Key key) const {
+    const Trie& trie = args.state.trie;
+    if (!trie.tokens) return ruled().ends(token_of(key));
+    return is_leaf(trie, child_of(trie, beam(beam_of(key)).node, token_of(key)));
+  }
+
+  __device__ Beam extended(Key key) const {
+    const int parent = beam_of(key), token = token_of(key);
+    Row<T, Scores> logprobs = row(parent);
+    logprobs.edits.cum_logprob = 0;
+    const Trie& trie = args.state.trie;
+    const int node = trie.tokens ? child_of(trie, beam(parent).node, token) : 0;
+    return {parent, token, node, logprobs.at(token), value_of(key), 0, 0};
+  }
+
+  // Adds to `list` the shares of the request's ith tile that may reach the bound.
+  __device__ __forceinline__ void pick_shares(u32 i, Key bound, u32* list) const {
+    const u32 tiles = count_tiles(args.state.vocab_size), beam = i / tiles, first = i % tiles * 32;
+    const u32* levels = args.state.share_peaks + (first_tile() + i) * 32;
+    u32 hits = 0;
+#pragma unroll
+    for (int n = 0; n < 32; n += 4) {
+      const uint4 four = load_global(reinterpret_cast<const uint4*>(levels + n));
+      const u32 least = bound >> 32;
+      hits |= ((four.x >= least) | (four.y >= least) << 1 | (four.z >= least) << 2 |
+               (four.w >= least) << 3) << n;
+    }
+    for (; hits; hits &= hits - 1) {
+      const u32 n = __ffs(hits) - 1;
+      if (make_key(levels[n], (beam << ID_BITS) + first_id(first + n)) < bound) continue;
+      list[take_number(&shared<Picked>().shares)] = beam * SHARES + first + n;
+    }
+  }
+
+  // Lists the shares that may reach the bound. Their tiles are few and bunched, so those are listed
+  // first, a batch at a time, and then dealt out evenly.
+  __device__ __forceinline__ void pick(Key bound, u32* list) const {
+    const u32 tiles = count_tiles(args.state.vocab_size), count = shared<Search>().live * tiles;
+    const u32* levels = args.state.tile_peaks + first_tile();
+    Picked& picked = shared<Picked>();
+    if (threadIdx.x == 0) picked.shares = 0;
+#pragma unroll 1
+    for (u32 first = 0; first < count; first += TILE_BATCH) {
+      if (threadIdx.x == 0) picked.tiles = 0;
+      __syncthreads();
+#pragma unroll 1
+      for (u32 n = threadIdx.x, i = first + n; n < TILE_BATCH && i < count;
+           n += blockDim.x, i += blockDim.x)
+        if (levels[i] >= bound >> 32 &&
+            make_key(levels[i], (i / tiles << ID_BITS) + i % tiles * SLAB) >= bound)
+          picked.list[take_number(&picked.tiles)] = n;
+      __syncthreads();
+#pragma unroll 1
+      for (u32 n = threadIdx.x; n < picked.tiles; n += blockDim.x)
+        pick_shares(first + picked.list[n], bound, list);
+      __syncthreads();
+    }
+  }
+
+  template <class F>
+  __device__ __forceinline__ void for_each(Key bound, F visit) const {
+    u32* list = args.state.picked + first_tile() * 32;
+    pick(bound, list);
+    const u32 chunks = CHUNKS * shared<Picked>().shares;
+    const auto if_wanted = [&](Key key) { if (!unfinished_only || !closes(key)) visit(key); };
+#pragma unroll 1
+    for (u32 i = threadIdx.x; i < chunks; i += blockDim.x) {
+      const u32 beam = list[i / CHUNKS] / SHARES, share = list[i / CHUNKS] % SHARES;
+      row(beam).visit_chunks(nth_id(share, i % CHUNKS * CHUNK), beam << ID_BITS, bound, if_wanted);
+    }
+    __syncthreads();
+  }
+};

@@ -1,0 +1,86 @@
+// The second half of a beam step, a block for each request and a thread for each beam: rank the
+// best candidates, move the finished ones to the pool, and decide whether the search goes on.
+#include "beam/candidates.cuh"
+#include "beam/hypotheses.cuh"
+
+// Thread i gets the ith best of K candidates, or 0. At least `cover` of all the candidates must be
+// looked at to find those.
+template <class T>
+__device__ __noinline__ Key best_candidates(Candidates<T> candidates, float best, int cover) {
+  Selection& s = shared<Selection>();
+  const int width = candidates.args.state.width;
+  Key bound = bound_from_peaks(s, candidates.peaks(cover), best, cover);
+  const int count = gather_best<true>(s, candidates, bound, best, width, LISTED);
+  sort_keys(s.list, count);
+  return threadIdx.x < min(count, width) ? s.list[threadIdx.x] : 0;
+}
+
+// Whether the pool is full, and nothing more is expected of the best live beam.
+__device__ __forceinline__ bool settled(const Hypotheses& pool, const RuledRow& ruled,
+                                        const Search& search, float cum_logprob) {
+  if (pool.count() < pool.s.width) return false;
+  if (search.patience == STOP_WHEN_FULL) return true;
+  const int length =
+      search.patience == HOPE_AT_FULL_LENGTH ? search.rules.max_new : search.length + 1;
+  return level_of(score_of(ruled, cum_logprob, length)) <=
+         level_of(pool.s.pool.min_normed_scores[pool.slot]);
+}
+
+// Returns how the request stands. If it is running, thread i has its ith live beam in `key`, or 0.
+template <class T>
+__device__ __forceinline__ int advance(const BeamStepArgs& args, Key& key) {
+  const BeamState& s = args.state;
+  const Search& search = shared<Search>();
+  const Candidates<T> all{args, false};
+  const Hypotheses pool{s, int(blockIdx.x)};
+  const int length = search.length + 1;
+  const bool last = length == search.rules.max_new;
+
+  const CandidatePeaks tiles = all.peaks(0);
+  u32 peak = 0;
+  for (int i = threadIdx.x; i < tiles.count(); i += blockDim.x) peak = max(peak, tiles.levels[i]);
+  peak = block_max(peak);
+  if (peak > level_of(INF)) return FINISH_ERROR;
+
+  key = peak == ABSENT ? 0 : best_candidates(all, value_at(peak), s.width);
+  const bool finishes = key && ((last && !s.trie.tokens) || all.closes(key));
+  if (__syncthreads_or(finishes)) {
+    pool.add(finishes, finishes ? all.extended(key) : Beam{}, length,
+             score_of(all.ruled(), value_of(key), length));
+    if (last) return FINISH_LENGTH;
+    // Each beam has only so many end ids, but any number of leaves.
+    const int cover = s.trie.tokens ? 1 << 28 : (1 + search.rules.end_count) * s.width;
+    key = best_candidates(Candidates<T>{args, true}, value_at(peak), cover);
+  }
+  if (last) return FINISH_LENGTH;
+  const bool ends = threadIdx.x == 0 && (!key || settled(pool, all.ruled(), search, value_of(key)));
+  return __syncthreads_or(ends) ? FINISH_END : FINISH_RUNNING;
+}
+
+template <class T>
+__global__ void __launch_bounds__(MAX_BEAM_WIDTH)
+    beam_select(const GRID_CONSTANT BeamStepArgs args) {
+  await_earlier_kernels();
+  const BeamState& s = args.state;
+  const int slot = blockIdx.x, first_row = slot * s.width, row = first_row + threadIdx.x;
+  Search& search = shared<Search>();
+  if (threadIdx.x == 0) search = s.searches[slot];
+  Beam beam{int(threadIdx.x), s.pad_id, 0, 0, 0, 0, 0};
+
+  if (__syncthreads_or(s.finish[slot] == FINISH_RUNNING)) {
+    Key key = 0;
+    const int finish = advance<T>(args, key);
+    const bool lives = key && finish == FINISH_RUNNING;
+    if (lives) beam = Candidates<T>{args, false}.extended(key);
+    const int live = __syncthreads_count(lives);  // after this, no thread reads the old beams
+    if (lives) s.beams[row] = beam;
+    if (threadIdx.x == 0) {
+      s.searches[slot].length = search.length + 1, s.searches[slot].live = live;
+      s.finish[slot] = finish, s.pool.is_done[slot] = finish != FINISH_RUNNING;
+      if (finish == FINISH_ERROR) s.status[slot] = STATUS_NAN_LOGITS;
+    }
+  }
+  if (threadIdx.x >= s.width) return;
+  args.tokens.at<i64>(row) = beam.token;
+  args.parents.at<i64>(row) = first_row + beam.parent;
+}

@@ -1,0 +1,84 @@
+// A BeamSearch's state. cupydecode/reference/beam_search.py has the rules of a step.
+//
+// A step is two launches. `beam_scan` reads each live beam's row once and leaves the best score in
+// each share and tile; `beam_select` picks a request's next beams from those. No log-softmax is
+// written. The tail of a slot's list holds length ** length_penalty for each length from 1.
+#pragma once
+#include "core/block.cuh"
+#include "beam/pool.cuh"
+#include "rules/rules.cuh"
+
+enum Patience { STOP_WHEN_FULL, HOPE_AT_PRESENT_LENGTH, HOPE_AT_FULL_LENGTH };
+
+struct Search {
+  Rules rules;
+  int patience;
+  int length, live;  // tokens generated, and live beams
+};
+
+// A beam is its parent, of the step before, and one more token.
+struct Beam {
+  int parent, token, node;
+  float logprob, cum_logprob;
+  float best, log_total;  // of its present row of logits; set by beam_scan
+};
+
+// Nodes in breadth-first order, with siblings by token. Both pointers are null without a trie.
+struct Trie {
+  const int* tokens;
+  const int* first_child;
+};
+
+struct BeamState {
+  RuleStore store;
+  Pool pool;
+  Trie trie;
+  Search* searches;  // [B]
+  int* finish;
+  int* status;
+  int* order;  // [B, K]: the pool's entries, best first
+  Beam* beams;  // [B, K]
+  // [B, 2, K, L]. Whole histories, since n-grams and the pool would otherwise walk back a token
+  // at a time. Those of even and odd lengths take turns, so a beam can copy its parent's.
+  int* tokens;
+  float* logprobs;
+  u32* share_peaks;  // [B, K, tiles, 32]: levels of scores
+  u32* tile_peaks;   // [B, K, tiles]
+  u32* picked;       // as large as share_peaks: room for a list of shares
+  int width, vocab_size, max_new, pad_id;
+};
+
+__device__ __forceinline__ bool is_leaf(const Trie& trie, int node) {
+  return trie.first_child[node] == trie.first_child[node + 1];
+}
+
+// The child must exist.
+__device__ __forceinline__ int child_of(const Trie& trie, int node, int token) {
+  int low = trie.first_child[node], high = trie.first_child[node + 1] - 1;
+  while (low < high) {
+    const int middle = low + (high - low) / 2;
+    if (trie.tokens[middle] < token) low = middle + 1;
+    else high = middle;
+  }
+  return low;
+}
+
+// Where a beam's history of this length starts.
+__device__ __forceinline__ i64 history_of(const BeamState& s, i64 slot, int beam, int length) {
+  return ((slot * 2 + length % 2) * s.width + beam) * s.max_new;
+}
+
+// Writes out the `length` tokens of a beam. Threads `first`, `first + stride`... share the work.
+__device__ __forceinline__ void spell(const BeamState& s, int slot, const Beam& beam, int length,
+                                      int* tokens, float* logprobs, int first, int stride) {
+  for (int i = first; i < length; i += stride) {
+    const i64 from = history_of(s, slot, beam.parent, length - 1) + i;
+    const int token = i < length - 1 ? s.tokens[from] : beam.token;
+    const float logprob = i < length - 1 ? s.logprobs[from] : beam.logprob;
+    tokens[i] = token, logprobs[i] = logprob;
+  }
+}
+
+__device__ __forceinline__ float score_of(const RuledRow& ruled, float cum_logprob, int length) {
+  return ieee_div(cum_logprob, __uint_as_float(ruled.tail()[length - 1]));
+}

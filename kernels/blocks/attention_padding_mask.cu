@@ -1,0 +1,124 @@
+// Replaces the attention scores of trailing pads, at the speed of a copy.
+//
+// find_pad_begin scans each source row backwards. mask_scores then cuts the score rows into chunks
+// at 16-byte boundaries of memory, so rows of any length move in wide accesses and only their
+// ragged ends go element by element. A chunk that is wholly masked is never read.
+#include "core/array.cuh"
+
+struct PadBeginArgs {
+  Array ids, offsets;  // with `offsets`, `ids` is flat
+  i64 length;          // of a row, or of all the flat ids
+  i64 pad_id;
+  int* pad_begin;
+};
+
+__device__ __forceinline__ bool is_pad(const PadBeginArgs& a, i64 row, i64 column) {
+  if (a.ids.kind == 'f' || a.ids.kind == 'B') return a.ids.real(row, column) == double(a.pad_id);
+  return a.ids.integer(row, column) == a.pad_id;
+}
+
+// One block a source row.
+__global__ void find_pad_begin(const GRID_CONSTANT PadBeginArgs a) {
+  await_earlier_kernels();
+  const i64 row = blockIdx.x;
+  const bool ragged = a.offsets.data;
+  i64 begin = 0, end = a.length;
+  if (ragged) {
+    begin = min(max(a.offsets.integer(row), begin), end);
+    end = min(max(a.offsets.integer(row + 1), begin), min(end, begin + 0x7fffffff));
+  }
+
+  i64 last = end - 1 - threadIdx.x;
+  while (last >= begin && (ragged ? is_pad(a, last, 0) : is_pad(a, row, last))) last -= blockDim.x;
+
+  struct Maxima { u32 of_warp[32]; };
+  u32(&of_warp)[32] = shared<Maxima>().of_warp;
+  const u32 lane = threadIdx.x % 32;
+  const u32 in_warp = warp_max(last >= begin ? u32(last - begin + 1) : 0);
+  if (lane == 0) of_warp[threadIdx.x / 32] = in_warp;
+  __syncthreads();
+  const u32 in_block = warp_max(lane < blockDim.x / 32 ? of_warp[lane] : 0);
+  if (threadIdx.x == 0) a.pad_begin[row] = in_block;
+}
+
+struct MaskScoresArgs {
+  Array scores, out, pad_begin;  // `pad_begin` is broadcast to one entry a score row
+  RowShape shape;
+  u64 rows;
+  u64 fill;   // the mask value's bits, repeated
+  u32 lanes;  // threads a row; each takes every `lanes`th chunk
+  int columns;
+  bool in_place;
+};
+
+// The first `bytes` bytes of `kept`, and the rest of `fill`.
+template <class Word>
+__device__ __forceinline__ Word splice(Word kept, int bytes, u64 fill) {
+  if (bytes >= int(sizeof(Word))) return kept;
+  const Word low = bytes > 0 ? (Word(1) << 8 * bytes) - 1 : 0;
+  return (kept & low) | (Word(fill) & ~low);
+}
+
+__device__ __forceinline__ uint4 splice(uint4 kept, int bytes, u64 fill) {
+  // Most chunks are all of one kind.
+  if (bytes == 16) return kept;
+  if (bytes == 0) return {u32(fill), u32(fill >> 32), u32(fill), u32(fill >> 32)};
+  return {splice(kept.x, bytes, fill), splice(kept.y, bytes - 4, fill >> 32),
+          splice(kept.z, bytes - 8, fill), splice(kept.w, bytes - 12, fill >> 32)};
+}
+
+// A row of both arrays. Its columns before `kept` are not masked, and those before `settled` need
+// no store.
+template <class T>
+struct ScoreRow {
+  const T* from;
+  T* to;
+  int settled, kept, columns;
+};
+
+// Stores the part of a chunk that needs it, element by element. The row is dense.
+template <int WIDTH, class T>
+__device__ __forceinline__ void mask_part(const ScoreRow<T>& row, int first, T fill) {
+  T values[WIDTH];
+#pragma unroll
+  for (int k = 0; k < WIDTH; ++k)
+    values[k] = first + k >= row.settled && first + k < row.kept ? row.from[first + k] : fill;
+#pragma unroll
+  for (int k = 0; k < WIDTH; ++k)
+    if (first + k >= row.settled && first + k < row.columns) row.to[first + k] = values[k];
+}
+
+// T is any type of the elements' size. Chunk is uint4 where the rows of both arrays are dense and
+// equally far from a 16-byte boundary, and otherwise T.
+template <class T, class Chunk>
+__global__ void mask_scores(const GRID_CONSTANT MaskScoresArgs a) {
+  await_earlier_kernels();
+  constexpr int WIDTH = sizeof(Chunk) / sizeof(T);
+  const u64 thread = u64(blockIdx.x) * blockDim.x + threadIdx.x;
+  const u64 number = thread / a.lanes;
+  if (number >= a.rows) return;
+  const RowIndex index = locate(a.shape, u32(number));
+  const int kept = min(a.pad_begin.at<int>(index), a.columns);
+  const ScoreRow<T> row{&a.scores.at<T>(index), &a.out.at<T>(index), a.in_place ? kept : 0, kept,
+                        a.columns};
+
+  const int lane = thread - number * a.lanes, skew = u64(row.to) / sizeof(T) % WIDTH;
+  const auto first = [&](int i) { return (lane + i * int(a.lanes)) * WIDTH - skew; };
+  const auto whole = [&](int i) {
+    return first(i) >= row.settled && first(i) + WIDTH <= a.columns;
+  };
+
+  Chunk chunks[IN_FLIGHT] = {};
+#pragma unroll
+  for (int i = 0; i < IN_FLIGHT; ++i)
+    if (whole(i) && first(i) < kept) chunks[i] = (const Chunk&)a.scores.at<T>(index, first(i));
+
+#pragma unroll
+  for (int i = 0; i < IN_FLIGHT; ++i) {
+    const int kept_bytes = min(max(kept - first(i), 0), WIDTH) * sizeof(T);
+    if (whole(i))
+      (Chunk&)a.out.at<T>(index, first(i)) = splice(chunks[i], kept_bytes, a.fill);
+    else if (WIDTH > 1 && first(i) + WIDTH > row.settled && first(i) < a.columns)
+      mask_part<WIDTH>(row, first(i), T(a.fill));
+  }
+}

@@ -1,0 +1,49 @@
+// Random numbers as a pure function of a seed, a step and what they are for.
+#pragma once
+#include "core/block.cuh"
+
+// Philox4x32-10 (Salmon et al., 2011).
+__device__ __forceinline__ uint4 philox(uint4 counter, u64 key) {
+  u32 low = key, high = key >> 32;
+#pragma unroll
+  for (int round = 0; round < 10; ++round, low += 0x9E3779B9, high += 0xBB67AE85) {
+    const u64 first = u64(counter.x) * 0xD2511F53, second = u64(counter.z) * 0xCD9E8D57;
+    counter = {u32(second >> 32) ^ counter.y ^ low, u32(second),
+               u32(first >> 32) ^ counter.w ^ high, u32(first)};
+  }
+  return counter;
+}
+
+// An Exp(1) variate from 32 random bits: never zero, never infinite. Small variates win races,
+// so they get the fine end of the uniform's resolution.
+__device__ __forceinline__ float exponential(u32 bits) {
+  const float u = fminf((float(bits) + 0.5f) * 0x1p-32f, 1 - 0x1p-24f);
+  // -log(1 - u). The fast logarithm's error is absolute, so near 0 a series takes over.
+  const float series = u * (1 + u * (1 / 2.f + u * (1 / 3.f + u * (1 / 4.f + u * (1 / 5.f)))));
+  return u < 1 / 16.f ? series : -__logf(1 - u);
+}
+
+// One draw's random numbers. In a race, the runner with the largest weight over its variate wins,
+// which happens with probability proportional to its weight.
+struct Noise {
+  u64 seed, step;
+  u32 stream;
+
+  // The bits of runners 4 * group to 4 * group + 3. Races from 32 to 4,095 are spare.
+  __device__ uint4 bits(u32 race, u32 group) const {
+    return philox({race << 20 | group, stream, u32(step), u32(step >> 32)}, seed);
+  }
+
+  __device__ float variate(u32 race, u32 runner) const {
+    const uint4 four = bits(race, runner / 4);
+    return exponential(runner & 2 ? (runner & 1 ? four.w : four.z)
+                                  : (runner & 1 ? four.y : four.x));
+  }
+};
+
+// A runner's result: the winner has the largest, and `runner_of` gives its number back.
+__device__ __forceinline__ u64 run(u32 runner, float weight, float variate) {
+  return u64(__float_as_uint(__fdividef(weight, variate))) << 32 | ~runner;
+}
+
+__device__ __forceinline__ u32 runner_of(u64 result) { return ~u32(result); }

@@ -1,0 +1,43 @@
+// The one total order: higher value first, then lower id. A larger key is a better token.
+// Keys are integers, so subnormals keep their order although CuPy flushes them in arithmetic.
+#pragma once
+#include "core/array.cuh"
+
+#define INF __uint_as_float(0x7f800000)
+constexpr float LARGEST = 3.402823466e38f, SMALLEST = 1.175494351e-38f;  // normal floats
+
+using Key = u64;
+
+// A float's bits, rearranged to compare as the float does. Adding zero turns -0 into 0.
+__device__ __forceinline__ u32 level_of(float x) {
+  const u32 bits = __float_as_uint(ieee_add(x, 0));
+  return bits ^ (u32(int(bits) >> 31) | 0x80000000);
+}
+
+__device__ __forceinline__ float value_at(u32 level) {
+  return __uint_as_float(level ^ (u32(int(~level) >> 31) | 0x80000000));
+}
+
+__device__ __forceinline__ Key make_key(u32 level, u32 id) { return u64(level) << 32 | ~id; }
+__device__ __forceinline__ Key first_key(float x) { return make_key(level_of(x), 0); }
+__device__ __forceinline__ Key last_key(float x) { return make_key(level_of(x), ~0u); }
+__device__ __forceinline__ float value_of(Key key) { return value_at(key >> 32); }
+__device__ __forceinline__ u32 id_of(Key key) { return ~u32(key); }
+
+constexpr u32 ABSENT = 0x007fffff;             // the level of -inf
+constexpr Key WORST = u64(ABSENT + 1) << 32;   // every finite value has this key or a larger one
+
+// Softmax weights relative to the best value: exp((x - best) / temperature).
+struct Weights {
+  float best, scale;  // scale is log2(e) / temperature
+
+  // 1 at the best even if that is infinite, since the minimum drops a NaN.
+  __device__ float of(float x) const { return fast_exp2(fminf((x - best) * scale, 0)); }
+
+  // In fixed point, so that a sum is the same in any order.
+  __device__ u64 mass(Key key) const { return to_mass(of(value_of(key))); }
+  __device__ static u64 to_mass(float weight) { return __float2ull_rn(weight * 0x1p40f); }
+  __device__ static float to_weight(u64 mass) { return float(mass) * 0x1p-40f; }
+};
+
+constexpr float LOG2_E = 1.442695041f;

@@ -1,0 +1,117 @@
+// A row of logits with its edits: a mask, or the penalties of rules/penalties.cuh.
+#pragma once
+#include "row/logits.cuh"
+
+// What happens to some of a share's tokens in one slab, a bit for each.
+struct Edit {
+  u32 banned;
+  uint4 planes;  // each has one bit of the tokens' marks
+
+  __device__ u32 marked() const { return planes.x | planes.y | planes.z | planes.w; }
+
+  __device__ u32 mark(int n) const {
+    return (planes.x >> n & 1) + (planes.y >> n & 1) * 2 + (planes.z >> n & 1) * 4 +
+           (planes.w >> n & 1) * 8;
+  }
+};
+
+// A grammar's bitmask for one row. It is the simplest `Edits`, a type with these four methods.
+struct Bitmask {
+  const char* words;
+  i64 step;
+  int count;  // of words; negative if there is no mask
+
+  // For chunks of one share, from the one at id `first`.
+  template <int Chunks>
+  __device__ __forceinline__ Edit fetch(u32 first) const {
+    if (count < 0) return {};
+    u32 allowed = 0;
+#pragma unroll
+    for (int i = 0; i < Chunks; ++i)
+      if (const int word = (first + i * CHUNK_GAP) / 32; word < count)
+        allowed |= load_global((const u8*)words + word * step + first / CHUNK % 4) << i * CHUNK;
+    return {~allowed, {}};
+  }
+
+  // What a logit becomes without a mark and with one, and whether the second can be larger.
+  __device__ float plain(float x) const { return x; }
+  __device__ float adjusted(float x, u32, int) const { return x; }
+  __device__ bool may_raise() const { return false; }
+};
+
+__device__ __forceinline__ Bitmask row_mask(const Array& bitmask, int words, RowIndex row) {
+  return {words < 0 ? nullptr : &bitmask.at<char>(row), bitmask.step, words};
+}
+
+// A chunk's nth value by selects, so that the chunk stays in registers.
+template <class T>
+__device__ __forceinline__ float nth(const Loaded<T, 1>& x, int n) {
+  const auto pair = [&](int first) { return n & 1 ? x[first + 1] : x[first]; };
+  const float low = n & 2 ? pair(2) : pair(0), high = n & 2 ? pair(6) : pair(4);
+  return n & 4 ? high : low;
+}
+
+// Logits with their edits, which are applied on each load: an edited row is never stored.
+template <class T, class Edits>
+struct Row {
+  using Slab = Loaded<T, CHUNKS>;
+  Logits<T> logits;
+  Edits edits;
+  bool edited;  // whether any token may be banned or marked
+
+  template <int Chunks>
+  __device__ __forceinline__ Edit fetch(int first) const {
+    return edited ? edits.template fetch<Chunks>(first) : Edit{};
+  }
+
+  // For the nth token of an Edit, unless it is banned.
+  __device__ __forceinline__ float value(float x, const Edit& edit, int n, int id) const {
+    return edit.marked() >> n & 1 ? edits.adjusted(x, edit.mark(n), id) : edits.plain(x);
+  }
+
+  __device__ __forceinline__ float at(u32 id) const {
+    const float x = logits.at(id);
+    const Edit edit = fetch<1>(id - id % CHUNK);
+    return edit.banned >> id % CHUNK & 1 ? -INF : value(x, edit, id % CHUNK, id);
+  }
+
+  // Reads a share's part of a slab, from id `first` on, for Edits whose `plain` changes nothing.
+  // Calls `stored(slab)`, then `unedited(slab)` with the edited tokens hidden, then
+  // `marked(value, id)` for each of those that is not banned.
+  template <class F, class G, class H>
+  __device__ __forceinline__ void read_slab(int first, F stored, G unedited, H marked) const {
+    Slab slab = logits.template load<CHUNKS>(first);
+    const Edit edit = fetch<CHUNKS>(first);
+    stored(slab);
+    if (const u32 hidden = edit.banned | edit.marked()) slab.hide(hidden);
+    unedited(slab);
+    for (u32 left = edit.marked() & ~edit.banned; left; left &= left - 1) {
+      const int n = __ffs(left) - 1, id = first + nth_offset(n);
+      marked(edits.adjusted(logits.at(id), edit.mark(n), id), id);
+    }
+  }
+
+  // Calls `visit(key)` for each token with a key of `bound` or more, in the chunk at `first` and
+  // in those that fold onto it. Keys count ids from `base`. Without `marks`, only bans apply.
+  template <class F>
+  __device__ __forceinline__ void visit_chunks(int first, u32 base, Key bound, F visit,
+                                               bool marks = true) const {
+    const float least = value_of(bound);
+#pragma unroll 1
+    for (; first < logits.size; first += FOLD) {
+      const Loaded<T, 1> chunk = logits.template load<1>(first);
+      Edit edit = fetch<1>(first);
+      if (!marks) edit.planes = {};
+      u32 hits = edits.may_raise() ? edit.marked() : 0;
+#pragma unroll
+      for (int n = 0; n < CHUNK; ++n) hits |= (edits.plain(chunk[n]) >= least) << n;
+      // Lanes take their nth hits together, wherever those lie.
+      for (hits &= ~edit.banned & 0xff; hits; hits &= hits - 1) {
+        const int n = __ffs(hits) - 1;
+        const float x = value(nth(chunk, n), edit, n, first + n);
+        const Key key = make_key(level_of(x), base + first + n);
+        if (key >= bound && x == x) visit(key);
+      }
+    }
+  }
+};

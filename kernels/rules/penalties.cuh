@@ -1,0 +1,133 @@
+// Bias, penalties and bans as the Edits of a Row (row/row.cuh), with no dense table of counts.
+//
+// Each token has a 4-bit mark, which is nearly always 0:
+//
+//   0  untouched                 2 to 13  generated mark - 1 times
+//   1  in the prompt only        14, 15   see the hash table; 15 if it is in the history
+//
+// The table holds the few tokens that have a bias, or a count too large for a mark.
+#pragma once
+#include "row/row.cuh"
+
+constexpr u32 SEEN = 1, TABLED = DIRECT_COUNT + 2;
+static_assert((TABLED | SEEN) == 15);
+
+struct Marks {
+  u32* planes;   // Edit::planes, for each share in each slab
+  u32* touched;  // a word for each slab, with a bit for each share that has marks in it
+
+  __device__ static u32 group(u32 id) { return id / SLAB * 32 + id / CHUNK % 32; }
+  __device__ static u32 bit(u32 id) { return id / CHUNK_GAP % CHUNKS * CHUNK + id % CHUNK; }
+
+  // Those of an id's share in its slab. A scan asks `near` first, to spare the memory traffic.
+  __device__ uint4 around(u32 id) const { return load_global((const uint4*)planes + group(id)); }
+  __device__ bool near(u32 id) const {
+    return load_global(touched + id / SLAB) >> group(id) % 32 & 1;
+  }
+
+  // Threads may add at once.
+  __device__ void add(u32 id, u32 bits) const {
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      if (bits >> i & 1) atomicOr(planes + 4 * group(id) + i, 1u << bit(id));
+    atomicOr(touched + id / SLAB, 1u << group(id) % 32);
+  }
+
+  __device__ void remove(u32 id, u32 bits) const {
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      if (bits >> i & 1) atomicAnd(planes + 4 * group(id) + i, ~(1u << bit(id)));
+  }
+};
+
+struct Entry {
+  int id;  // negative if the entry is free
+  int count;
+  float bias;
+};
+
+// Open addressing. It is never full.
+struct Table {
+  Entry* entries;
+  u32 capacity;
+
+  __device__ u32 home(int id) const { return u64(u32(id) * 2654435761u) * capacity >> 32; }
+  __device__ u32 next(u32 place) const { return place + 1 < capacity ? place + 1 : 0; }
+
+  // The id must be there.
+  __device__ Entry& find(int id) const {
+    u32 place = home(id);
+#pragma unroll 1
+    while (entries[place].id != id) place = next(place);
+    return entries[place];
+  }
+
+  // The id must not be there. Threads may insert different ids at once.
+  __device__ void insert(Entry entry) const {
+    u32 place = home(entry.id);
+    while (atomicCAS(&entries[place].id, -1, entry.id) != -1) place = next(place);
+    entries[place].count = entry.count, entries[place].bias = entry.bias;
+  }
+};
+
+struct Amounts {
+  float repetition, frequency, presence;
+  int may_raise;  // whether these or a bias might make a logit larger, or NaN
+};
+
+__device__ __noinline__ float penalised(float x, u32 mark, int id, Table table, Amounts amounts) {
+  int count = mark - 1;
+  if (mark >= TABLED) {
+    const Entry& entry = table.find(id);
+    x = ieee_add(x, entry.bias), count = entry.count;
+    if (mark == TABLED) return x;
+  }
+  const bool positive = int(__float_as_uint(x)) > 0;
+  x = positive ? ieee_div(x, amounts.repetition) : ieee_mul(x, amounts.repetition);
+  return count ? ieee_add(x, -ieee_add(ieee_mul(amounts.frequency, count), amounts.presence)) : x;
+}
+
+struct Penalties {
+  Bitmask mask;
+  const u32* allowed;  // laid out as a bitmask; null if nothing is banned
+  Marks marks;         // null if there is no bias or penalty
+  Table table;
+  Amounts amounts;
+
+  __device__ bool active() const { return mask.count >= 0 || allowed || marks.planes; }
+
+  template <int Chunks>
+  __device__ __forceinline__ Edit fetch(u32 first) const {
+    Edit edit{};
+    if (marks.planes && (Chunks == 1 || marks.near(first))) {
+      const uint4 all = marks.around(first);
+      const u32 skip = Chunks == CHUNKS ? 0 : Marks::bit(first);
+      edit.planes = {all.x >> skip, all.y >> skip, all.z >> skip, all.w >> skip};
+    }
+    edit.banned = mask.fetch<Chunks>(first).banned;
+    if (allowed) {
+#pragma unroll
+      for (int i = 0; i < Chunks; ++i)
+        edit.banned |= u8(~load_global((const u8*)allowed + first / CHUNK + 32 * i)) << i * CHUNK;
+    }
+    return edit;
+  }
+
+  __device__ float plain(float x) const { return x; }
+  __device__ bool may_raise() const { return amounts.may_raise; }
+
+  __device__ float adjusted(float x, u32 mark, int id) const {
+    return penalised(x, mark, id, table, amounts);
+  }
+
+  // Counts a generated token. One thread calls it.
+  __device__ void count(int id) const {
+    const u32 mark = Edit{0, marks.around(id)}.mark(Marks::bit(id));
+    u32 raised = max(mark, SEEN) + 1;
+    if (mark >= TABLED) ++table.find(id).count;
+    else if (raised == TABLED) table.insert({id, DIRECT_COUNT + 1, 0});
+    if (raised >= TABLED) raised = TABLED | SEEN;
+    marks.remove(id, mark & ~raised);
+    marks.add(id, raised & ~mark);
+  }
+};

@@ -1,0 +1,57 @@
+// The arguments that `sample` and `probabilities` share: logits, a mask and filters for each row.
+#pragma once
+#include "sampling/filters.cuh"
+
+// A parameter: one value a row, or `scalar` if there is no array.
+struct Real {
+  Array rows;
+  double scalar;
+};
+
+struct Integer {
+  Array rows;
+  u64 scalar;
+};
+
+__device__ __forceinline__ double value(const Real& p, RowIndex row) {
+  return p.rows.data ? p.rows.real(row) : p.scalar;
+}
+
+__device__ __forceinline__ u64 value(const Integer& p, RowIndex row) {
+  return p.rows.data ? p.rows.integer(row) : p.scalar;
+}
+
+struct Batch {
+  RowShape shape;
+  Array logits;
+  int vocab_size, blocks;  // blocks a row
+  Array bitmask;
+  int mask_words;  // negative if there is no mask
+  bool uniform;    // whether `filters` holds every row's, or the fields after it do
+  Filters filters;
+  Real temperature, top_p, min_p;
+  Integer top_k;
+};
+
+template <class T>
+__device__ __forceinline__ Logits<T> row_logits(const Batch& batch, RowIndex row) {
+  return {&batch.logits.at<char>(row), batch.logits.step, batch.vocab_size};
+}
+
+template <class T>
+__device__ __forceinline__ Row<T, Bitmask> masked_row(const Batch& batch, RowIndex row) {
+  const Bitmask mask = row_mask(batch.bitmask, batch.mask_words, row);
+  return {row_logits<T>(batch, row), mask, mask.count >= 0};
+}
+
+// A warp calls as one, so that its lanes can load the parameters side by side.
+__device__ __noinline__ Filters load_filters(const Batch& batch, RowIndex row) {
+  const double real = value((&batch.temperature)[min(lane(), 2)], row);
+  const auto from_lane = [&](int lane) { return __shfl_sync(~0u, real, lane); };
+  const i64 top_k = value(batch.top_k, row);
+  return Filters::settled(from_lane(0), top_k, from_lane(1), from_lane(2), batch.vocab_size);
+}
+
+__device__ __forceinline__ Filters row_filters(const Batch& batch, RowIndex row) {
+  return batch.uniform ? batch.filters : load_filters(batch, row);
+}

@@ -1,0 +1,78 @@
+// Whether the tokens ahead of a given one reach a target, in mass or in number.
+//
+// It is an estimate in float arithmetic that stops as soon as the answer is clear, often before any
+// logit is read. Near the target it gives no answer, so an answer is always the exact one.
+#pragma once
+#include "row/tokens.cuh"
+
+enum Estimate { SHORT_OF_TARGET, PAST_TARGET, UNCLEAR };
+
+// `total` is the row's weight, unless `weights.scale` is 0, which counts tokens. The whole block
+// calls this, while the Summary still has its sums.
+template <class R>
+__device__ __noinline__ Estimate estimate_ahead(Key key, Weights weights, float total,
+                                                float target) {
+  const Summary& summary = shared<Summary>();
+  const R& row = Tokens<R>::row();
+  const int size = row.logits.size, shares = 32 * count_tiles(size), id = id_of(key);
+  const u32 level = key >> 32;
+  const float share_size = 32 * ((size - 1) / FOLD + 1);
+  const float tied = value_at(level), higher = value_at(level + 1), own = weights.of(tied);
+  // Without the token itself.
+  const auto share_weight = [&](int share, float peak_weight) {
+    const float whole = weights.scale ? summary.share_sums[share] * peak_weight : share_size;
+    return share == share_of(id) ? fmaxf(whole - own, 0) : whole;
+  };
+
+  // The tokens ahead weigh from `least` to `most`, in units that make the total 2^30.
+  constexpr float MARGIN = 1e-5f * 0x1p30f;
+  const float unit = __fdividef(0x1p30f, weights.scale ? total : shares * share_size);
+  const float goal = target * unit;
+  const auto units = [&](float weight) { return u32(weight * unit + 0.5f); };
+
+  float peaks = 0, wholes = 0;
+  Tokens<R>::pick(key + 1, [&](int share, u32 peak) {
+    const float weight = weights.of(value_at(peak));
+    peaks += peak > level ? weight : 0, wholes += share_weight(share, weight);
+  });
+  const u32 picked = summary.picked;
+  const uint2 bounds = block_sums(units(peaks), units(wholes));
+  if (bounds.x > goal + MARGIN) return PAST_TARGET;
+  if (bounds.y < goal - MARGIN) return SHORT_OF_TARGET;
+
+  // Each share that is read raises the lower bound and lowers the upper one, until they meet.
+  if (weights.best == INF) return UNCLEAR;
+  const u16* list = share_list(shares);
+  // Ties go by chunk below, so those ahead within the token's own chunk are counted here.
+  const int chunk = id - id % CHUNK;
+  const bool tie = chunk + lane() < id && level_of(row.at(chunk + lane())) == level;
+  const float ties = __popc(__ballot_sync(~0u, tie)) * own * unit;
+  float least = ties, most = bounds.y + ties;
+#pragma unroll 1
+  for (u32 place = threadIdx.x; place - threadIdx.x < picked; place += blockDim.x) {
+    if (place + blockDim.x < picked) row.logits.prefetch_share(list[place + blockDim.x]);
+    float ahead = 0, behind = 0;
+    if (place < picked) {
+      const int share = list[place];
+      const auto add = [&](float x, bool earlier) {
+        const float weight = fast_exp2((x - weights.best) * weights.scale);
+        if (ieee_at_least(x, earlier ? tied : higher)) ahead += weight;
+      };
+#pragma unroll 1
+      for (int first = first_id(share); first < size; first += FOLD)
+        row.read_slab(
+            first, [](const typename R::Slab&) {},
+            [&](const typename R::Slab& slab) {
+#pragma unroll
+              for (int n = 0; n < 32; ++n) add(slab[n], first + n / CHUNK * CHUNK_GAP < chunk);
+            },
+            [&](float x, int other) { add(x, other < chunk); });
+      behind = share_weight(share, weights.of(value_at(share_peaks()[share]))) - ahead;
+    }
+    const uint2 read = block_sums(units(ahead), units(fmaxf(behind, 0)));
+    least += read.x, most -= read.y;
+    if (least > goal + MARGIN) return PAST_TARGET;
+    if (most < goal - MARGIN) return SHORT_OF_TARGET;
+  }
+  return UNCLEAR;
+}

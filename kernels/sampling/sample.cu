@@ -1,0 +1,65 @@
+// One token for each row of logits: scan the row once, then draw from its summary.
+#include "sampling/batch.cuh"
+#include "sampling/sampler.cuh"
+
+struct SampleArgs {
+  int mode, top_count;
+  i64 invalid_token;
+  Batch batch;
+  Integer seed, step;
+  Array stream;  // never read: a row's address is its stream's number
+  Array tokens, status, logprobs, ranks, top_tokens, top_logprobs;  // all but tokens are optional
+};
+
+// Where a row's results go. Finding these after the draw would add to its latency.
+struct Targets {
+  i64* token;
+  int* status;  // or null
+  RowIndex row;
+};
+
+// One thread calls this. Out of line, it would read `args` by a chain of loads from global memory.
+__device__ __forceinline__ void prepare_job(const SampleArgs& args, RowIndex row, Filters filters) {
+  const u32 stream = u64(args.stream.data) + args.stream.offset(row);
+  const Noise noise{value(args.seed, row), value(args.step, row), stream};
+  if (args.step.rows.kind == 'i' && i64(noise.step) < 0) filters.valid = false;
+  shared<Targets>() = {&args.tokens.at<i64>(row),
+                       args.status.data ? &args.status.at<int>(row) : nullptr, row};
+  shared<Job>() = {filters, noise, args.mode, args.top_count, args.ranks.data != nullptr, false};
+}
+
+template <class R>
+__device__ __forceinline__ void report(const SampleArgs& args, Drawn drawn) {
+  const Targets& to = shared<Targets>();
+  if (threadIdx.x == 0) {
+    *to.token = drawn.status() ? args.invalid_token : drawn.token();
+    if (to.status) *to.status = drawn.status();
+  }
+  if (!args.mode || warp() > args.top_count / 32) return;
+  write_logprobs<R>(
+      shared<Job>(), drawn,
+      [&](float logprob) {
+        args.logprobs.at<float>(to.row) = logprob;
+        if (args.ranks.data) args.ranks.at<int>(to.row) = drawn.rank();
+      },
+      [&](int place, int token, float logprob) {
+        args.top_tokens.at<i64>(to.row, place) = token;
+        args.top_logprobs.at<float>(to.row, place) = logprob;
+      });
+}
+
+template <class T>
+__global__ void __launch_bounds__(512, 2) sample(const GRID_CONSTANT SampleArgs args) {
+  await_earlier_kernels();
+  using R = Row<T, Bitmask>;
+  const Team team(args.batch.blocks);
+  const RowIndex index = locate(args.batch.shape, team.row());
+  const R row = masked_row<T>(args.batch, index);
+  team.meet();
+  const Filters filters = row_filters(args.batch, index);
+  // The last warp has the fewest tiles.
+  if (threadIdx.x == blockDim.x - 1 && team.rank() == 0)
+    shared<R>() = row, prepare_job(args, index, filters);
+  if (!scan_row(row, wanted_for(filters, args.mode, false), team)) return;
+  report<R>(args, sample_row<R>(team));
+}
