@@ -12,7 +12,7 @@ from typing import Any, ClassVar, NamedTuple
 from .._constants import MACROS
 from .layout import Layout, layout
 from .places import Gpu, Place
-from .sources import DIRECTORY, all_sources
+from .sources import DIRECTORY, source_with_headers
 from .views import Form, View
 
 _MAX_BLOCKS = 2**31 - 1
@@ -52,7 +52,7 @@ class Kernel:
             [
                 *(f"#define {name} {value}" for name, value in MACROS.items()),
                 # CuPy's disk cache does not look into included files.
-                f"// {hashlib.sha256(all_sources().encode()).hexdigest()}",
+                f"// {hashlib.sha256(source_with_headers(self.file).encode()).hexdigest()}",
                 f'#include "{self.file}"',
                 f"static_assert(sizeof({self.arguments.name}) == {self.arguments.size});\n",
             ]
