@@ -15,14 +15,14 @@ VOCAB = 37  # small enough for repeats and early ends
 
 
 @functools.cache
-def folder(name):
+def folder(name, weights=True):
     """Where the model's files are. Outside CI, a model that cannot be fetched is a skip."""
     if os.path.isdir(name):
         return name
     from huggingface_hub import snapshot_download
 
     try:
-        wanted = ["*.json", "*.txt", "*.model", "model.safetensors"]
+        wanted = ["*.json", "*.txt", "*.model"] + ["model.safetensors"] * weights
         return snapshot_download(name, allow_patterns=wanted, ignore_patterns=["*/*"])
     except Exception as error:
         if os.environ.get("CI"):

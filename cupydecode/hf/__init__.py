@@ -2,9 +2,10 @@
 
 try:
     from ._decode import decode
+    from ._token_bytes import token_bytes
 except ModuleNotFoundError as error:
     raise ImportError(
         f"cupydecode.hf needs {error.name}: install cupydecode's hf extra."
     ) from error
 
-__all__ = ["decode"]
+__all__ = ["decode", "token_bytes"]
