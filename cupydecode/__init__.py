@@ -17,6 +17,8 @@ from ._sample.probabilities import probabilities
 from ._sample.sample import Sample, sample
 from ._trie import TokenTrie
 
+__version__ = "0.2.0"
+
 __all__ = [
     "BeamHypotheses",
     "BeamParams",

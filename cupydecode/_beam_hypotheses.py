@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from ._checks import integer
 from ._constants import IN_FLIGHT, MAX_BEAM_WIDTH, MAX_LENGTH, MAX_SLOTS
-from ._runtime import Kernel, Packed, View, pack, place_like, view
+from ._runtime import Kernel, Packed, View, pack, place_like, untraced, view
 from .reference import beam_hypotheses as reference
 
 _KERNEL = Kernel("beam/reset_pool.cu", "reset_hypotheses")
@@ -72,6 +72,7 @@ class BeamHypotheses:
     num_beams: Any
     is_done: Any
 
+    @untraced
     def __init__(self, *, like: Any = None) -> None:
         self._place = place_like(like)
         self.release()
@@ -87,6 +88,7 @@ class BeamHypotheses:
         """
         return cls(like=like)
 
+    @untraced
     def reshape(self, batch_size: int, beam_width: int, max_sequence_length: int) -> None:
         """Give the fields new shapes. Their contents are undefined until `init`.
 
@@ -104,9 +106,11 @@ class BeamHypotheses:
             integer(max_sequence_length, "max_sequence_length", 0, MAX_LENGTH),
         )
 
+    @untraced
     def init(self, end_id: int) -> None:
         """Fill `output_ids_tgt` with `end_id` and every other field with zero, in one launch."""
         end_id = integer(end_id, "end_id", -(2**31), 2**31 - 1)
+        self._note_writes()
         if not self._place.on_gpu:
             reference.reset_hypotheses({name: self._view(name).numpy() for name in _FIELDS}, end_id)
             return
@@ -122,6 +126,7 @@ class BeamHypotheses:
             pool=self._packed(),
         )
 
+    @untraced
     def slice(self, batch_index: int, size: int) -> Self:
         """The `size` requests from `batch_index` on, as a pool that shares this one's memory."""
         batch_index = integer(batch_index, "batch_index", 0, self._shape[0])
@@ -133,6 +138,7 @@ class BeamHypotheses:
             setattr(part, name, getattr(self, name)[batch_index : batch_index + size])
         return part
 
+    @untraced
     def release(self) -> None:
         """Let go of the memory and return to size zero. Slices keep theirs."""
         self._memory: dict[str, Any] = {}
@@ -155,6 +161,11 @@ class BeamHypotheses:
         self._memory, self._shape = memory, shape
         for name, (_, axes) in _FIELDS.items():
             setattr(self, name, memory[name][: math.prod(shape[:axes])].reshape(shape[:axes]))
+
+    def _note_writes(self) -> None:
+        for name in _FIELDS:
+            field = self._view(name)
+            field.place.note_writes((field.array,))
 
     def _packed(self) -> Packed:
         return pack("Pool", **{name: self._view(name) for name in _FIELDS})

@@ -71,7 +71,7 @@ def per_row(array: View) -> View:
 
 
 def writable(value: Any, name: str) -> View:
-    """An array that a call writes in place."""
+    """An array that a call writes in place. From here on, autograd counts it as changed."""
     array = view(value, name)
     if array.array is not value:
         raise TypeError(
@@ -79,10 +79,9 @@ def writable(value: Any, name: str) -> View:
         )
     if isinstance(value, np.ndarray) and not value.flags.writeable:
         raise ValueError(f"{name} is written in place, but it is read-only")
-    if 0 in array.strides and array.size:
-        axes = zip(array.shape, array.strides, strict=True)
-        if any(size > 1 and stride == 0 for size, stride in axes):
-            raise ValueError(f"{name} is written in place, but it is a broadcast view")
+    if array.may_repeat_cells():
+        raise ValueError(f"{name} is written in place, but it is a broadcast or overlapping view")
+    array.place.note_writes((value,))
     return array
 
 
@@ -133,8 +132,15 @@ def output(out: Any, source: View, shape: tuple[int, ...]) -> View:
     return array
 
 
-def apart(written: View, *read: View) -> None:
-    """Refuse inputs that a kernel could overwrite before it has read them."""
-    for array in read:
-        if written.overlaps(array):
+def apart(written: View, *others: View | None) -> None:
+    """Refuse arguments that a kernel could overwrite before it has read them, or write twice."""
+    for array in others:
+        if array is not None and written.overlaps(array):
             raise ValueError(f"{written.name} shares memory with {array.name}; copy one of them")
+
+
+def apart_or_same(written: View, *read: View | None) -> None:
+    """As `apart`, for a call that reads each element before it writes the one in the same place."""
+    for array in read:
+        if array is not None and written.overlaps(array) and not written.same_cells(array):
+            apart(written, array)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from .._checks import apart, beside, integer, integers, operand, output, per_row
 from .._constants import IN_FLIGHT
-from .._runtime import WORDS, Kernel, View, row_batches, view
+from .._runtime import WORDS, Kernel, View, row_batches, untraced, view
 from ..reference import attention_padding_mask as reference
 
 _FIND = Kernel("blocks/attention_padding_mask.cu", "find_pad_begin")
@@ -23,6 +23,7 @@ _THREADS = 256
 _MAX_COLUMNS = 2**31 - 256  # a thread's last chunk, even past the row, must end within int32
 
 
+@untraced
 def attention_padding_mask(
     scores: Any,
     source_ids: Any,
@@ -87,9 +88,9 @@ def attention_padding_mask(
     fill = _rounded(mask_value, source)
     ids, offsets, count = _source_rows(source, source_ids, source_offsets)
     result = output(out, source, source.shape)
-    in_place = _same_cells(result, source)
+    in_place = result.same_cells(source)
     if out is not None and not in_place:
-        apart(result, source)
+        apart(result, source)  # the ids and offsets are read before anything is written
 
     if not place.on_gpu:
         bounds = None if offsets is None else offsets.numpy()
@@ -169,11 +170,6 @@ def _check_offsets(offsets: View, total: int) -> None:
                 f"source_offsets must never fall, and must lie from 0 to {total}, the length of "
                 f"source_ids; got {values}"
             )
-
-
-def _same_cells(a: View, b: View) -> bool:
-    axes = zip(a.shape, a.strides, b.strides, strict=True)
-    return a.pointer == b.pointer and all(size == 1 or i == j for size, i, j in axes)
 
 
 def _launch_mask(

@@ -6,7 +6,7 @@ from typing import Any
 
 from .._checks import apart, integers, operand, output
 from .._constants import IN_FLIGHT
-from .._runtime import WORDS, Kernel, View, view
+from .._runtime import WORDS, Kernel, View, untraced, view
 from ..reference import index_sample as reference
 
 _KERNEL = Kernel("blocks/index_sample.cu", "index_sample", list(WORDS.values()))
@@ -14,6 +14,7 @@ _THREADS = 128
 _NOT_NUMBERS = ("object", "str", "bytes", "void", "record")
 
 
+@untraced
 def index_sample(x: Any, index: Any, *, out: Any = None, check: bool = True) -> Any:
     """Pick columns from each row: ``out[b, k] = x[b, index[b, k]]``.
 

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
-from .._checks import first_rows, integers, operand, per_row, writable
-from .._runtime import Kernel, View
+from .._checks import apart, first_rows, integers, operand, per_row, writable
+from .._runtime import Kernel, View, untraced
 from ..reference import save_output_dygraph as reference
 
 _KERNEL = Kernel("blocks/save_output_dygraph.cu", "save_output_dygraph")
 _THREADS = 128
 
 
+@untraced
 def save_output_dygraph(
     all_token_ids: Any, tokens: Any, result_ids: Any, step_idx: Any, *, check: bool = True
 ) -> None:
@@ -62,6 +63,7 @@ def save_output_dygraph(
     if len(rows.shape) != 2:
         raise ValueError(f"result_ids must have shape [B, J] or [B], got {list(rows.shape)}")
     rows = first_rows(rows, newest)
+    apart(pool, newest, steps, rows)
 
     if check:
         pool.place.refuse_capture("check=True waits for the GPU")

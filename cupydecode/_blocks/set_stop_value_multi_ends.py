@@ -6,14 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from .._checks import beside, first_rows, integers, operand, per_row, writable
-from .._runtime import Kernel, View, common_place
+from .._checks import apart, apart_or_same, beside, first_rows, integers, operand, per_row, writable
+from .._runtime import Kernel, View, common_place, untraced
 from ..reference import set_stop_value_multi_ends as reference
 
 _KERNEL = Kernel("blocks/set_stop_value_multi_ends.cu", "set_stop_value_multi_ends")
 _THREADS = 128
 
 
+@untraced
 def set_stop_value_multi_ends(
     topk_ids: Any,
     stop_flags: Any,
@@ -68,6 +69,10 @@ def set_stop_value_multi_ends(
     ends = _end_list(integers(end_ids, "end_ids"))
     _check_ends(ends, tokens, following)
     ends = beside(place, ends)
+    apart(flags, tokens, following, lengths, ends)
+    apart(tokens, lengths, ends)
+    apart(following, lengths, ends)
+    apart_or_same(following, tokens)
 
     if not place.on_gpu:
         reference.set_stop_value_multi_ends(

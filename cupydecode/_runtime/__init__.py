@@ -1,13 +1,17 @@
 """Array views, kernel loading and launching: the only code that knows CuPy or torch."""
 
-from .kernel import Grid, Kernel, Launch, planned
+from .arrays import common_place, place_like, view
+from .kernel import ClusterRefused, Gpu, Grid, Kernel, Launch
 from .layout import WORDS, Packed, pack, size_of
-from .places import Gpu, Host, Place, Shape, common_place, place_like, view
+from .numpy_arrays import Host
+from .plans import Plans, planned
 from .rows import row_batches
-from .views import View
+from .tracing import untraced
+from .views import Place, Shape, View
 
 __all__ = [
     "WORDS",
+    "ClusterRefused",
     "Gpu",
     "Grid",
     "Host",
@@ -15,6 +19,7 @@ __all__ = [
     "Launch",
     "Packed",
     "Place",
+    "Plans",
     "Shape",
     "View",
     "common_place",
@@ -23,5 +28,6 @@ __all__ = [
     "planned",
     "row_batches",
     "size_of",
+    "untraced",
     "view",
 ]

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import ctypes
 import functools
 import struct
 import sys
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
-from .kernel import Grid, Kernel
-from .places import Gpu
+from .kernel import ClusterRefused, Gpu, Grid, Kernel
+
+T = TypeVar("T")
 
 _INSTALL = "install cupydecode's cuda12 extra, or cuda13 if your other packages use CUDA 13"
 
@@ -26,10 +29,18 @@ _ATTRIBUTES = {
     size: ctypes.create_string_buffer(struct.pack("QI60xQ3I52x", 6, 1, 4, size, 1, 1))
     for size in (1, 2, 4, 8)
 }
+_INVALID_CLUSTER_SIZE = 912
+_RELAXED_CAPTURE = 2
+
+_current_context = cupy.cuda.driver.ctxGetCurrent
 
 
 class CudaGpu(Gpu):
-    """What CuPy's and torch's view of a device have in common."""
+    """What CuPy's and torch's view of a device have in common.
+
+    Nothing here sets the current device. That would replace the caller's context, which may be a
+    green one, and setting it back would make a context on a device that the caller does not use.
+    """
 
     def __init__(self, index: int) -> None:
         self.index = index
@@ -37,31 +48,46 @@ class CudaGpu(Gpu):
         properties = cupy.cuda.runtime.getDeviceProperties(index)
         self.multiprocessors = properties["multiProcessorCount"]
         self.has_clusters = properties["major"] >= 9
+        primary = ctypes.c_void_p()
+        _check(_driver().cuDevicePrimaryCtxRetain(ctypes.byref(primary), index))
+        self._primary = primary.value
+        self._refused_clusters: set[tuple[int, int]] = set()  # a stream's context, and a size
 
     @abc.abstractmethod
     def stream(self) -> int:
         """The handle of the library's current stream on this device."""
 
+    def inside(self, function: Callable[..., T], *args: Any) -> T:
+        """Call `function` in a context of this device, and leave the caller's as it was."""
+        current = _current_context()
+        if current == self._primary:
+            return function(*args)
+        if not current or cupy.cuda.driver.ctxGetDevice() != self.index:
+            current = self._primary
+        with _pushed(current):  # even the caller's own, which CuPy replaces with the primary
+            return function(*args)
+
     def capturing(self) -> bool:
-        return bool(cupy.cuda.runtime.streamIsCapturing(self.stream()))
+        stream = self.stream()  # 0 is the default one, which cannot be captured
+        return bool(stream and self.inside(cupy.cuda.runtime.streamIsCapturing, stream))
 
     def run(self, kernel: Kernel, entry: str, grid: Grid, args: bytes) -> None:
+        self.inside(self._launch, _load(kernel, entry, self._primary).ptr, grid, args)
+
+    def _launch(self, function: int, grid: Grid, args: bytes) -> None:
         blocks, threads, cluster, shared = grid
+        stream, refused = self.stream(), self._refused_clusters
+        if refused and (cupy.cuda.driver.streamGetCtx(stream), cluster) in refused:
+            raise ClusterRefused
         # RawKernel's own launch cannot choose a cluster size, and a size fixed in the source
         # would need a compilation for each batch size.
         attributes = ctypes.addressof(_ATTRIBUTES[cluster]), self.has_clusters + (cluster > 1)
-        config = _CONFIG.pack(blocks, 1, 1, threads, 1, 1, shared, self.stream(), *attributes)
-        runtime = cupy.cuda.runtime
-        previous = runtime.getDevice()
-        runtime.setDevice(self.index)  # also gives a new thread its context
-        try:
-            function = _load(kernel, entry, self.index)
-            code = _launcher()(config, function.ptr, ctypes.c_char_p(args), None)
-        finally:
-            if previous != self.index:
-                runtime.setDevice(previous)
-        if code:
-            raise cupy.cuda.driver.CUDADriverError(code)
+        config = _CONFIG.pack(blocks, 1, 1, threads, 1, 1, shared, stream, *attributes)
+        if code := _driver().cuLaunchKernelEx(config, function, ctypes.c_char_p(args), None):
+            if code == _INVALID_CLUSTER_SIZE and cluster > 1:
+                refused.add((cupy.cuda.driver.streamGetCtx(stream), cluster))
+                raise ClusterRefused
+            _check(code)
 
 
 def current_device() -> int:
@@ -73,21 +99,48 @@ def current_device() -> int:
         ) from error
 
 
+@contextlib.contextmanager
+def relaxed_capture() -> Iterator[None]:
+    """Lets this thread call cudaMalloc, which a strict graph capture forbids."""
+    mode = ctypes.byref(ctypes.c_int(_RELAXED_CAPTURE))
+    _check(_driver().cuThreadExchangeStreamCaptureMode(mode))
+    try:
+        yield
+    finally:
+        _check(_driver().cuThreadExchangeStreamCaptureMode(mode))
+
+
+@contextlib.contextmanager
+def _pushed(context: int) -> Iterator[None]:
+    _check(_driver().cuCtxPushCurrent_v2(ctypes.c_void_p(context)))
+    try:
+        yield
+    finally:
+        _check(_driver().cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p())))
+
+
 @functools.cache
-def _load(kernel: Kernel, entry: str, device: int) -> Any:
+def _load(kernel: Kernel, entry: str, primary_context: int) -> Any:
+    """The device's green contexts can launch this too, and it outlives them."""
     try:
         cupy.cuda.nvrtc.getVersion()
     except (ImportError, OSError, RuntimeError) as error:
         raise RuntimeError(f"cupydecode needs NVRTC to compile its kernels: {_INSTALL}.") from error
-    module = cupy.RawModule(
-        code=kernel.source(), options=kernel.options(), name_expressions=[entry]
-    )
-    return module.get_function(entry).kernel
+    with _pushed(primary_context):
+        module = cupy.RawModule(
+            code=kernel.source(), options=kernel.options(), name_expressions=[entry]
+        )
+        return module.get_function(entry).kernel
+
+
+def _check(code: int) -> None:
+    if code:
+        raise cupy.cuda.driver.CUDADriverError(code)
 
 
 @functools.cache
-def _launcher() -> Any:
-    launch = ctypes.CDLL("nvcuda" if sys.platform == "win32" else "libcuda.so.1").cuLaunchKernelEx
-    pointer = ctypes.c_void_p
-    launch.argtypes = [ctypes.c_char_p, pointer, ctypes.POINTER(ctypes.c_char_p), pointer]
-    return launch
+def _driver() -> Any:
+    driver = ctypes.CDLL("nvcuda" if sys.platform == "win32" else "libcuda.so.1")
+    pointer, arguments = ctypes.c_void_p, ctypes.POINTER(ctypes.c_char_p)
+    driver.cuLaunchKernelEx.argtypes = [ctypes.c_char_p, pointer, arguments, pointer]
+    return driver

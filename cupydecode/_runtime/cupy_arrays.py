@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .cuda import CudaGpu, cupy, current_device
-from .places import NUMPY, Shape, dtype_name
-from .views import View
+from .cuda import CudaGpu, cupy, current_device, relaxed_capture
+from .numpy_arrays import NUMPY, dtype_name
+from .views import Shape, View, dense
 
 _kept_for_graphs: list[Any] = []
 
@@ -20,31 +20,40 @@ class CupyGpu(CudaGpu):
         return int(cupy.cuda.get_current_stream(self.index).ptr)
 
     def empty(self, shape: Shape, dtype: str) -> Any:
-        if cupy.cuda.runtime.getDevice() == self.index:  # spares each call a context manager
-            return cupy.ndarray(shape, dtype)
-        with cupy.cuda.Device(self.index):
-            return cupy.ndarray(shape, dtype)
+        return self.inside(_outside_the_graph if self.capturing() else cupy.ndarray, shape, dtype)
+
+    def address(self, array: Any) -> int:
+        return int(array.data.ptr)
 
     def full(self, shape: Shape, dtype: str, fill: float) -> Any:
-        with cupy.cuda.Device(self.index):
-            return cupy.full(shape, fill, dtype)
+        array = self.empty(shape, dtype)
+        self.inside(array.fill, fill)
+        return array
 
     def result(self, shape: Shape, dtype: str, name: str) -> View:
-        array = self.empty(shape, dtype)
-        # CuPy's pool knows nothing of graphs and would hand a dropped array's memory out again.
         if self.capturing():
+            # CuPy's pool knows nothing of graphs and would hand a dropped array's memory out again.
+            array = self.empty(shape, dtype)
             _kept_for_graphs.append(array)  # for good: nothing tells us when the graph dies
-        return View(name, array, self, array.data.ptr, dtype, array.itemsize, shape, array.strides)
+        else:
+            array = self.inside(cupy.ndarray, shape, dtype)
+        itemsize, strides = dense(shape, dtype)
+        return View(name, array, self, array.data.ptr, dtype, itemsize, shape, strides)
 
     def upload(self, values: NDArray[Any]) -> Any:
-        with cupy.cuda.Device(self.index):
-            # The copy is taken from pinned memory later, so the caller may reuse `values` now.
-            return cupy.array(np.array(values, order="C"))
+        # The copy is taken from pinned memory later, so the caller may reuse `values` now.
+        return self.inside(cupy.array, np.array(values, order="C"))
 
     def download(self, array: Any) -> NDArray[Any]:
         self.refuse_capture("reading an array waits for the GPU")
-        with cupy.cuda.Device(self.index):
-            return NUMPY.download(array.get())
+        return NUMPY.download(self.inside(array.get))
+
+
+def _outside_the_graph(shape: Shape, dtype: str) -> Any:
+    """A new array during capture. A stream-ordered allocator, such as `MemoryAsyncPool`, would
+    record an allocation that nothing frees, and a graph with one can be launched only once."""
+    with relaxed_capture(), cupy.cuda.using_allocator(cupy.get_default_memory_pool().malloc):
+        return cupy.ndarray(shape, dtype)
 
 
 _place = functools.cache(CupyGpu)

@@ -2,28 +2,42 @@
 
 from __future__ import annotations
 
-import array
+import abc
 import functools
 import hashlib
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from .._constants import MACROS
-from .layout import Layout, layout
-from .places import Gpu, Place
+from .layout import Layout, Template, layout
 from .sources import DIRECTORY, source_with_headers
-from .views import Form, View
+from .views import Place
 
 _MAX_BLOCKS = 2**31 - 1
-_WORD_MASK = 2**64 - 1
 
 
 class Grid(NamedTuple):
     blocks: int
     threads: int
-    cluster: int = 1  # blocks
+    cluster: int = 1  # blocks; the kernel is told by a field named `blocks`
     shared: int = 0  # bytes, for `launch_shared`
+
+
+class ClusterRefused(Exception):
+    """The stream runs on a partition of the card that has no room for such a cluster."""
+
+
+class Gpu(Place):
+    """A device that runs kernels."""
+
+    on_gpu = True
+    multiprocessors: int
+    has_clusters: bool
+
+    @abc.abstractmethod
+    def run(self, kernel: Kernel, entry: str, grid: Grid, args: bytes) -> None:
+        """Queue `entry`, an instance of `kernel`, on the current stream. May refuse the cluster."""
 
 
 class Kernel:
@@ -71,8 +85,8 @@ class Kernel:
 class Launch:
     """A launch that is checked and packed once, to be queued many times at little host cost.
 
-    `varying` names 64-bit fields, such as "batch.logits"; for an `Array` that is its address. Each
-    call gives a number for each, which is added to the packed one.
+    `varying` names fields, such as "batch.logits", for which each call gives a value as in
+    `Template.fill`.
     """
 
     def __init__(
@@ -85,39 +99,24 @@ class Launch:
         varying: Sequence[str] = (),
     ) -> None:
         assert isinstance(gpu, Gpu)
-        self._args = kernel.arguments.pack(fields)
+        self._kernel, self._gpu, self._entry = kernel, gpu, kernel.entries[instance]
+        self._template = Template(kernel.arguments, kernel.arguments.pack(fields), varying)
+        self.grid = grid
+
+    def __call__(self, *values: Any) -> None:
+        self.on(self.grid, values)
+
+    def on(self, grid: Grid, values: Sequence[Any]) -> None:
+        """Queue it on another grid, which the fields must suit as well."""
         if grid.blocks > _MAX_BLOCKS:
             raise ValueError(
-                f"{kernel.name} needs {grid.blocks} blocks; CUDA's limit is {_MAX_BLOCKS}"
+                f"{self._kernel.name} needs {grid.blocks} blocks; CUDA's limit is {_MAX_BLOCKS}"
             )
-        self._words = [kernel.arguments.word(path) for path in varying]
-        self._run = functools.partial(gpu.run, kernel, kernel.entries[instance], grid)
-        self._empty = not grid.blocks
-
-    def __call__(self, *values: int) -> None:
-        args = self._args
-        if self._words:
-            words = array.array("Q", args)
-            for word, value in zip(self._words, values, strict=True):
-                words[word] = (words[word] + value) & _WORD_MASK
-            args = words.tobytes()
-        if not self._empty:
-            self._run(args)
-
-
-def planned(plan: Callable[..., Sequence[Launch]]) -> Callable[..., None]:
-    """A function of arrays or None that queues `plan`'s launches, planning once for each form.
-
-    `plan` gets the arrays at address 0, and its launches vary in the address of each.
-    """
-
-    @functools.lru_cache(maxsize=64)
-    def launches(*forms: Form | None) -> Sequence[Launch]:
-        return plan(*[form and View.of_form(form) for form in forms])
-
-    def run(*arrays: View | None) -> None:
-        pointers = [each.pointer if each else 0 for each in arrays]
-        for launch in launches(*[each and each.form for each in arrays]):
-            launch(*pointers)
-
-    return run
+        args = self._template.fill(values)
+        while grid.blocks:
+            try:
+                return self._gpu.run(self._kernel, self._entry, grid, args)
+            except ClusterRefused:  # no result depends on the launch's shape
+                grid = grid._replace(blocks=grid.blocks // 2, cluster=grid.cluster // 2)
+                struct = self._kernel.arguments
+                args = Template(struct, args, struct.paths("blocks")).fill([-grid.cluster])

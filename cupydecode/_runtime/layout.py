@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import re
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .sources import all_sources
@@ -93,15 +93,22 @@ class Layout:
             self._refuse_numbers(fields)
             raise
 
-    def word(self, path: str) -> int:
-        """Where a 64-bit integer or an address lies, in words. Dots lead into nested structs."""
+    def locate(self, path: str) -> tuple[int, str]:
+        """A field's offset and C type. Dots lead into nested structs."""
         name, _, rest = path.partition(".")
         offset, c_type = self._members[name]
-        if rest:
-            return offset // 8 + layout(c_type).word(rest)
-        if c_type not in ("i64", "u64", "Array"):
-            raise TypeError(f"{self.name}.{name} is a {c_type}, not a 64-bit integer or an Array")
-        return offset // 8
+        if not rest:
+            return offset, c_type
+        inner, c_type = layout(c_type).locate(rest)
+        return offset + inner, c_type
+
+    def paths(self, name: str) -> list[str]:
+        """To the fields of this name, here and in nested structs."""
+        found = [name] if name in self._members else []
+        for field, (_, c_type) in self._members.items():
+            if c_type not in _SCALARS and not _is_address(c_type):
+                found += [f"{field}.{path}" for path in layout(c_type).paths(name)]
+        return found
 
     def _refuse_numbers(self, fields: Mapping[str, Any]) -> None:
         """struct's own errors do not say which field they are about."""
@@ -116,6 +123,41 @@ class Layout:
 
 
 layout = functools.cache(Layout)
+
+
+class Template:
+    """A packed struct in which the fields at `paths` are filled anew for each use."""
+
+    def __init__(self, whole: Layout, data: bytes, paths: Sequence[str]) -> None:
+        fields = [whole.locate(path) for path in paths]
+        # The bytes between the fields take turns with them, so that one `pack` joins them all.
+        self._order = sorted(range(len(fields)), key=fields.__getitem__)
+        self._parts: list[Any] = []
+        codes, end = "=", 0
+        for offset, c_type in sorted(fields):
+            code = "Q" if _is_address(c_type) else _field(c_type, whole.name)[0]
+            self._parts += data[end:offset], *struct.unpack_from(f"={code}", data, offset)
+            codes += f"{offset - end}s{code}"
+            end = struct.calcsize(codes)
+        self._parts.append(data[end:])
+        self._pack = struct.Struct(f"{codes}{len(data) - end}s").pack
+        self._bases = [
+            (index, part)
+            for index, part in enumerate(self._parts)
+            if part and not isinstance(part, bytes)
+        ]
+
+    def fill(self, values: Sequence[Any]) -> bytes:
+        """A number or an address is added to the packed one. A struct's bytes replace it."""
+        parts = self._parts.copy()
+        parts[1::2] = [values[index] for index in self._order]
+        for index, base in self._bases:
+            parts[index] += base
+        return self._pack(*parts)
+
+
+def _is_address(c_type: str) -> bool:
+    return c_type == "Array" or c_type.endswith("*")  # an Array starts with its address
 
 
 def _declared_fields(name: str) -> list[tuple[str, str]]:

@@ -3,21 +3,36 @@
 from __future__ import annotations
 
 import functools
-import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from .places import Host, Place, Shape
-from .views import View
+from .numpy_arrays import Host
+from .views import Place, Shape, View
 
 
-class TorchHost(Host):
+class Tensors(Place):
+    """What is the same on every device."""
+
+    def __init__(self, device: Any) -> None:
+        self._torch_device = device
+
     def empty(self, shape: Shape, dtype: str) -> Any:
-        return torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
+        # torch parses a shape more quickly by keyword.
+        return torch.empty(size=shape, dtype=getattr(torch, dtype), device=self._torch_device)
 
+    def address(self, array: Any) -> int:
+        return int(array.data_ptr())
+
+    def note_writes(self, arrays: Sequence[Any]) -> None:
+        # So that autograd raises if it has saved one of them for the backward pass.
+        torch.autograd.graph.increment_version(arrays)
+
+
+class TorchHost(Tensors, Host):
     def upload(self, values: NDArray[Any]) -> Any:
         return torch.from_numpy(values)
 
@@ -30,39 +45,30 @@ class TorchHost(Host):
         return np.asarray(array.numpy())
 
 
+_CPU = TorchHost(torch.device("cpu"))
+
+
 def _cuda_place(device: Any) -> Place:
     from .cuda import CudaGpu  # imports CuPy, which CPU tensors do not need
 
-    class TorchGpu(CudaGpu):
+    class TorchGpu(Tensors, CudaGpu):
+        def __init__(self) -> None:
+            Tensors.__init__(self, device)
+            CudaGpu.__init__(self, device.index)
+
         def stream(self) -> int:
             # torch.cuda.current_stream builds an object, which takes as long as the launch.
             return int(torch._C._cuda_getCurrentRawStream(self.index))
 
-        def empty(self, shape: Shape, dtype: str) -> Any:
-            # torch parses a shape more quickly by keyword.
-            return torch.empty(size=shape, dtype=getattr(torch, dtype), device=device)
-
-        def result(self, shape: Shape, dtype: str, name: str) -> View:
-            tensor = self.empty(shape, dtype)
-            # Asking a tensor for all this takes longer than making it.
-            itemsize, strides = _dense(shape, dtype)
-            return View(name, tensor, self, tensor.data_ptr(), dtype, itemsize, shape, strides)
-
         def upload(self, values: NDArray[Any]) -> Any:
-            pinned = torch.from_numpy(np.array(values, order="C")).pin_memory()
+            pinned = self.inside(torch.from_numpy(np.array(values, order="C")).pin_memory)
             return pinned.to(device, non_blocking=True)
 
         def download(self, array: Any) -> NDArray[Any]:
             self.refuse_capture("reading an array waits for the GPU")
-            return TorchHost().download(array.cpu())
+            return _CPU.download(array.cpu())
 
-    return TorchGpu(device.index)
-
-
-@functools.lru_cache(maxsize=256)
-def _dense(shape: Shape, dtype: str) -> tuple[int, tuple[int, ...]]:
-    itemsize = np.dtype(dtype).itemsize
-    return itemsize, tuple(itemsize * math.prod(shape[i + 1 :]) for i in range(len(shape)))
+    return TorchGpu()
 
 
 @functools.cache
@@ -74,18 +80,36 @@ def _describe(device: Any, dtype: Any) -> tuple[Place | None, str, int]:
 def _place(device: Any) -> Place | None:
     if device.type == "cuda":
         return _cuda_place(device)
-    return TorchHost() if device.type == "cpu" else None
+    return _CPU if device.type == "cpu" else None
 
 
 def view_torch(tensor: Any, name: str) -> View:
     place, dtype, itemsize = _describe(tensor.device, tensor.dtype)
     if place is None:
         raise TypeError(f"{name} is on {tensor.device}; expected a CPU or CUDA tensor")
-    if tensor.layout != torch.strided or tensor.is_conj() or tensor.is_neg():
+    if tensor.layout is not torch.strided or tensor.is_conj() or tensor.is_neg():
         raise TypeError(
             f"{name} is a sparse, conjugated or negated view; expected a plain dense tensor"
         )
-    strides = tuple([stride * itemsize for stride in tensor.stride()])
-    return View(
-        name, tensor, place, tensor.data_ptr(), dtype, itemsize, tuple(tensor.shape), strides
+    try:
+        pointer, shape = tensor.data_ptr(), tuple(tensor.shape)
+        strides = tuple([stride * itemsize for stride in tensor.stride()])
+    except RuntimeError as error:
+        raise _without_memory(tensor, name) from error
+    if pointer == tensor.storage_offset() * itemsize and 0 not in shape:  # its storage is at 0
+        raise _without_memory(tensor, name)
+    return View(name, tensor, place, pointer, dtype, itemsize, shape, strides)
+
+
+def _without_memory(tensor: Any, name: str) -> TypeError:
+    kind = type(tensor).__name__
+    advice = _ADVICE.get(
+        kind, "pass a plain dense tensor, outside torch.func transforms and torch.export"
     )
+    return TypeError(f"{name} ({kind}) has no memory of its own that a kernel can use; {advice}")
+
+
+_ADVICE = {
+    "DTensor": "call its full_tensor(), or use cupydecode.distributed for a sharded vocabulary",
+    "AsyncCollectiveTensor": "call its wait()",
+}

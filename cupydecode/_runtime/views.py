@@ -1,19 +1,66 @@
-"""One description of an array, whichever library owns it."""
+"""One description of an array, whichever library owns it, and of the place where it lives."""
 
 from __future__ import annotations
 
+import abc
+import functools
 import math
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-if TYPE_CHECKING:
-    from .places import Place
+Shape = tuple[int, ...]
 
-Form = tuple[str, "Place", str, int, tuple[int, ...], tuple[int, ...]]
+
+class Place(abc.ABC):
+    """A library and a device, and how to make and move arrays there."""
+
+    on_gpu: bool
+    device: str  # "cpu" or "cuda:0": equal for arrays that one call may mix
+
+    @abc.abstractmethod
+    def empty(self, shape: Shape, dtype: str) -> Any:
+        """A new contiguous array."""
+
+    @abc.abstractmethod
+    def address(self, array: Any) -> int:
+        """Of the first element."""
+
+    @abc.abstractmethod
+    def upload(self, values: NDArray[Any]) -> Any:
+        """`values` as an array of this place, without waiting. On the host it shares memory."""
+
+    @abc.abstractmethod
+    def download(self, array: Any) -> NDArray[Any]:
+        """`array` in NumPy, with bfloat16 as uint16 bits. On the host it shares memory."""
+
+    def full(self, shape: Shape, dtype: str, fill: float) -> Any:
+        array = self.empty(shape, dtype)
+        array[...] = fill
+        return array
+
+    def zeros(self, shape: Shape, dtype: str) -> Any:
+        return self.full(shape, dtype, 0)
+
+    def result(self, shape: Shape, dtype: str, name: str) -> View:
+        """A new small array, which a captured graph may go on writing after the caller drops it."""
+        array = self.empty(shape, dtype)
+        itemsize, strides = dense(shape, dtype)  # asking a tensor takes longer than making it
+        return View(name, array, self, self.address(array), dtype, itemsize, shape, strides)
+
+    def note_writes(self, arrays: Sequence[Any]) -> None:  # noqa: B027
+        """Tell this place's library that a call changes these arrays behind its back."""
+
+    def capturing(self) -> bool:
+        return False
+
+    def refuse_capture(self, reason: str) -> None:
+        if self.capturing():
+            raise RuntimeError(f"{reason}, which is not possible during CUDA graph capture")
 
 
 @dataclass(slots=True)
@@ -48,15 +95,15 @@ class View:
         return True
 
     @property
-    def form(self) -> Form:
+    def form(self) -> Hashable:
         """All but the memory: a key under which checks and launches can be remembered."""
-        return self.name, self.place, self.dtype, self.itemsize, self.shape, self.strides
+        return self.place, self.dtype, self.shape, self.strides
 
-    @staticmethod
-    def of_form(form: Form) -> View:
-        """An array of that form at address 0."""
-        name, place, dtype, itemsize, shape, strides = form
-        return View(name, None, place, 0, dtype, itemsize, shape, strides)
+    def at_zero(self) -> View:
+        """An array of this form at address 0."""
+        return View(
+            self.name, None, self.place, 0, self.dtype, self.itemsize, self.shape, self.strides
+        )
 
     def restrided(self, shape: tuple[int, ...], strides: tuple[int, ...]) -> View:
         """Other axes over the same memory, from the same first element."""
@@ -73,19 +120,28 @@ class View:
 
     def overlaps(self, other: View) -> bool:
         """Whether two arrays on one device have a byte in common."""
-        (start, end), (other_start, other_end) = self._extent(), other._extent()
-        if start >= other_end or other_start >= end or not (self.size and other.size):
+        start, end = _extent(self.shape, self.strides, self.itemsize)
+        other_start, other_end = _extent(other.shape, other.strides, other.itemsize)
+        if not start - other_end < other.pointer - self.pointer < end - other_start:
             return False
-        return bool(np.shares_memory(self._addresses(), other._addresses()))
+        return bool(
+            self.size and other.size and np.shares_memory(self._addresses(), other._addresses())
+        )
 
-    def _extent(self) -> tuple[int, int]:
-        start, end = self.pointer, self.pointer + self.itemsize
-        for size, stride in zip(self.shape, self.strides, strict=True):
-            if stride < 0:
-                start += (size - 1) * stride
-            else:
-                end += (size - 1) * stride
-        return start, end
+    def same_cells(self, other: View) -> bool:
+        """Whether two arrays on one device are the same memory, element for element."""
+        if (self.pointer, self.itemsize, self.shape) != (
+            other.pointer,
+            other.itemsize,
+            other.shape,
+        ):
+            return False
+        axes = zip(self.shape, self.strides, other.strides, strict=True)
+        return all(size == 1 or mine == its for size, mine, its in axes)
+
+    def may_repeat_cells(self) -> bool:
+        """False for anything cut or transposed from a dense array, and true for a broadcast."""
+        return _may_repeat_cells(self.shape, self.strides, self.itemsize)
 
     def _addresses(self) -> NDArray[Any]:
         """A NumPy array at the same addresses, which must never be read."""
@@ -112,6 +168,30 @@ class View:
         if self.dtype == "bfloat16":
             held = np.asarray(held.astype(np.uint32) << 16).view(np.float32)
         return held.reshape(self.shape)
+
+
+@functools.lru_cache(maxsize=4096)
+def dense(shape: Shape, dtype: str) -> tuple[int, tuple[int, ...]]:
+    """The item size and strides of a contiguous array."""
+    itemsize = 2 if dtype == "bfloat16" else np.dtype(dtype).itemsize
+    return itemsize, tuple([itemsize * math.prod(shape[i + 1 :]) for i in range(len(shape))])
+
+
+@functools.lru_cache(maxsize=4096)
+def _extent(shape: Shape, strides: tuple[int, ...], itemsize: int) -> tuple[int, int]:
+    """Where an array's bytes start and end, counted from its first element."""
+    reaches = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
+    return sum([r for r in reaches if r < 0]), sum([r for r in reaches if r > 0], itemsize)
+
+
+@functools.lru_cache(maxsize=4096)
+def _may_repeat_cells(shape: Shape, strides: tuple[int, ...], itemsize: int) -> bool:
+    span = itemsize
+    for stride, size in sorted(zip(map(abs, strides), shape, strict=True)):
+        if size > 1 and stride < span:
+            return 0 not in shape
+        span += (size - 1) * stride
+    return False
 
 
 _KINDS = {"bool": "b", "bfloat16": "f", "complex64": "c", "complex128": "c"} | {

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from .._checks import logit_array
-from .._runtime import Kernel, Launch, view
+from .._runtime import Kernel, Launch, untraced, view
 from .._scan import LOGIT_TYPES
 from ..reference.sampling import probabilities_row
 from .batch import Batch, read_batch
@@ -13,6 +13,7 @@ from .batch import Batch, read_batch
 _KERNEL = Kernel("sampling/probabilities.cu", "probabilities", LOGIT_TYPES)
 
 
+@untraced
 def probabilities(
     logits: Any,
     *,

@@ -12,7 +12,7 @@ import numpy as np
 
 from .._checks import apart, integer, logit_array, writable
 from .._constants import MAX_TOP_LOGPROBS, Status
-from .._runtime import Kernel, Launch, Shape, View, common_place, view
+from .._runtime import Kernel, Launch, Shape, View, common_place, untraced, view
 from .._scan import LOGIT_TYPES, LOGPROB_MODES
 from ..reference.noise import Noise
 from ..reference.sampling import sample_row
@@ -59,6 +59,7 @@ class Sample:
     top_tokens: Any = None
     top_logprobs: Any = None
 
+    @untraced
     def raise_for_status(self) -> None:
         """Raise `ValueError`, naming the rows, if any has a bad status. Waits for the GPU."""
         if self.status is None:
@@ -85,6 +86,7 @@ def _describe(array: View) -> str:
     return str((values.astype(float).round(4) if array.kind == "f" else values).tolist())
 
 
+@untraced
 def sample(
     logits: Any,
     *,
@@ -237,11 +239,23 @@ def _launch(arguments: dict[str, Any], vocab_size: int | None, *options: Any) ->
     varying = []
     for name, value in arguments.items():
         if type(value) is View:
-            forms.append((name, value.form))
+            forms.append(
+                (
+                    name,
+                    (
+                        value.name,
+                        value.place,
+                        value.dtype,
+                        value.itemsize,
+                        value.shape,
+                        value.strides,
+                    ),
+                )
+            )
             varying.append(value.pointer)
         elif name == "seed" or name == "step":
             forms.append((name, 0))
-            varying.append(value)
+            varying.append(value % 2**64)
         else:
             forms.append((name, value))
     if vocab_size is not None:
@@ -265,7 +279,9 @@ def _plan(
     invalid: int,
 ) -> tuple[list[Launch], bool]:
     """The launches for arguments of these forms, and whether they draw by a fixed seed and step."""
-    arguments: dict[str, Any] = {k: View.of_form(v) if type(v) is tuple else v for k, v in forms}
+    arguments: dict[str, Any] = {
+        k: View(v[0], None, v[1], 0, *v[2:]) if type(v) is tuple else v for k, v in forms
+    }
     batch = Batch(arguments, vocab_size)
     varying = []
     for name, value in arguments.items():

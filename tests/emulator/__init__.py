@@ -1,13 +1,15 @@
 """A device that runs the unchanged kernels on the CPU, under the real wrappers."""
 
 import ctypes
+import dataclasses
 import math
 import mmap
 
 import numpy as np
 
-from cupydecode._runtime import Gpu
-from cupydecode._runtime.places import NUMPY
+from cupydecode._runtime import ClusterRefused, Gpu
+from cupydecode._runtime.arrays import VIEWERS
+from cupydecode._runtime.numpy_arrays import NUMPY, view_numpy
 
 from . import build
 
@@ -27,6 +29,7 @@ class Emulator(Gpu):
         self.seed = 0  # of the order in which warps run
         self.launches = []  # the latest entries launched
         self.in_capture = False  # what `capturing` answers; nothing is recorded
+        self.largest_cluster = 8  # less on a partition of a card
 
     def empty(self, shape, dtype):
         """Poisoned memory that ends at a page which no one may touch."""
@@ -39,6 +42,8 @@ class Emulator(Gpu):
         data = memory[page + usable - size : page + usable]
         data[:] = 0xA5
         return data.view(dtype).reshape(shape).view(EmulatedArray)
+
+    address = NUMPY.address
 
     def protect(self, array):
         """Make whole pages read-only, so that a kernel which writes them ends the process."""
@@ -59,6 +64,8 @@ class Emulator(Gpu):
 
     def run(self, kernel, entry, grid, args):
         assert grid.cluster == 1 or self.has_clusters
+        if grid.cluster > self.largest_cluster:
+            raise ClusterRefused
         self.launches = [*self.launches[-15:], entry]
         function = build.entry_point(kernel, entry)
         seed = (self.seed + grid.blocks) % 2**32  # so that a failing example fails again
@@ -66,4 +73,5 @@ class Emulator(Gpu):
             raise RuntimeError(f"{entry}: {failure.decode()}")
 
 
-EMULATOR = EmulatedArray._cupydecode_place = Emulator()
+EMULATOR = Emulator()
+VIEWERS[EmulatedArray] = lambda *args: dataclasses.replace(view_numpy(*args), place=EMULATOR)
