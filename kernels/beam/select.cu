@@ -2,6 +2,7 @@
 // best candidates, move the finished ones to the pool, and decide whether the search goes on.
 #include "beam/candidates.cuh"
 #include "beam/hypotheses.cuh"
+#include "core/sort.cuh"
 
 // Thread i gets the ith best of K candidates, or 0. At least `cover` of all the candidates must be
 // looked at to find those.

@@ -1,5 +1,6 @@
 // The arguments that `sample` and `probabilities` share: logits, a mask and filters for each row.
 #pragma once
+#include "row/row.cuh"
 #include "sampling/filters.cuh"
 
 // A parameter: one value a row, or `scalar` if there is no array.

@@ -1,7 +1,8 @@
 // Drawing a token from a scanned row. cupydecode/reference/sampling.py defines which one.
 #pragma once
-#include "sampling/filters.cuh"
 #include "core/noise.cuh"
+#include "row/listing.cuh"
+#include "sampling/kept.cuh"
 
 struct Choice {
   Key key;

@@ -1,5 +1,6 @@
 // The distribution that `sample` draws from: find the kept set and its mass, then write the row.
 #include "sampling/batch.cuh"
+#include "sampling/kept.cuh"
 
 struct ProbabilitiesArgs {
   Batch batch;

@@ -1,0 +1,49 @@
+// Putting a list of keys in shared memory in order. The whole block calls each function, after
+// a barrier, and each ends with one.
+#pragma once
+#include "core/select.cuh"
+
+// Writes the best k of a few keys to `sorted`, best first: four lanes count each key's betters.
+__device__ __forceinline__ void rank_keys(const Key* keys, int count, Key* sorted, int k) {
+  for (int first = warp() * 8; first < count; first += warps() * 8) {
+    const int i = first + lane() / 4;
+    const Key key = i < count ? keys[i] : 0;
+    int rank = 0;
+#pragma unroll 4
+    for (int other = lane() % 4; other < count; other += 4) rank += keys[other] > key;
+    rank += __shfl_xor_sync(~0u, rank, 1);
+    rank += __shfl_xor_sync(~0u, rank, 2);
+    if (lane() % 4 == 0 && i < count && rank < k) sorted[rank] = key;
+  }
+  __syncthreads();
+}
+
+constexpr int RANKED = 256;  // the most keys worth giving to rank_keys
+
+// Sorts a Selection's list, best first, by merging runs of doubling length: each key finds by
+// bisection how many keys of the other run come before it. It needs 512 threads or more.
+__device__ __forceinline__ void sort_keys(Key* keys, int count) {
+  constexpr int EACH = LISTED / 512;
+#pragma unroll 1
+  for (int run = 1; run < count; run *= 2) {
+    Key mine[EACH];
+    int places[EACH];
+#pragma unroll
+    for (int e = 0; e < EACH; ++e) {
+      const int i = threadIdx.x + e * blockDim.x;
+      if (i >= count) break;
+      mine[e] = keys[i];
+      const int other = (i ^ run) & -run, end = min(other + run, count);
+      int past = other;
+#pragma unroll 1
+      for (int step = run; step; step /= 2)
+        if (past + step <= end && keys[past + step - 1] > mine[e]) past += step;
+      places[e] = (i & ~run) + past - other;
+    }
+    __syncthreads();
+#pragma unroll
+    for (int e = 0; e < EACH; ++e)
+      if (threadIdx.x + e * blockDim.x < count) keys[places[e]] = mine[e];
+    __syncthreads();
+  }
+}

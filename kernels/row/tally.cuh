@@ -1,0 +1,72 @@
+// Peaks and sums of weights, from a lane's to a row's. Every sum follows a fixed tree.
+#pragma once
+#include "core/block.cuh"
+#include "core/softmax.cuh"
+
+// A lane's running peak and sum of weights.
+struct Tally {
+  float peak = -INF, sum = 0;
+
+  // Takes in `values[0]` to `values[N - 1]`, of which `top` is the largest.
+  template <bool NanWins, int N, class Values>
+  __device__ __forceinline__ void add(const Values& values, float top, float scale) {
+    const Weights weights{larger<NanWins>(peak, top), scale};
+    if (scale) {
+      // With a finite base, saturating makes the weight of +inf 1, and that of NaN 0.
+      const float base = fminf(fmaxf(weights.best, -LARGEST), LARGEST);
+      float parts[2];
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        const float weight = __saturatef(fast_exp2((values[i] - base) * scale));
+        parts[i % 2] = i < 2 ? weight : parts[i % 2] + weight;
+      }
+      sum = fmaf(sum, weights.of(peak), N > 1 ? parts[0] + parts[1] : parts[0]);
+    }
+    peak = weights.best;
+  }
+
+  // The tile's peak and the bits of its sum. A warp calls as one.
+  __device__ uint2 of_warp(u32 level, float scale) const {
+    const u32 top = warp_max(level);
+    if (!scale) return {top, 0};
+    return {top, __float_as_uint(warp_sum(ieee_mul(sum, Weights{value_at(top), scale}.of(peak))))};
+  }
+};
+
+// Tiles past the row's end are ABSENT, with a sum of 0.
+struct alignas(16) Tiles {
+  u32 peak[TILES];  // levels; NaN is above all
+  union {
+    float sum[TILES];    // of weights relative to the peak
+    u32 peak_id[TILES];  // after a greedy scan, for the tiles that reach the row's peak
+  };
+};
+
+// In the functions below a lane takes four consecutive tiles, and a warp calls as one.
+__device__ __forceinline__ u32 row_peak(const Tiles& tiles) {
+  const uint4 peaks = reinterpret_cast<const uint4*>(tiles.peak)[lane()];
+  return warp_max(max(max(peaks.x, peaks.y), max(peaks.z, peaks.w)));
+}
+
+__device__ __forceinline__ u32 row_peak_id(const Tiles& tiles, u32 peak) {
+  const uint4 peaks = reinterpret_cast<const uint4*>(tiles.peak)[lane()];
+  const uint4 ids = reinterpret_cast<const uint4*>(tiles.peak_id)[lane()];
+  const auto id = [&](u32 level, u32 found) { return level == peak ? found : ~0u; };
+  return warp_min(min(min(id(peaks.x, ids.x), id(peaks.y, ids.y)),
+                      min(id(peaks.z, ids.z), id(peaks.w, ids.w))));
+}
+
+__device__ __forceinline__ void tile_weights(const Tiles& tiles, Weights weights, float (&out)[4]) {
+  const uint4 peaks = reinterpret_cast<const uint4*>(tiles.peak)[lane()];
+  const float4 sums = reinterpret_cast<const float4*>(tiles.sum)[lane()];
+  out[0] = ieee_mul(sums.x, weights.of(value_at(peaks.x)));
+  out[1] = ieee_mul(sums.y, weights.of(value_at(peaks.y)));
+  out[2] = ieee_mul(sums.z, weights.of(value_at(peaks.z)));
+  out[3] = ieee_mul(sums.w, weights.of(value_at(peaks.w)));
+}
+
+__device__ __forceinline__ float row_weight(const Tiles& tiles, Weights weights) {
+  float four[4];
+  tile_weights(tiles, weights, four);
+  return warp_sum(four[0] + four[1] + (four[2] + four[3]));
+}

@@ -1,0 +1,105 @@
+// What is reported about a drawn token: its logprob, its rank and the best alternatives.
+#pragma once
+#include "sampling/draw.cuh"
+
+enum Logprobs { NO_LOGPROBS, RAW, FILTERED };
+
+// What is asked of a row. The kernel fills in `shared<Job>()` and `shared<R>()`.
+struct Job {
+  Filters filters;
+  Noise noise;
+  int logprobs, top_logprobs;
+  bool rank;
+  // The scan left out penalties that only lower logits, so its peaks are upper bounds. That needs a
+  // short list, which has no use for sums.
+  bool high_peaks;
+};
+
+// What `describe` finds.
+struct Details {
+  int rank;
+  int listed;           // top tokens, in the block's ShortList
+  LogSoftmax filtered;  // if it was asked for
+};
+
+// Every thread of the block holds the same.
+struct Drawn {
+  Key key;  // of the token and its edited logit or, below WORST, a status
+
+  __device__ int status() const { return key < WORST ? int(key) : STATUS_OK; }
+  __device__ int token() const { return id_of(key); }  // only if the status is OK
+
+  // Only if the Job asked for them: the Details are otherwise uninitialised.
+  __device__ int rank() const { return status() ? 0 : shared<Details>().rank; }
+  __device__ Key top(int i) const {
+    return !status() && i < shared<Details>().listed ? shared<ShortList>().keys[i] : 0;
+  }
+};
+
+// Calls `write(the token's logprob)` once, and `write_top(place, token, logprob)` for each place.
+// Only the warps that write need call it, each as one. It does not read the row's edits.
+template <class R, class F, class G>
+__device__ __forceinline__ void write_logprobs(const Job& job, Drawn drawn, F write, G write_top) {
+  LogSoftmax log_softmax{};
+  float logprob = -INF;
+  if (!drawn.status()) {
+    float x = value_of(drawn.key);
+    if (job.logprobs == RAW) {
+      x = Tokens<R>::row().logits.at(drawn.token());
+      const Tiles& raw = shared<Summary>().raw_tiles;
+      const Weights weights{value_at(row_peak(raw)), LOG2_E};
+      log_softmax = {weights.best, 1, logf(row_weight(raw, weights))};
+    } else {
+      log_softmax = shared<Details>().filtered;
+    }
+    logprob = log_softmax.of(x);
+  }
+  if (threadIdx.x == 0) write(logprob);
+  if (threadIdx.x >= job.top_logprobs) return;
+  const Key top = drawn.top(threadIdx.x);
+  write_top(threadIdx.x, top ? int(id_of(top)) : -1, top ? log_softmax.of(value_of(top)) : -INF);
+}
+
+// Makes the row and its peaks those of the unedited logits.
+template <class R>
+__device__ __noinline__ void drop_edits() {
+  R& row = shared<R>();
+  __syncthreads();
+  if (threadIdx.x == 0) row.edited = false;
+  refresh_peaks<R>(0);
+}
+
+// The part of logprobs that takes the whole block. It fills in `shared<Details>()`, and hands the
+// draw back so that the caller need not hold it.
+template <class R>
+__device__ __noinline__ Drawn describe(Choice choice) {
+  const Drawn drawn{choice.key};
+  const R& row = Tokens<R>::row();
+  const Job& job = shared<Job>();
+  const Summary& summary = shared<Summary>();
+  Details& details = shared<Details>();
+  // With high peaks, this is above the best token's value.
+  const float peak = value_at(row_peak(job.logprobs == RAW ? summary.raw_tiles : summary.tiles));
+  const Weights weights{choice.best, job.filters.scale};
+  if (job.logprobs == RAW) {
+    choice = {make_key(level_of(row.logits.at(drawn.token())), drawn.token()), WORST};
+    if (row.edited) drop_edits<R>();
+  } else {
+    const float total = job.filters.any()
+        ? Weights::to_weight(measure(Tokens<R>(), choice.edge, weights).mass)
+        : row_weight(summary.tiles, weights);
+    if (threadIdx.x == 0) details.filtered = {weights.best, job.filters.temperature, logf(total)};
+  }
+  if (job.rank)
+    if (const u32 ahead = measure(Tokens<R>(), choice.key + 1, weights).count; threadIdx.x == 0)
+      details.rank = 1 + ahead;
+  if (job.top_logprobs) {
+    __syncthreads();  // the draw has finished with the lists
+    const bool listed = threadIdx.x < list_best<R>(peak, job.top_logprobs, job.high_peaks);
+    const int kept =
+        __syncthreads_count(listed && shared<ShortList>().keys[threadIdx.x] >= choice.edge);
+    if (threadIdx.x == 0) details.listed = kept;
+  }
+  __syncthreads();
+  return drawn;
+}
