@@ -3,35 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-import numbers
-import operator
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from ._runtime import Place, View, common_place, view
-
-
-def integer(value: Any, name: str, low: int, high: int) -> int:
-    """`value` as an int from `low` to `high`, both included."""
-    try:
-        number = operator.index(value)
-    except TypeError:
-        raise TypeError(f"{name} must be an integer, got {value!r}") from None
-    if not low <= number <= high:
-        raise ValueError(f"{name} must be from {low} to {high}, got {number}")
-    return number
-
-
-def real(value: Any, name: str, low: float, high: float) -> float:
-    """`value` as a float from `low` to `high`, both included."""
-    if not isinstance(value, (float, int, numbers.Real)):
-        raise TypeError(f"{name} must be a number, got {value!r}")
-    number: Any = value.item() if isinstance(value, np.generic) else value
-    if not low <= number <= high:
-        raise ValueError(f"{name} must be from {low:g} to {high:g}, got {value}")
-    return float(value)
+from ._values import integer as integer
+from ._values import real as real
 
 
 def integers(value: Any, name: str) -> View:

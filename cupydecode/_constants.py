@@ -1,4 +1,4 @@
-"""Numbers that Python and the kernels share. Each upper-case name is a macro in kernels/."""
+"""Numbers that Python and the kernels share. `MACROS` hands them to kernels/."""
 
 import enum
 
@@ -11,6 +11,7 @@ MAX_BEAM_WIDTH = 1024
 MAX_TOP_LOGPROBS = 128
 MAX_END_IDS = 64
 MAX_BIASED_IDS = 1024
+MAX_TEMPERATURE = 1e38  # higher ones count as this, whose reciprocal is still a normal float32
 MAX_PHRASE_IDS = 1024  # in all of a request's bad words, and in all of its stop sequences
 
 DIRECT_COUNT = 12  # up to this, a token's count in the output fits in its mark
@@ -46,6 +47,27 @@ class Finish(enum.IntEnum):
     CANCELLED = 6
 
 
+class Logprobs(enum.IntEnum):
+    """Which distribution reported log-probabilities describe."""
+
+    NONE = 0
+    RAW = 1
+    FILTERED = 2
+
+
+class Patience(enum.IntEnum):
+    """At which length a search with a full pool scores its best live beam, to see if it goes on."""
+
+    NONE = 0
+    PRESENT_LENGTH = 1
+    FULL_LENGTH = 2
+
+
 MACROS = {name: value for name, value in list(globals().items()) if name.isupper()} | {
-    f"{kind.__name__.upper()}_{code.name}": code.value for kind in (Status, Finish) for code in kind
+    f"{kind.__name__.upper()}_{code.name}": code.value
+    for kind in (Status, Finish, Logprobs, Patience)
+    for code in kind
 }
+
+# As callers spell them.
+LOGPROB_MODES = {mode.name.lower() if mode else None: mode.value for mode in Logprobs}

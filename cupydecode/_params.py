@@ -13,8 +13,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ._checks import integer, real
 from ._constants import MAX_BIASED_IDS, MAX_END_IDS, MAX_LENGTH, MAX_PHRASE_IDS, MAX_VOCAB
+from ._values import integer, real
 
 _FLOAT32_TINY = float(np.finfo(np.float32).tiny)
 _FLOAT32_MAX = float(np.finfo(np.float32).max)

@@ -5,15 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from ._constants import MAX_VOCAB, SLAB, TILES
+from ._filters import Filters
 from ._runtime import Gpu, Grid, Packed, Place, View, pack
-from .reference.sampling import Filters
 
 LOGIT_TYPES = ("float32", "float16", "bfloat16", "float64")
-LOGPROB_MODES = (
-    None,
-    "raw",
-    "filtered",
-)  # in the order of `Logprobs` in sampling/sampler.cuh
 
 _RESIDENT_WARPS = 32  # on a multiprocessor, at 64 registers a thread
 _MAX_CLUSTER = 8
@@ -30,10 +25,9 @@ def count_mask_words(bitmask: View | None) -> int:
 
 
 def pack_filters(filters: Filters, vocab_size: int) -> Packed:
-    """Valid filters, bit for bit as `Filters::settled` in the kernels would make them."""
-    filters = filters.settled(vocab_size)
+    """Valid filters, bit for bit as `Filters::normalised` in the kernels would make them."""
+    filters = filters.normalised(vocab_size)
     scale = np.float32(np.log2(np.e)) / np.float32(filters.temperature)
-    scale = max(scale, np.finfo(np.float32).tiny)
     return pack("Filters", **filters._asdict(), scale=scale, valid=True)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._beam_hypotheses import BeamHypotheses
+from .._constants import Patience
 from .._params import BeamParams
 from .._runtime import Grid, Kernel, Launch, Packed, View, pack, planned, view
 from .._scan import LOGIT_TYPES, count_mask_words, count_tiles, scan_grid
@@ -19,8 +20,6 @@ _START = Kernel("beam/start.cu", "beam_start")
 _SCAN = Kernel("beam/scan.cu", "beam_scan", LOGIT_TYPES)
 _SELECT = Kernel("beam/select.cu", "beam_select", LOGIT_TYPES)
 _RESULTS = Kernel("beam/results.cu", "beam_results")
-
-_STOP_WHEN_FULL, _HOPE_AT_PRESENT_LENGTH, _HOPE_AT_FULL_LENGTH = range(3)
 
 
 class GpuBeamSearch:
@@ -81,9 +80,9 @@ class GpuBeamSearch:
             end_ids=() if self._has_trie else params.end_ids,
             tail=length_divisors(params.length_penalty, max_new).view(np.int32),
         )
-        patience = _STOP_WHEN_FULL if params.early_stopping is True else _HOPE_AT_PRESENT_LENGTH
+        patience = Patience.NONE if params.early_stopping is True else Patience.PRESENT_LENGTH
         if params.early_stopping == "never" and params.length_penalty > 0:
-            patience = _HOPE_AT_FULL_LENGTH
+            patience = Patience.FULL_LENGTH
         search = pack("Search", rules=rules, patience=patience, length=0, live=1)
         self._pool.slice(slot, 1).init(self._pad_id)
         _START.launch(

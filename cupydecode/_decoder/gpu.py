@@ -7,12 +7,12 @@ import functools
 import numpy as np
 from numpy.typing import NDArray
 
-from .._constants import DIRECT_COUNT, MAX_PHRASE_IDS
+from .._constants import DIRECT_COUNT, LOGPROB_MODES, MAX_PHRASE_IDS
+from .._filters import Filters
 from .._params import SamplingParams
 from .._runtime import Kernel, Launch, Packed, View, pack, planned
-from .._scan import LOGIT_TYPES, LOGPROB_MODES, count_mask_words, pack_filters, scan_grid
+from .._scan import LOGIT_TYPES, count_mask_words, pack_filters, scan_grid
 from .._slots.gpu import START_THREADS, DeviceMemory, cancel, joined, rule_store, upload_rules
-from ..reference.sampling import Filters
 
 _START = Kernel("decoder/start.cu", "decoder_start")
 _STEP = Kernel("decoder/step.cu", "decoder_step", LOGIT_TYPES)
@@ -64,7 +64,7 @@ class GpuDecoder:
             rules=rules,
             seed=seed,
             filters=pack_filters(filters, self._vocab_size),
-            logprobs=LOGPROB_MODES.index(params.logprobs),
+            logprobs=LOGPROB_MODES[params.logprobs],
         )
         _START.launch(
             place, 1, START_THREADS, state=self._state, request=request, upload=upload, slot=slot

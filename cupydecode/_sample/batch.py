@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import numbers
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,21 +10,13 @@ import numpy as np
 
 from .._checks import beside, integer, integers, mask_words, operand, real
 from .._constants import MAX_VOCAB
+from .._filters import Filters
 from .._runtime import Grid, Packed, View, pack, row_batches, view
 from .._scan import count_mask_words, pack_filters, scan_grid
+from .._values import BOUNDS
 from ..reference.logits import Row, allowed, as_float32
-from ..reference.sampling import Filters
 
-# The bounds of each parameter: floats for a real one, and ints for an integer one.
-_BOUNDS: dict[str, tuple[Any, Any]] = {
-    "temperature": (0.0, sys.float_info.max),
-    "top_p": (0.0, 1.0),
-    "min_p": (0.0, 1.0),
-    "top_k": (-(2**63), 2**64 - 1),
-    "seed": (-(2**63), 2**64 - 1),
-    "step": (0, 2**64 - 1),
-}
-_REALS = {name for name, (low, _) in _BOUNDS.items() if isinstance(low, float)}
+_REALS = {name for name, (low, _) in BOUNDS.items() if isinstance(low, float)}
 # Where the kernels' `Batch` holds the address of each argument that is an array.
 ADDRESSES = {"logits": "batch.logits", "bitmask": "batch.bitmask"} | {
     name: f"batch.{name}.rows" for name in Filters._fields
@@ -34,7 +25,7 @@ ADDRESSES = {"logits": "batch.logits", "bitmask": "batch.bitmask"} | {
 
 def parameter(logits: View, value: Any, name: str) -> Any:
     """A number, or a View on the device of `logits`. Host values are checked here."""
-    low, high = _BOUNDS[name]
+    low, high = BOUNDS[name]
     if type(value) in (int, type(low)) and low <= value <= high:
         return value
     is_real = name in _REALS
@@ -57,7 +48,7 @@ def parameter(logits: View, value: Any, name: str) -> Any:
 
 def _number(value: Any, name: str) -> Any:
     check: Any = real if name in _REALS else integer
-    return check(value, name, *_BOUNDS[name])
+    return check(value, name, *BOUNDS[name])
 
 
 def read_batch(logits: View, bitmask: Any, filters: Sequence[Any]) -> dict[str, Any]:
@@ -109,7 +100,7 @@ class Batch:
         self.parameters: dict[str, Any] = {
             name: aligned(value, self.shape) if isinstance(value, View) else value
             for name, value in arguments.items()
-            if name in _BOUNDS
+            if name in BOUNDS
         }
 
     def values(self, name: str) -> Any:

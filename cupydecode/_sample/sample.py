@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from .._checks import apart, integer, logit_array, writable
-from .._constants import MAX_TOP_LOGPROBS, Status
+from .._constants import LOGPROB_MODES, MAX_TOP_LOGPROBS, Status
 from .._runtime import Kernel, Launch, Shape, View, common_place, untraced, view
-from .._scan import LOGIT_TYPES, LOGPROB_MODES
+from .._scan import LOGIT_TYPES
 from ..reference.noise import Noise
 from ..reference.sampling import sample_row
 from .batch import ADDRESSES, Batch, parameter, read_batch
@@ -153,7 +153,7 @@ def sample(
     arguments["seed"] = secrets.randbits(64) if seed is None else parameter(source, seed, "seed")
     arguments["step"] = parameter(source, step, "step")
     if logprobs is not None and not (isinstance(logprobs, str) and logprobs in LOGPROB_MODES):
-        raise ValueError(f"logprobs must be one of {LOGPROB_MODES}, got {logprobs!r}")
+        raise ValueError(f"logprobs must be one of {tuple(LOGPROB_MODES)}, got {logprobs!r}")
     top = integer(top_logprobs, "top_logprobs", 0, MAX_TOP_LOGPROBS)
     if top and not logprobs:
         raise ValueError('top_logprobs needs logprobs="raw" or "filtered"')
@@ -292,7 +292,7 @@ def _plan(
 
     others = {name: arguments.get(name) for name in _DTYPES}
     others["stream"] = _streams(batch, arguments["seed"])
-    options = {"mode": LOGPROB_MODES.index(logprobs), "top_count": top, "invalid_token": invalid}
+    options = {"mode": LOGPROB_MODES[logprobs], "top_count": top, "invalid_token": invalid}
     launches = [
         Launch(_KERNEL, batch.logits.place, grid, batch.logits.dtype, fields | options, varying)
         for grid, fields in batch.launches(others)

@@ -87,13 +87,13 @@ def upload_rules(
     """A request's `Rules`, and the array that `RuledRow::load` takes."""
     bad_words, bias = joined(params.bad_words), params.logit_bias
     repetition = params.repetition_penalty
-    fines = repetition - 1, frequency, presence, *(-each for each in bias.values())
-    amounts = pack(
-        "Amounts",
+    sizes = repetition - 1, frequency, presence, *(-each for each in bias.values())
+    fines = pack(
+        "Fines",
         repetition=repetition,
         frequency=frequency,
         presence=presence,
-        may_raise=not all(0 <= fine < 1e30 for fine in fines),
+        may_raise=not all(0 <= fine < 1e30 for fine in sizes),
     )
     rules = pack(
         "Rules",
@@ -106,7 +106,7 @@ def upload_rules(
         min_new=params.min_new_tokens,
         max_new=max_new,
         table_capacity=_table_capacity(vocab_size, len(bias) + own_entries),
-        amounts=amounts,
+        fines=fines,
         marked=bool(bias or frequency or presence or repetition != 1),
     )
     biases = np.array(list(bias.values()), np.float32).view(np.int32)

@@ -76,7 +76,8 @@ class Search:
            order. (Taking them from the best ``(1 + len(end_ids)) * K`` gives the same beams,
            since each beam has only that many end ids. A trie may have more leaves.)
         5. The request ends with `LENGTH` if n is `max_new`. Otherwise it ends with `END` if no
-           beam is live, even with an empty pool, or if `_settled`. Ending drops the live beams.
+           beam is live, even with an empty pool, or if `_expects_no_more`. Ending drops the
+           live beams.
         """
         if np.isnan(logits[: len(self.live)]).any():
             self.live = []
@@ -93,7 +94,7 @@ class Search:
         finished = [self._extended(c) for c in ranked[: self.width] if c.finishes]
         self.pool = self.best(self.pool + finished)
         self.live = [self._extended(c) for c in [c for c in ranked if not c.finishes][: self.width]]
-        if length < self.max_new and self.live and not self._settled(length):
+        if length < self.max_new and self.live and not self._expects_no_more(length):
             return Finish.RUNNING
         self.live = []
         return Finish.LENGTH if length == self.max_new else Finish.END
@@ -157,7 +158,7 @@ class Search:
         tokens, logprobs = [*beam.tokens, candidate.token], [*beam.logprobs, candidate.logprob]
         return Beam(tokens, logprobs, candidate.cum_logprob, node, candidate.parent)
 
-    def _settled(self, length: int) -> bool:
+    def _expects_no_more(self, length: int) -> bool:
         """Whether the pool is full and `early_stopping` expects nothing more of the live beams.
 
         True expects nothing. The others go on while the best live beam would score strictly above

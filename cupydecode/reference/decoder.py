@@ -9,10 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._constants import Finish
+from .._filters import Filters
 from .logits import Row, as_float32
 from .noise import Noise
 from .penalties import ends_with, penalized, permitted
-from .sampling import Filters, RowSample, sample_row
+from .sampling import RowSample, sample_row
 
 if TYPE_CHECKING:
     from .._params import SamplingParams

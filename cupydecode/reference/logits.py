@@ -36,7 +36,8 @@ def log_weights(scores: Row, temperature: float = 1.0) -> NDArray[np.float64]:
     """Log-probabilities but for a constant: 0 for the best, even at +inf, and -inf for NaN."""
     best = np.fmax.reduce(scores)
     with np.errstate(invalid="ignore", over="ignore"):
-        below = (scores - best).astype(np.float64) / temperature
+        # Half the difference cannot overflow.
+        below = (scores / 2 - best / 2).astype(np.float64) / (temperature / 2)
     return np.where(scores == best, 0.0, np.fmax(below, -np.inf))
 
 

@@ -8,32 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._constants import CHUNK, PROPOSALS, SHORT_LIST, SLAB, TILES, Status
+from .._filters import Filters
 from .logits import Ids, Row, as_float32, best_first, log_softmax, log_weights
 from .noise import Noise
 
-_FLOAT32 = np.finfo(np.float32)
 _LANES = 32
-
-
-class Filters(NamedTuple):
-    temperature: float = 1.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-
-    def valid(self) -> bool:
-        return 0 <= self.temperature < np.inf and 0 <= self.top_p <= 1 and 0 <= self.min_p <= 1
-
-    def settled(self, vocab_size: int) -> Filters:
-        """Rounded to float32, with top-k 1 for every kind of greedy, and 0 when it is off."""
-        temperature, top_p, min_p = (
-            float(np.float32(min(value, float(_FLOAT32.max))))
-            for value in (self.temperature, self.top_p, self.min_p)
-        )
-        if min(temperature, top_p) < _FLOAT32.tiny or self.top_k == 1:
-            return Filters(top_k=1)
-        top_k = self.top_k if 0 < self.top_k < vocab_size else 0
-        return Filters(temperature, top_k, top_p, min_p if min_p >= _FLOAT32.tiny else 0.0)
 
 
 class RowSample(NamedTuple):
@@ -56,7 +35,7 @@ def row_status(scores: Row, filters: Filters) -> Status:
 
 
 def filtered(scores: Row, filters: Filters) -> Row:
-    """`scores`, with -inf for each token that the settled `filters` drop."""
+    """`scores`, with -inf for each token that the normalised `filters` drop."""
     logs = log_weights(scores, filters.temperature)
     keep = logs >= np.log(filters.min_p) if filters.min_p else logs > -np.inf
     if filters.top_k or filters.top_p < 1:
@@ -72,7 +51,7 @@ def filtered(scores: Row, filters: Filters) -> Row:
 def probabilities_row(scores: Row, filters: Filters) -> Row:
     if row_status(scores, filters):
         return np.zeros_like(scores)
-    filters = filters.settled(len(scores))
+    filters = filters.normalised(len(scores))
     weights = np.exp(log_weights(filtered(scores, filters), filters.temperature))
     return as_float32(weights / weights.sum())
 
@@ -122,7 +101,7 @@ def sample_row(
     """Draw from `scores`, which is `logits` after any bias, penalties and masks."""
     if status := row_status(scores, filters):
         return RowSample(status)
-    filters = filters.settled(len(scores))
+    filters = filters.normalised(len(scores))
     if filters.top_k == 1 and logprobs != "filtered":
         token = int(scores.argmax())
     else:

@@ -60,7 +60,7 @@ __global__ void __launch_bounds__(512, 2) beam_scan(const GRID_CONSTANT BeamStep
     search = s.searches[slot], beam = s.beams[row];
     live = s.finish[slot] == FINISH_RUNNING && row % s.width < search.live;
   }
-  if (!__syncthreads_or(live)) return;
+  if (!__syncthreads_or(live)) return team.leave();
   if (!scan_row(Row<T, Bitmask>{logits, {}, false}, {LOG2_E, false, false, true}, team)) return;
 
   const i64 own = history_of(s, slot, row % s.width, search.length);
@@ -93,8 +93,8 @@ __global__ void __launch_bounds__(512, 2) beam_scan(const GRID_CONSTANT BeamStep
   if (edited) refresh_peaks<R>(STALE);
 
   for (int tile = warp(); tile < tiles; tile += warps()) {
-    const i64 place = i64(row) * tiles + tile;
-    const u32 level = s.share_peaks[place * 32 + lane()] = share_peaks()[tile * 32 + lane()];
-    if (const u32 top = warp_max(level); lane() == 0) s.tile_peaks[place] = top;
+    const i64 index = i64(row) * tiles + tile;
+    const u32 level = s.share_peaks[index * 32 + lane()] = share_peaks()[tile * 32 + lane()];
+    if (const u32 top = warp_max(level); lane() == 0) s.tile_peaks[index] = top;
   }
 }

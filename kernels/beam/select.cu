@@ -17,12 +17,12 @@ __device__ __noinline__ Key best_candidates(Candidates<T> candidates, float best
 }
 
 // Whether the pool is full, and nothing more is expected of the best live beam.
-__device__ __forceinline__ bool settled(const Hypotheses& pool, const RuledRow& ruled,
-                                        const Search& search, float cum_logprob) {
+__device__ __forceinline__ bool expects_no_more(const Hypotheses& pool, const RuledRow& ruled,
+                                                const Search& search, float cum_logprob) {
   if (pool.count() < pool.s.width) return false;
-  if (search.patience == STOP_WHEN_FULL) return true;
+  if (search.patience == PATIENCE_NONE) return true;
   const int length =
-      search.patience == HOPE_AT_FULL_LENGTH ? search.rules.max_new : search.length + 1;
+      search.patience == PATIENCE_FULL_LENGTH ? search.rules.max_new : search.length + 1;
   return level_of(score_of(ruled, cum_logprob, length)) <=
          level_of(pool.s.pool.min_normed_scores[pool.slot]);
 }
@@ -54,7 +54,8 @@ __device__ __forceinline__ int advance(const BeamStepArgs& args, Key& key) {
     key = best_candidates(Candidates<T>{args, true}, value_at(peak), cover);
   }
   if (last) return FINISH_LENGTH;
-  const bool ends = threadIdx.x == 0 && (!key || settled(pool, all.ruled(), search, value_of(key)));
+  const bool ends =
+      threadIdx.x == 0 && (!key || expects_no_more(pool, all.ruled(), search, value_of(key)));
   return __syncthreads_or(ends) ? FINISH_END : FINISH_RUNNING;
 }
 

@@ -8,8 +8,6 @@
 #include "beam/pool.cuh"
 #include "rules/rules.cuh"
 
-enum Patience { STOP_WHEN_FULL, HOPE_AT_PRESENT_LENGTH, HOPE_AT_FULL_LENGTH };
-
 struct Search {
   Rules rules;
   int patience;

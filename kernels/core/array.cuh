@@ -69,10 +69,10 @@ struct Array {
   // An element of a float or integer array.
   __device__ double real(RowIndex row, i64 column = 0) const {
     const char* p = &at<char>(row, column);
-    if (kind == 'B') return to_float(*(const bfloat16*)p);
+    if (kind == 'B') return ieee_widen(to_float(*(const bfloat16*)p));
     if (kind != 'f') return double(integer(row, column));
     if (itemsize == 8) return *(const double*)p;
-    return itemsize == 4 ? *(const float*)p : to_float(*(const float16*)p);
+    return ieee_widen(itemsize == 4 ? *(const float*)p : to_float(*(const float16*)p));
   }
 
   // Stores to an integer or bool array, keeping the low bits.

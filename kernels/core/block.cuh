@@ -1,5 +1,5 @@
 // Reductions. Every thread of the warp or block calls them, and every thread gets the result.
-// The block's start and end with no barrier owed by the caller.
+// The block's functions hold the barriers that they need, so one may follow another at once.
 #pragma once
 #include "core/array.cuh"
 

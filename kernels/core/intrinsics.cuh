@@ -71,6 +71,12 @@ __device__ __forceinline__ float max_or_nan(float a, float b) {
 }
 #endif
 
+__device__ __forceinline__ float ieee_fma(float a, float b, float c) {
+  float result;
+  asm("fma.rn.f32 %0, %1, %2, %3;" : "=f"(result) : "f"(a), "f"(b), "f"(c));
+  return result;
+}
+
 __device__ __forceinline__ bool ieee_at_least(float a, float b) {
   unsigned result;
   asm("{ .reg .pred p; setp.ge.f32 p, %1, %2; selp.u32 %0, 1, 0, p; }"
@@ -99,6 +105,12 @@ __device__ __forceinline__ unsigned larger_pair(unsigned a, unsigned b) {
 __device__ __forceinline__ float ieee_narrow(double x) {
   float result;
   asm("cvt.rn.f32.f64 %0, %1;" : "=f"(result) : "d"(x));
+  return result;
+}
+
+__device__ __forceinline__ double ieee_widen(float x) {
+  double result;
+  asm("cvt.f64.f32 %0, %1;" : "=d"(result) : "f"(x));
   return result;
 }
 
@@ -134,9 +146,9 @@ __device__ __forceinline__ void prefetch(const void* address) {
 // How the blocks of a cluster hand results to the first one. Unlike a releasing barrier, an inbox
 // needs no memory fence and lets the senders exit at once:
 //
-//   the first block's thread 0:   inbox_open
+//   the first block's thread 0:   inbox_open(the number of blocks)
 //   every thread of the cluster:  cluster_arrive, cluster_wait, then any number of inbox_send
-//   the first block's thread 0:   inbox_expect(the bytes of all sends)
+//   one thread of each block:     inbox_announce(the bytes that its block sends), at any time
 //   the first block:              inbox_wait
 //
 // Clusters exist from sm_90. Older cards get one block a row and never call these.
@@ -156,14 +168,17 @@ __device__ __forceinline__ void cluster_wait() {
   asm volatile("barrier.cluster.wait;" ::: "memory");
 }
 
-__device__ __forceinline__ void inbox_open() {
-  asm volatile("mbarrier.init.shared.b64 [%0], 1; fence.mbarrier_init.release.cluster;"
-               ::"r"(shared_address(&shared<Inbox>())) : "memory");
+__device__ __forceinline__ void inbox_open(unsigned blocks) {
+  asm volatile("mbarrier.init.shared.b64 [%0], %1; fence.mbarrier_init.release.cluster;"
+               ::"r"(shared_address(&shared<Inbox>())), "r"(blocks) : "memory");
 }
 
-__device__ __forceinline__ void inbox_expect(unsigned bytes) {
-  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;"
-               ::"r"(shared_address(&shared<Inbox>())), "r"(bytes) : "memory");
+__device__ __forceinline__ void inbox_announce(unsigned bytes) {
+  asm volatile(
+      "{ .reg .u32 inbox;"
+      "mapa.shared::cluster.u32 inbox, %0, 0;"
+      "mbarrier.arrive.expect_tx.relaxed.cluster.shared::cluster.b64 _, [inbox], %1; }"
+      ::"r"(shared_address(&shared<Inbox>())), "r"(bytes) : "memory");
 }
 
 // Stores to the first block's copy of a 4-byte shared variable.
@@ -176,19 +191,22 @@ __device__ __forceinline__ void inbox_send(void* local, unsigned bits) {
       ::"r"(shared_address(local)), "r"(shared_address(&shared<Inbox>())), "r"(bits));
 }
 
+// The sends release at cluster scope, so the wait must acquire at that scope. It does so for shared
+// memory alone, which is all that is sent: a plain `.acquire.cluster` would empty the L1 cache.
 __device__ __forceinline__ void inbox_wait() {
   for (unsigned full = 0; !full;)
     asm volatile(
         "{ .reg .pred full;"
-        "mbarrier.try_wait.parity.shared.b64 full, [%1], 0;"
+        "mbarrier.try_wait.parity.relaxed.cluster.shared.b64 full, [%1], 0;"
         "selp.u32 %0, 1, 0, full; }"
         : "=r"(full) : "r"(shared_address(&shared<Inbox>())) : "memory");
+  asm volatile("fence.acquire.sync_restrict::shared::cluster.cluster;" ::: "memory");
 }
 #else
 __device__ __forceinline__ void cluster_arrive() {}
 __device__ __forceinline__ void cluster_wait() {}
-__device__ __forceinline__ void inbox_open() {}
-__device__ __forceinline__ void inbox_expect(unsigned) {}
+__device__ __forceinline__ void inbox_open(unsigned) {}
+__device__ __forceinline__ void inbox_announce(unsigned) {}
 __device__ __forceinline__ void inbox_send(void*, unsigned) {}
 __device__ __forceinline__ void inbox_wait() {}
 #endif

@@ -6,6 +6,10 @@
 #define INF __uint_as_float(0x7f800000)
 constexpr float LARGEST = 3.402823466e38f, SMALLEST = 1.175494351e-38f;  // normal floats
 
+__device__ __forceinline__ float clamp_finite(float x) {
+  return fabsf(x) <= LARGEST ? x : copysignf(LARGEST, x);
+}
+
 using Key = u64;
 
 // A float's bits, rearranged to compare as the float does. Adding zero turns -0 into 0.

@@ -10,7 +10,7 @@
 constexpr int BINS = 1024, LISTED = 1536;
 
 // A 64-bit sum from native 32-bit atomics.
-struct Amount {
+struct WideSum {
   u32 low, high;
 
   __device__ void add(u64 x) {
@@ -25,7 +25,10 @@ struct Amount {
 // Shared memory for the functions below. Each may overwrite all of it.
 struct Selection {
   Key list[LISTED];
-  Amount bins[BINS];
+  union {
+    WideSum bins[BINS];
+    Key sorted[SHORT_LIST];  // for whoever ranks the list
+  };
   u32 count;
 };
 
@@ -39,9 +42,9 @@ struct Appender {
 
   __device__ void operator()(Key key) {
     if (full) return;
-    const u32 place = take_number(count);
-    full = place >= capacity;
-    if (!full) list[place] = key;
+    const u32 index = take_number(count);
+    full = index >= capacity;
+    if (!full) list[index] = key;
   }
 };
 
@@ -105,7 +108,7 @@ struct Binning {
 
 // The first bin at which the running total reaches `target`, which then drops by what came before
 // that bin. BINS if there is none.
-__device__ __forceinline__ int find_bin(const Amount* bins, u64& target) {
+__device__ __forceinline__ int find_bin(const WideSum* bins, u64& target) {
   const int each = BINS / blockDim.x, first = threadIdx.x * each;
   u64 mine = 0;
 #pragma unroll 1

@@ -2,12 +2,22 @@
 #pragma once
 #include "core/order.cuh"
 
+// (x - best) / 2, which unlike the whole difference cannot overflow.
+__device__ __forceinline__ float half_gap(float x, float best) {
+  return ieee_fma(x, 0.5f, ieee_mul(best, -0.5f));
+}
+
 // Softmax weights relative to the best value: exp((x - best) / temperature).
 struct Weights {
   float best, scale;  // scale is log2(e) / temperature
 
+  // The weight's logarithm to base 2, plus `offset`.
+  __device__ float exponent(float x, float offset = 0) const {
+    return ieee_fma(half_gap(x, best), 2 * scale, offset);
+  }
+
   // 1 at the best even if that is infinite, since the minimum drops a NaN.
-  __device__ float of(float x) const { return fast_exp2(fminf((x - best) * scale, 0)); }
+  __device__ float of(float x) const { return fast_exp2(fminf(exponent(x), 0)); }
 
   // In fixed point, so that a sum is the same in any order.
   __device__ u64 mass(Key key) const { return to_mass(of(value_of(key))); }
@@ -21,6 +31,7 @@ struct LogSoftmax {
   float best, temperature, log_total;
 
   __device__ float of(float x) const {
-    return ieee_add(x == best ? 0 : ieee_div(ieee_add(x, -best), temperature), -log_total);
+    if (level_of(x) == level_of(best)) return ieee_add(0, -log_total);
+    return ieee_add(ieee_div(half_gap(x, best), ieee_mul(temperature, 0.5f)), -log_total);
   }
 };

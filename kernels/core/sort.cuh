@@ -27,7 +27,7 @@ __device__ __forceinline__ void sort_keys(Key* keys, int count) {
 #pragma unroll 1
   for (int run = 1; run < count; run *= 2) {
     Key mine[EACH];
-    int places[EACH];
+    int indices[EACH];
 #pragma unroll
     for (int e = 0; e < EACH; ++e) {
       const int i = threadIdx.x + e * blockDim.x;
@@ -38,12 +38,12 @@ __device__ __forceinline__ void sort_keys(Key* keys, int count) {
 #pragma unroll 1
       for (int step = run; step; step /= 2)
         if (past + step <= end && keys[past + step - 1] > mine[e]) past += step;
-      places[e] = (i & ~run) + past - other;
+      indices[e] = (i & ~run) + past - other;
     }
     __syncthreads();
 #pragma unroll
     for (int e = 0; e < EACH; ++e)
-      if (threadIdx.x + e * blockDim.x < count) keys[places[e]] = mine[e];
+      if (threadIdx.x + e * blockDim.x < count) keys[indices[e]] = mine[e];
     __syncthreads();
   }
 }

@@ -107,11 +107,11 @@ __global__ void __launch_bounds__(512, 2) decoder_step(const GRID_CONSTANT Decod
   const int logprobs = request.logprobs;
   if (standing != FINISH_RUNNING || slot < 0) {
     if (team.rank() == 0 && threadIdx.x == 0) args.out.at<i64>(row) = s.pad_id;
-    return;
+    return team.leave();
   }
 
   const bool bans = RuledRow{rules, s.store, slot, slot}.has_bans(generated);
-  const bool high_peaks = rules.marked && !rules.amounts.may_raise && filters.short_list();
+  const bool high_peaks = rules.marked && !rules.fines.may_raise && filters.short_list();
   const bool edit_scan = args.mask_words >= 0 || bans || (rules.marked && !high_peaks);
   const RuledRow ruled{shared<Rules>(), s.store, slot, slot};
   Penalties& scanned = shared<Penalties>();

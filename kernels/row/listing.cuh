@@ -3,9 +3,8 @@
 #include "core/sort.cuh"
 #include "row/tokens.cuh"
 
-struct ShortList {
-  Key keys[SHORT_LIST];
-};
+// The list that `list_best` fills. Any selection overwrites it.
+__device__ __forceinline__ Key* short_list() { return shared<Summary>().selection.sorted; }
 static_assert(MAX_TOP_LOGPROBS <= SHORT_LIST);
 
 // Applies the penalties to a list of at most two keys a thread, and drops most of those past the
@@ -34,8 +33,9 @@ __device__ __forceinline__ Key penalise_list(Selection& s, int count, Key guess,
 }
 
 struct Listing {
-  int count;  // negative if too many keys reach the bound
   Key bound;
+  int count;
+  bool crowded;  // too many keys reach the bound, so nothing was listed
 };
 
 // The usual course of `list_best`, from a given bound or, if that is 0, from one that it finds.
@@ -54,15 +54,15 @@ __device__ __noinline__ Listing try_listing(Key bound, float best, int k, bool h
 #pragma unroll 1
   for (bool guessed = high;; guessed = false) {
     count = gather_best<false>(s, Tokens<R>{!guessed}, bound, best, k, capacity);
-    if (count > capacity) return {-1, bound};
+    if (count > capacity) return {bound, 0, true};
     if (!high) break;
     const Key sure = penalise_list<R>(s, count, bound, best, k);
     count = s.count;
     if (!guessed || sure >= bound) break;
     bound = sure;
   }
-  rank_keys(s.list, count, shared<ShortList>().keys, k);
-  return {min(count, k), bound};
+  rank_keys(s.list, count, short_list(), k);
+  return {bound, min(count, k), false};
 }
 
 // For when too many keys reach `bound`. If it was `guessed`, fewer than k may do so once penalised.
@@ -75,10 +75,10 @@ __device__ __noinline__ int list_by_selection(Key bound, float best, int k, bool
   return try_listing<R>(kth, best, k, false).count;
 }
 
-// Fills the block's ShortList with the best k tokens, best first, and returns how many there are.
+// Fills the short list with the best k tokens, best first, and returns how many there are.
 // `best` is the highest of the peaks.
 template <class R>
 __device__ __forceinline__ int list_best(float best, int k, bool high) {
   const Listing tried = try_listing<R>(0, best, k, high);
-  return tried.count >= 0 ? tried.count : list_by_selection<R>(tried.bound, best, k, high);
+  return tried.crowded ? list_by_selection<R>(tried.bound, best, k, high) : tried.count;
 }

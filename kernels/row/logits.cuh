@@ -92,11 +92,11 @@ struct Logits {
     packed = !aligned ? 0 : size % CHUNK ? size / SLAB * SLAB : size;
   }
 
-  __device__ float at(int id) const {
+  __device__ float at(u32 id) const {
     return W::element(id < size ? W::read(data + id * step) : W::none, 0);
   }
 
-  // Of its first slab.
+  // Starts to load the share's part of its tile's first slab.
   __device__ void prefetch_share(u32 share) const {
 #pragma unroll
     for (int n = 0; n < 32; n += CHUNK)

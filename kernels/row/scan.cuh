@@ -9,12 +9,15 @@
 #include "row/team.cuh"
 
 struct Summary {
-  Tiles tiles, raw_tiles;  // with the edits and temperature, and without; sent as one array
+  Tiles tiles, raw_tiles;  // with the edits and temperature, and without
   union {
     float share_sums[SHARES];  // as Tiles::sum; gone after any selection
     Selection selection;
   };
-  u32 picked;
+  u32 picked;  // how many shares are in `share_list`
+
+  // The two Tiles as four arrays, so that four lanes can store to one each.
+  __device__ u32* tile_words(int array) { return reinterpret_cast<u32*>(this) + array * TILES; }
 };
 
 // The launch's shared memory holds six bytes a share: its peak, and room in a list of shares.
@@ -50,30 +53,30 @@ __device__ __forceinline__ u32 find_in_chunk(const R& row, u32 first, u32 level)
   return first + __ffs(__ballot_sync(~0u, found)) - 1;
 }
 
-__device__ __forceinline__ void store_here(void* to, u32 bits) { *static_cast<u32*>(to) = bits; }
-
-// Every thread of the team calls this. Returns true in the first block, which gets the Summary.
+// The Scanner (row/team.cuh) that fills in a Summary.
 template <class R>
-__device__ __forceinline__ bool scan_row(const R& row, Wanted wanted, Team team) {
-  Summary& summary = shared<Summary>();
-  // Lanes 0 to 3 each store one of a tile's four words.
-  u32* const words = reinterpret_cast<u32*>(&summary) + lane() * TILES;
-  const int size = row.logits.size, tiles = count_tiles(size);
-  u32 warp_peak = 0;
-  // The shuffle tells the compiler that the warp stays together.
-#pragma unroll 1
-  for (int tile = __shfl_sync(~0u, team.first_tile(), 0); tile < tiles;
-       tile += team.blocks * warps()) {
+struct Summariser {
+  using Slab = typename R::Slab;
+  const R& row;
+  Wanted wanted;
+  u32 warp_peak = 0;  // of this warp's tiles so far
+
+  struct Found {
+    u32 share_peak, share_sum;
+    u32 tile_word;  // in lanes 0 to 3: the tile's peak and sum, then its raw ones
+  };
+
+  __device__ __forceinline__ Found read(int tile) {
     Tally edited, raw;
     Key best = 0;  // if greedy; its id is a chunk's
 #pragma unroll 1
-    for (int first = tile * SLAB + lane() * CHUNK; first < size; first += FOLD)
+    for (int first = tile * SLAB + lane() * CHUNK; first < row.logits.size; first += FOLD)
       row.read_slab(
           first,
-          [&](const typename R::Slab& slab) {
+          [&](const Slab& slab) {
             if (wanted.raw) raw.add<false, 32>(slab, slab.template peak<false>(), LOG2_E);
           },
-          [&](const typename R::Slab& slab) {
+          [&](const Slab& slab) {
             if (wanted.greedy) best = max(best, peak_chunk(slab, first));
             else edited.add<true, 32>(slab, slab.template peak<true>(), wanted.scale);
           },
@@ -91,24 +94,26 @@ __device__ __forceinline__ bool scan_row(const R& row, Wanted wanted, Team team)
     if (wanted.raw)
       if (const uint2 raw_pair = raw.of_warp(level_of(raw.peak), LOG2_E); lane() >= 2)
         pair = raw_pair;
-
-    const auto hand_over = [&](void (*store)(void*, u32)) {
-      const int share = tile * 32 + lane();
-      if (wanted.shares) store(share_peaks() + share, level);
-      if (wanted.scale) store(summary.share_sums + share, __float_as_uint(edited.sum));
-      if (lane() < 4) store(words + tile, lane() % 2 ? pair.y : pair.x);
-    };
-    if (team.blocks == 1) hand_over(store_here);
-    else hand_over(inbox_send);
+    return {level, __float_as_uint(edited.sum), lane() % 2 ? pair.y : pair.x};
   }
-  if (team.rank()) return false;
 
-  if (team.blocks > 1 && threadIdx.x == 0)
-    inbox_expect(4 * tiles * (4 + 32 * (wanted.shares + (wanted.scale != 0))));
-  if (const int tile = threadIdx.x; tile >= tiles && tile < TILES) {
-    summary.tiles.peak[tile] = summary.raw_tiles.peak[tile] = ABSENT;
-    summary.tiles.sum[tile] = summary.raw_tiles.sum[tile] = 0;
+  template <class Store>
+  __device__ __forceinline__ void leave(const Found& found, int tile, Store store) const {
+    Summary& summary = shared<Summary>();
+    const int share = tile * 32 + lane();
+    if (wanted.shares) store(share_peaks() + share, found.share_peak);
+    if (wanted.scale) store(summary.share_sums + share, found.share_sum);
+    if (lane() < 4) store(summary.tile_words(lane()) + tile, found.tile_word);
   }
+};
+
+// Every thread of the team calls this. Returns true in the first block, which gets the Summary.
+template <class R>
+__device__ __forceinline__ bool scan_row(const R& row, Wanted wanted, Team team) {
+  if (!scan_tiles(Summariser<R>{row, wanted}, row.logits.size, team)) return false;
+  Summary& summary = shared<Summary>();
+  if (const int tile = threadIdx.x; tile >= count_tiles(row.logits.size) && tile < TILES)
+    summary.tiles.clear(tile), summary.raw_tiles.clear(tile);
   __syncthreads();
   return true;
 }

@@ -12,12 +12,14 @@ struct Tally {
   __device__ __forceinline__ void add(const Values& values, float top, float scale) {
     const Weights weights{larger<NanWins>(peak, top), scale};
     if (scale) {
-      // With a finite base, saturating makes the weight of +inf 1, and that of NaN 0.
-      const float base = fminf(fmaxf(weights.best, -LARGEST), LARGEST);
+      // With a finite base, saturating makes the weight of +inf 1, and that of NaN 0. Beside +inf,
+      // the offset leaves no weight to a finite value.
+      const Weights finite{clamp_finite(weights.best), scale};
+      const float offset = weights.best == INF ? -256 : 0;
       float parts[2];
 #pragma unroll
       for (int i = 0; i < N; ++i) {
-        const float weight = __saturatef(fast_exp2((values[i] - base) * scale));
+        const float weight = __saturatef(fast_exp2(finite.exponent(values[i], offset)));
         parts[i % 2] = i < 2 ? weight : parts[i % 2] + weight;
       }
       sum = fmaf(sum, weights.of(peak), N > 1 ? parts[0] + parts[1] : parts[0]);
@@ -33,13 +35,15 @@ struct Tally {
   }
 };
 
-// Tiles past the row's end are ABSENT, with a sum of 0.
 struct alignas(16) Tiles {
   u32 peak[TILES];  // levels; NaN is above all
   union {
     float sum[TILES];    // of weights relative to the peak
     u32 peak_id[TILES];  // after a greedy scan, for the tiles that reach the row's peak
   };
+
+  // For the tiles past the row's end.
+  __device__ void clear(int tile) { peak[tile] = ABSENT, sum[tile] = 0; }
 };
 
 // In the functions below a lane takes four consecutive tiles, and a warp calls as one.

@@ -52,30 +52,30 @@ struct Table {
   u32 capacity;
 
   __device__ u32 home(int id) const { return u64(u32(id) * 2654435761u) * capacity >> 32; }
-  __device__ u32 next(u32 place) const { return place + 1 < capacity ? place + 1 : 0; }
+  __device__ u32 next(u32 index) const { return index + 1 < capacity ? index + 1 : 0; }
 
   // The id must be there.
   __device__ Entry& find(int id) const {
-    u32 place = home(id);
+    u32 index = home(id);
 #pragma unroll 1
-    while (entries[place].id != id) place = next(place);
-    return entries[place];
+    while (entries[index].id != id) index = next(index);
+    return entries[index];
   }
 
   // The id must not be there. Threads may insert different ids at once.
   __device__ void insert(Entry entry) const {
-    u32 place = home(entry.id);
-    while (atomicCAS(&entries[place].id, -1, entry.id) != -1) place = next(place);
-    entries[place].count = entry.count, entries[place].bias = entry.bias;
+    u32 index = home(entry.id);
+    while (atomicCAS(&entries[index].id, -1, entry.id) != -1) index = next(index);
+    entries[index].count = entry.count, entries[index].bias = entry.bias;
   }
 };
 
-struct Amounts {
+struct Fines {
   float repetition, frequency, presence;
   int may_raise;  // whether these or a bias might make a logit larger, or NaN
 };
 
-__device__ __noinline__ float penalised(float x, u32 mark, int id, Table table, Amounts amounts) {
+__device__ __noinline__ float penalised(float x, u32 mark, int id, Table table, Fines fines) {
   int count = mark - 1;
   if (mark >= TABLED) {
     const Entry& entry = table.find(id);
@@ -83,8 +83,8 @@ __device__ __noinline__ float penalised(float x, u32 mark, int id, Table table, 
     if (mark == TABLED) return x;
   }
   const bool positive = int(__float_as_uint(x)) > 0;
-  x = positive ? ieee_div(x, amounts.repetition) : ieee_mul(x, amounts.repetition);
-  return count ? ieee_add(x, -ieee_add(ieee_mul(amounts.frequency, count), amounts.presence)) : x;
+  x = positive ? ieee_div(x, fines.repetition) : ieee_mul(x, fines.repetition);
+  return count ? ieee_add(x, -ieee_add(ieee_mul(fines.frequency, count), fines.presence)) : x;
 }
 
 struct Penalties {
@@ -92,7 +92,7 @@ struct Penalties {
   const u32* allowed;  // laid out as a bitmask; null if nothing is banned
   Marks marks;         // null if there is no bias or penalty
   Table table;
-  Amounts amounts;
+  Fines fines;
 
   __device__ bool active() const { return mask.count >= 0 || allowed || marks.planes; }
 
@@ -114,10 +114,10 @@ struct Penalties {
   }
 
   __device__ float plain(float x) const { return x; }
-  __device__ bool may_raise() const { return amounts.may_raise; }
+  __device__ bool may_raise() const { return fines.may_raise; }
 
   __device__ float adjusted(float x, u32 mark, int id) const {
-    return penalised(x, mark, id, table, amounts);
+    return penalised(x, mark, id, table, fines);
   }
 
   // Counts a generated token. One thread calls it.

@@ -9,7 +9,7 @@ struct Rules {
   int end_count, bad_count, prompt_length, tail_count;
   int bias_count, ngram, min_new, max_new;
   int table_capacity;  // no more than this request can need, so that the table stays in cache
-  Amounts amounts;
+  Fines fines;
   bool marked;  // there is a bias or a penalty
 };
 
@@ -96,7 +96,7 @@ struct RuledRow {
 
   __device__ Penalties penalties(Bitmask mask, bool bans) const {
     return {mask, bans ? allowed() : nullptr, rules.marked ? marks() : Marks{}, table(),
-            rules.amounts};
+            rules.fines};
   }
 
   // Takes in a new request: its list, then the biased ids, then the bits of their biases.

@@ -1,5 +1,6 @@
 // The arguments that `sample` and `probabilities` share: logits, a mask and filters for each row.
 #pragma once
+#include "core/block.cuh"
 #include "row/row.cuh"
 #include "sampling/filters.cuh"
 
@@ -50,7 +51,7 @@ __device__ __noinline__ Filters load_filters(const Batch& batch, RowIndex row) {
   const double real = value((&batch.temperature)[min(lane(), 2)], row);
   const auto from_lane = [&](int lane) { return __shfl_sync(~0u, real, lane); };
   const i64 top_k = value(batch.top_k, row);
-  return Filters::settled(from_lane(0), top_k, from_lane(1), from_lane(2), batch.vocab_size);
+  return Filters::normalised(from_lane(0), top_k, from_lane(1), from_lane(2), batch.vocab_size);
 }
 
 __device__ __forceinline__ Filters row_filters(const Batch& batch, RowIndex row) {

@@ -15,7 +15,7 @@ __device__ __noinline__ float rare_variate(const Noise& noise, u32 race, u32 run
   return noise.variate(race, runner);
 }
 
-// How many of the first `listed` keys of the ShortList top-p and min-p keep. A warp calls as one.
+// How many of the first `listed` keys of the short list top-p and min-p keep. A warp calls as one.
 __device__ __forceinline__ int count_kept(const Filters& filters, Weights weights, int listed) {
   constexpr int EACH = SHORT_LIST / 32;
   const Key edge = filters.edge_at(filters.min_p, weights.best);
@@ -23,9 +23,9 @@ __device__ __forceinline__ int count_kept(const Filters& filters, Weights weight
   u64 before[EACH + 1] = {};
 #pragma unroll
   for (int i = 0; i < EACH; ++i) {
-    const int place = EACH * lane() + i;
-    const Key key = shared<ShortList>().keys[min(place, listed - 1)];
-    keys[i] = place < listed ? key : last_key(-INF);  // weighs nothing, and is below any edge
+    const int index = EACH * lane() + i;
+    const Key key = short_list()[min(index, listed - 1)];
+    keys[i] = index < listed ? key : last_key(-INF);  // weighs nothing, and is below any edge
     before[i + 1] = before[i] + weights.mass(keys[i]);
   }
   const u64 through = warp_running_sum(before[EACH]), lower = through - before[EACH];
@@ -36,10 +36,10 @@ __device__ __forceinline__ int count_kept(const Filters& filters, Weights weight
   return warp_sum(count);
 }
 
-// A small top-k, from the ShortList: one warp cuts the list while the others race all of it.
+// A small top-k, from the short list: one warp cuts the list while the others race all of it.
 __device__ __forceinline__ Choice draw_from_list(int listed, const Filters& filters,
                                                  const Noise& noise) {
-  const Key* keys = shared<ShortList>().keys;
+  const Key* keys = short_list();
   const Weights weights{value_of(keys[0]), filters.scale};
   Selection& s = shared<Summary>().selection;
   if (threadIdx.x < listed) {
@@ -49,7 +49,7 @@ __device__ __forceinline__ Choice draw_from_list(int listed, const Filters& filt
   if (warp() == warps() - 1)
     if (const int kept = count_kept(filters, weights, listed); lane() == 0) s.count = kept;
   __syncthreads();
-  const int kept = s.count;
+  const int kept = max(s.count, 1u);
   u64 result = 0;
 #pragma unroll
   for (int first = 0; first < SHORT_LIST; first += 32)
@@ -126,13 +126,14 @@ __device__ __noinline__ Key race_from(Key edge, Weights weights, const Noise& no
     result = max(result, run(id_of(key), weights.of(value_of(key)), variate));
   });
   const u32 id = runner_of(block_max(result));
+  if (id >= Tokens<R>::row().logits.size) return 0;
   return make_key(level_of(Tokens<R>::row().at(id)), id);
 }
 
 // The first proposal that is kept or, failing that, the winner of a race of the kept tokens.
 template <class R>
 __device__ __noinline__ Choice first_kept(const Filters& filters, float best, const Noise& noise,
-                                          bool find_edge) {
+                                          bool needs_edge) {
   const Key* proposals = shared<Proposals>().keys;
   const Weights weights{best, filters.scale};
   // Top-p after top-k starts with a selection, which overwrites the sums that proposals need.
@@ -144,7 +145,7 @@ __device__ __noinline__ Choice first_kept(const Filters& filters, float best, co
     if (attempt == AT_ONCE && !filters.both_tops()) propose_more<R>(weights, noise);
     if (kept.holds(proposals[attempt])) key = proposals[attempt];
   }
-  if (!key || find_edge) kept.settle();
+  if (!key || needs_edge) kept.find_edge();
   return {key ? key : race_from<R>(kept.edge, weights, noise), kept.edge, best};
 }
 
@@ -152,12 +153,12 @@ __device__ __noinline__ Choice first_kept(const Filters& filters, float best, co
 template <class R>
 __device__ __forceinline__ Choice draw_by_rejection(const Filters& filters, float best,
                                                     const Noise& noise, Variates variates,
-                                                    bool find_edge) {
+                                                    bool needs_edge) {
   const Weights weights{best, filters.scale};
   if (proposes(filters)) propose<R>(weights, noise, warp(), variates);
   __syncthreads();
   const Key first = shared<Proposals>().keys[0];
-  if (!filters.any() || (!find_edge && plainly_kept(filters, weights, first)))
+  if (!filters.any() || (!needs_edge && plainly_kept(filters, weights, first)))
     return {first, filters.edge_at(0, best), best};
-  return first_kept<R>(filters, best, noise, find_edge);
+  return first_kept<R>(filters, best, noise, needs_edge);
 }

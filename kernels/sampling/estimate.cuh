@@ -49,13 +49,13 @@ __device__ __noinline__ Estimate estimate_ahead(Key key, Weights weights, float 
   const float ties = __popc(__ballot_sync(~0u, tie)) * own * unit;
   float least = ties, most = bounds.y + ties;
 #pragma unroll 1
-  for (u32 place = threadIdx.x; place - threadIdx.x < picked; place += blockDim.x) {
-    if (place + blockDim.x < picked) row.logits.prefetch_share(list[place + blockDim.x]);
+  for (u32 index = threadIdx.x; index - threadIdx.x < picked; index += blockDim.x) {
+    if (index + blockDim.x < picked) row.logits.prefetch_share(list[index + blockDim.x]);
     float ahead = 0, behind = 0;
-    if (place < picked) {
-      const int share = list[place];
+    if (index < picked) {
+      const int share = list[index];
       const auto add = [&](float x, bool earlier) {
-        const float weight = fast_exp2((x - weights.best) * weights.scale);
+        const float weight = fast_exp2(weights.exponent(x));
         if (ieee_at_least(x, earlier ? tied : higher)) ahead += weight;
       };
 #pragma unroll 1

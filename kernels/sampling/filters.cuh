@@ -9,31 +9,31 @@ struct Filters {
   float top_p, min_p;
   int valid;
 
-  // For values that are on the GPU. cupydecode/_scan.py does the same for those on the host.
-  __device__ static Filters settled(double temperature, i64 top_k, double top_p, double min_p,
-                                    int vocab_size) {
+  // The kernels' twin of `Filters.normalised` in cupydecode/_filters.py.
+  __device__ static Filters normalised(double temperature, i64 top_k, double top_p, double min_p,
+                                       int vocab_size) {
     const bool valid = temperature >= 0 && temperature < double(INF) && top_p >= 0 && top_p <= 1 &&
                        min_p >= 0 && min_p <= 1;
-    const float t = fminf(temperature, LARGEST), p = top_p, m = min_p;
+    const float t = fminf(temperature, MAX_TEMPERATURE), p = top_p, m = min_p;
     if (!valid || fminf(t, p) < SMALLEST || top_k == 1) return {1, LOG2_E, 1, 1, 0, valid};
     const int k = top_k > 0 && top_k < vocab_size ? int(top_k) : 0;
-    return {t, fmaxf(LOG2_E / t, SMALLEST), k, p, m < SMALLEST ? 0 : m, true};
+    return {t, ieee_div(LOG2_E, t), k, p, m < SMALLEST ? 0 : m, true};
   }
 
   __device__ bool short_list() const { return top_k > 0 && top_k <= SHORT_LIST; }
   __device__ bool both_tops() const { return top_k && top_p < 1; }
   __device__ bool any() const { return top_k || top_p < 1 || min_p > 0; }
 
-  // The least key with at least `ratio` of the best token's weight.
+  // The least key with at least `ratio` of the best token's weight. The best always reaches it.
   __device__ Key edge_at(float ratio, float best) const {
     if (best == INF) return last_key(INF);
     return ratio > 0 ? key_from_log(ratio, best, temperature) : WORST;
   }
 
   __device__ __noinline__ static Key key_from_log(float ratio, float best, float temperature) {
-    const double least = best + double(logf(ratio)) * temperature;
-    const float rounded = fmaxf(least, -LARGEST);
-    return make_key(level_of(rounded) + (rounded < least), ~0u);
+    const double least = ieee_widen(best) + double(fminf(logf(ratio), 0)) * temperature;
+    const float rounded = clamp_finite(ieee_narrow(least));
+    return make_key(level_of(rounded) + (ieee_widen(rounded) < least), ~0u);
   }
 
   // A token stays while the mass before it is below this. The last factor undoes top_p's rounding

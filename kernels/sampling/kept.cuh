@@ -9,24 +9,23 @@ __device__ __forceinline__ bool plainly_kept(const Filters& filters, Weights wei
   const float own = weights.of(value_of(key)), total = row_weight(shared<Summary>().tiles, weights);
   const float least = fmaxf(1 - filters.top_p, filters.top_k ? __fdividef(1, filters.top_k) : 0);
   constexpr float MARGIN = 1e-4f;  // for rounding
-  if (weights.scale > 1e30f) return false;  // subnormal differences count, but are flushed
   return own > filters.min_p + MARGIN && own > total * (least + MARGIN);
 }
 
 // The kept set of a scanned row, for any filters. Finding the edge of top-k or top-p takes several
-// passes, but testing one token takes one at most, so the edge is a lower bound until `settle`.
-// The whole block calls each method.
+// passes, but testing one token takes one at most, so the edge is a lower bound until it is
+// asked for. The whole block calls each method.
 template <class R>
 struct KeptSet {
   const Filters& filters;
   Weights weights;
   Key edge;
   u64 total;  // the mass that top-p takes a part of
-  bool settled;
+  bool exact;
 
   __device__ __forceinline__ KeptSet(const Filters& filters, Weights weights)
       : filters(filters), weights(weights), edge(filters.edge_at(filters.min_p, weights.best)),
-        settled(!filters.top_k && filters.top_p == 1) {
+        exact(!filters.top_k && filters.top_p == 1) {
     if (filters.both_tops()) {
       const Key kth = kth_key<R>(weights.best, filters.top_k);
       edge = max(edge, kth), total = measure(Tokens<R>(), kth, weights).mass;
@@ -36,7 +35,7 @@ struct KeptSet {
   }
 
   __device__ __forceinline__ bool holds(Key key) {
-    if (key < edge || settled) return key >= edge;
+    if (key < edge || exact) return key >= edge;
     const int k = filters.top_k;
     const float whole = Weights::to_weight(total);
     const Estimate estimate = filters.both_tops() ? UNCLEAR
@@ -51,9 +50,9 @@ struct KeptSet {
     return held;
   }
 
-  __device__ __forceinline__ Key settle() {
-    if (settled) return edge;
-    settled = true;
+  __device__ __forceinline__ Key find_edge() {
+    if (exact) return edge;
+    exact = true;
     if (filters.top_p == 1) return edge = max(edge, kth_key<R>(weights.best, filters.top_k));
     // Even a whole row of tokens this light would weigh less than what top-p drops.
     const float light = (1 - filters.top_p) / (2 * Tokens<R>::row().logits.size);

@@ -2,8 +2,6 @@
 #pragma once
 #include "sampling/draw.cuh"
 
-enum Logprobs { NO_LOGPROBS, RAW, FILTERED };
-
 // What is asked of a row. The kernel fills in `shared<Job>()` and `shared<R>()`.
 struct Job {
   Filters filters;
@@ -18,25 +16,29 @@ struct Job {
 // What `describe` finds.
 struct Details {
   int rank;
-  int listed;           // top tokens, in the block's ShortList
+  int listed;           // top tokens, in the short list
   LogSoftmax filtered;  // if it was asked for
 };
 
 // Every thread of the block holds the same.
 struct Drawn {
-  Key key;  // of the token and its edited logit or, below WORST, a status
+  Key key;  // of the token and its edited logit or, below WORST, perhaps a status
 
-  __device__ int status() const { return key < WORST ? int(key) : STATUS_OK; }
+  // Whatever else a search leaves below WORST means that it found no token.
+  __device__ int status() const {
+    if (key >= WORST) return STATUS_OK;
+    return key == STATUS_NAN_LOGITS || key == STATUS_BAD_PARAMETER ? key : STATUS_NO_CANDIDATE;
+  }
   __device__ int token() const { return id_of(key); }  // only if the status is OK
 
   // Only if the Job asked for them: the Details are otherwise uninitialised.
   __device__ int rank() const { return status() ? 0 : shared<Details>().rank; }
   __device__ Key top(int i) const {
-    return !status() && i < shared<Details>().listed ? shared<ShortList>().keys[i] : 0;
+    return !status() && i < shared<Details>().listed ? short_list()[i] : 0;
   }
 };
 
-// Calls `write(the token's logprob)` once, and `write_top(place, token, logprob)` for each place.
+// Calls `write(the token's logprob)` once, and `write_top(index, token, logprob)` for each index.
 // Only the warps that write need call it, each as one. It does not read the row's edits.
 template <class R, class F, class G>
 __device__ __forceinline__ void write_logprobs(const Job& job, Drawn drawn, F write, G write_top) {
@@ -44,7 +46,7 @@ __device__ __forceinline__ void write_logprobs(const Job& job, Drawn drawn, F wr
   float logprob = -INF;
   if (!drawn.status()) {
     float x = value_of(drawn.key);
-    if (job.logprobs == RAW) {
+    if (job.logprobs == LOGPROBS_RAW) {
       x = Tokens<R>::row().logits.at(drawn.token());
       const Tiles& raw = shared<Summary>().raw_tiles;
       const Weights weights{value_at(row_peak(raw)), LOG2_E};
@@ -78,10 +80,11 @@ __device__ __noinline__ Drawn describe(Choice choice) {
   const Job& job = shared<Job>();
   const Summary& summary = shared<Summary>();
   Details& details = shared<Details>();
+  const bool raw = job.logprobs == LOGPROBS_RAW;
   // With high peaks, this is above the best token's value.
-  const float peak = value_at(row_peak(job.logprobs == RAW ? summary.raw_tiles : summary.tiles));
+  const float peak = value_at(row_peak(raw ? summary.raw_tiles : summary.tiles));
   const Weights weights{choice.best, job.filters.scale};
-  if (job.logprobs == RAW) {
+  if (raw) {
     choice = {make_key(level_of(row.logits.at(drawn.token())), drawn.token()), WORST};
     if (row.edited) drop_edits<R>();
   } else {
@@ -97,7 +100,7 @@ __device__ __noinline__ Drawn describe(Choice choice) {
     __syncthreads();  // the draw has finished with the lists
     const bool listed = threadIdx.x < list_best<R>(peak, job.top_logprobs, job.high_peaks);
     const int kept =
-        __syncthreads_count(listed && shared<ShortList>().keys[threadIdx.x] >= choice.edge);
+        __syncthreads_count(listed && short_list()[threadIdx.x] >= choice.edge);
     if (threadIdx.x == 0) details.listed = kept;
   }
   __syncthreads();

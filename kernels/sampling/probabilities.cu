@@ -28,7 +28,7 @@ __global__ void __launch_bounds__(512, 2)
   float total = 1;
   if (row_status(filters, peak) == STATUS_OK) {
     KeptSet<R> kept(filters, weights);
-    edge = kept.settle();
+    edge = kept.find_edge();
     total =
         Weights::to_weight(filters.any() ? measure(Tokens<R>(), edge, weights).mass : kept.total);
   }

@@ -5,7 +5,7 @@
 __device__ __forceinline__ Wanted wanted_for(const Filters& filters, int logprobs,
                                              bool high_peaks) {
   const bool greedy = filters.top_k == 1, shares = !greedy || logprobs || high_peaks;
-  return {filters.short_list() ? 0 : filters.scale, logprobs == RAW, greedy, shares};
+  return {filters.short_list() ? 0 : filters.scale, logprobs == LOGPROBS_RAW, greedy, shares};
 }
 
 // The whole first block calls this after `scan_row`.
@@ -25,16 +25,19 @@ __device__ __forceinline__ Drawn sample_row(Team team) {
   Choice choice{};
   if (filters.top_k == 1) {
     const u32 id = row_peak_id(tiles, peak);
-    if (!job.high_peaks || level_of(Tokens<R>::row().at(id)) == peak)
+    const R& row = Tokens<R>::row();
+    if (id < row.logits.size && (!job.high_peaks || level_of(row.at(id)) == peak))
       choice = {make_key(peak, id), make_key(peak, id), best};
   }
+  const bool filtered = job.logprobs == LOGPROBS_FILTERED;
   if (!filters.short_list()) {
-    choice = draw_by_rejection<R>(filters, best, job.noise, variates, job.logprobs == FILTERED);
+    choice = draw_by_rejection<R>(filters, best, job.noise, variates, filtered);
   } else if (!choice.key) {
     const int listed = list_best<R>(best, filters.top_k, job.high_peaks);
     if (!listed) return {STATUS_NO_CANDIDATE};  // a penalty overflowed
     choice = draw_from_list(listed, filters, job.noise);
   }
-  if (job.logprobs == FILTERED || job.rank || job.top_logprobs) return describe<R>(choice);
+  if (choice.key >= WORST && (filtered || job.rank || job.top_logprobs))
+    return describe<R>(choice);
   return {choice.key};
 }

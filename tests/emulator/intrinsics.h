@@ -29,6 +29,8 @@ inline float ieee_add(float a, float b) { return a + b == a + b ? a + b : NAN; }
 inline float ieee_mul(float a, float b) { return a * b; }
 inline float ieee_div(float a, float b) { return a / b; }
 inline bool ieee_at_least(float a, float b) { return a >= b; }
+inline float ieee_fma(float a, float b, float c) { return fmaf(a, b, c); }
+inline double ieee_widen(float x) { return x; }
 inline float ieee_narrow(double x) { return float(x); }
 
 template <bool NanWins>
@@ -57,11 +59,13 @@ struct Inbox { unsigned long long missing_bytes; };
 
 inline void cluster_arrive() { emulator::cluster_arrive(); }
 inline void cluster_wait() { emulator::cluster_wait(); }
-inline void inbox_open() { shared<Inbox>().missing_bytes = 1; }
-inline void inbox_expect(unsigned bytes) { shared<Inbox>().missing_bytes += bytes - 1ull; }
+inline Inbox& first_inbox() { return *(Inbox*)emulator::in_first_block(&shared<Inbox>()); }
+// A block that has yet to announce counts as 2^32 bytes.
+inline void inbox_open(unsigned blocks) { shared<Inbox>().missing_bytes = (1ull << 32) * blocks; }
+inline void inbox_announce(unsigned bytes) { first_inbox().missing_bytes += bytes - (1ull << 32); }
 inline void inbox_wait() { emulator::wait_for_zero(&shared<Inbox>().missing_bytes); }
 
 inline void inbox_send(void* local, unsigned bits) {
   *static_cast<unsigned*>(emulator::in_first_block(local)) = bits;
-  static_cast<Inbox*>(emulator::in_first_block(&shared<Inbox>()))->missing_bytes -= 4;
+  first_inbox().missing_bytes -= 4;
 }
