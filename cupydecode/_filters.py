@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
+import struct
 from typing import NamedTuple
-
-import numpy as np
 
 from ._constants import MAX_TEMPERATURE
 
-_FLOAT32 = np.finfo(np.float32)
+_SMALLEST = 2.0**-126  # normal float32
+_FLOATS = struct.Struct("3f")
 
 
 class Filters(NamedTuple):
@@ -18,15 +19,14 @@ class Filters(NamedTuple):
     min_p: float = 0.0
 
     def valid(self) -> bool:
-        return 0 <= self.temperature < np.inf and 0 <= self.top_p <= 1 and 0 <= self.min_p <= 1
+        return 0 <= self.temperature < math.inf and 0 <= self.top_p <= 1 and 0 <= self.min_p <= 1
 
     def normalised(self, vocab_size: int) -> Filters:
         """Rounded to float32, with top-k 1 for every kind of greedy, and 0 when it is off."""
-        temperature, top_p, min_p = (
-            float(np.float32(min(value, MAX_TEMPERATURE)))
-            for value in (self.temperature, self.top_p, self.min_p)
+        temperature, top_p, min_p = _FLOATS.unpack(
+            _FLOATS.pack(min(self.temperature, MAX_TEMPERATURE), self.top_p, self.min_p)
         )
-        if min(temperature, top_p) < _FLOAT32.tiny or self.top_k == 1:
+        if min(temperature, top_p) < _SMALLEST or self.top_k == 1:
             return Filters(top_k=1)
         top_k = self.top_k if 0 < self.top_k < vocab_size else 0
-        return Filters(temperature, top_k, top_p, min_p if min_p >= _FLOAT32.tiny else 0.0)
+        return Filters(temperature, top_k, top_p, min_p if min_p >= _SMALLEST else 0.0)

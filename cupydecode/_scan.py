@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import numpy as np
+import functools
+from typing import Any
 
 from ._constants import MAX_VOCAB, SLAB, TILES
 from ._filters import Filters
@@ -10,6 +11,7 @@ from ._runtime import Gpu, Grid, Packed, Place, View, pack
 
 LOGIT_TYPES = ("float32", "float16", "bfloat16", "float64")
 
+_LOG2_E = 1.4426950216293335  # as a float32
 _RESIDENT_WARPS = 32  # on a multiprocessor, at 64 registers a thread
 _MAX_CLUSTER = 8
 _BYTES_A_SHARE = 6
@@ -24,11 +26,19 @@ def count_mask_words(bitmask: View | None) -> int:
     return min(bitmask.shape[-1], MAX_VOCAB // 32) if bitmask else -1
 
 
-def pack_filters(filters: Filters, vocab_size: int) -> Packed:
-    """Valid filters, bit for bit as `Filters::normalised` in the kernels would make them."""
-    filters = filters.normalised(vocab_size)
-    scale = np.float32(np.log2(np.e)) / np.float32(filters.temperature)
-    return pack("Filters", **filters._asdict(), scale=scale, valid=True)
+@functools.lru_cache(maxsize=1024)
+def pack_filters(given: tuple[Any, ...], vocab_size: int) -> Packed:
+    """Valid `Filters`, bit for bit as `Filters::normalised` in the kernels would make them."""
+    temperature, top_k, top_p, min_p = Filters(*given).normalised(vocab_size)
+    return pack(
+        "Filters",
+        temperature=temperature,
+        scale=_LOG2_E / temperature,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+        valid=True,
+    )
 
 
 def scan_grid(gpu: Place, rows: int, vocab_size: int) -> Grid:

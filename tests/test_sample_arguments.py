@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from cupydecode import Sample, Status, probabilities, sample
+from cupydecode._sample import launch
 
 from .graphs import bystanders, capture, side_stream, synchronize, written_late
 from .layouts import FLOATS, INTEGERS, Laid
@@ -154,3 +155,34 @@ def test_a_side_stream(gpu):
     with side_stream(gpu):
         result = sample(written_late(gpu, LOGITS), seed=0)
     assert (gpu.get(result.tokens) == sample(LOGITS, seed=0).tokens).all()
+
+
+def test_a_result_may_replace_its_own_rows_parameter_and_nothing_else(backend):
+    logits, held = backend.put(LOGITS), backend.put([4, 5, 6, 7])
+    spare = backend.put([0, 0, 0], "float32")
+    for name, given, out in [
+        ("seed", held[1:], Sample(held[:3], logprobs=spare)),
+        ("step", held[:1], Sample(held[:3], logprobs=spare)),
+        ("logits", logits, Sample(held[:3], logprobs=logits[:, 0])),
+    ]:
+        with pytest.raises(ValueError, match=f"shares memory with {name}"):
+            sample(**{"logits": logits, name: given}, logprobs="raw", out=out)
+    sample(logits, seed=held[:3, None], out=Sample(held[:3]))
+    assert backend.get(held).tolist() == [*sample(LOGITS, seed=[4, 5, 6]).tokens, 7]
+
+
+@pytest.mark.parametrize("inner", [(), (1,), (2, 3), (2, 2, 2)])
+def test_one_plan_serves_every_batch_size_and_number(device, inner):
+    rows = np.random.default_rng(0).normal(size=(40, *inner, 64)).astype(np.float32)
+    logits, top_k = Laid(device, rows, "spaced").array, np.arange(40) % 5
+    mask, counts = np.array([-2, 77], np.int32), []
+    for size in (2, 40, 3, 17):
+        options = {"temperature": 9 / size, "top_p": 1 - 1 / size, "seed": size}
+        for k, there in [(size, size), (top_k[:size], device.put(top_k[:size]))]:
+            actual = sample(logits[:size], top_k=there, bitmask=device.put(mask), **options)
+            expected = sample(rows[:size], top_k=k, bitmask=mask, **options)
+            assert (device.get(actual.tokens) == expected.tokens).all()
+        counts.append(len(launch._plans))
+    assert len(inner) == 3 or counts[1] == counts[-1]
+    with pytest.raises(ValueError, match="top_k has shape"):
+        sample(logits[:5], top_k=there, bitmask=device.put(mask))

@@ -2,14 +2,15 @@
 
 from .arrays import common_place, place_like, view
 from .kernel import ClusterRefused, Gpu, Grid, Kernel, Launch
-from .layout import WORDS, Packed, pack, size_of
+from .layout import ROW_AXES, WORDS, Packed, pack, size_of
 from .numpy_arrays import Host
 from .plans import Plans, planned
-from .rows import row_batches
+from .rows import Numbering, row_batches
 from .tracing import untraced
 from .views import Place, Shape, View
 
 __all__ = [
+    "ROW_AXES",
     "WORDS",
     "ClusterRefused",
     "Gpu",
@@ -17,6 +18,7 @@ __all__ = [
     "Host",
     "Kernel",
     "Launch",
+    "Numbering",
     "Packed",
     "Place",
     "Plans",

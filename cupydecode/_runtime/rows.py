@@ -5,18 +5,28 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from .layout import NO_ARRAY, ROW_AXES, Packed, pack, pack_array
 from .views import View
 
+_MOST_ROWS = 2**32 - 1
+
+
+class Numbering(NamedTuple):
+    """Gives each row a number: the sum of its indices, each times its axis' stride."""
+
+    strides: tuple[int, ...]
+
 
 def row_batches(
-    shape: tuple[int, ...], views: Sequence[View | None]
+    shape: tuple[int, ...], views: Sequence[View | Numbering | None]
 ) -> Iterator[tuple[int, Packed, list[Packed]]]:
-    """Yield (row count, `RowShape`, an `Array` for each view) for each launch.
+    """Yield (row count, `RowShape`, a struct for each view) for each launch.
 
     Each view starts with the axes `shape` and may have one more, along the row. Axes that all
     views cross evenly merge. Only layouts with more than three axes left take several launches.
+    No struct depends on the size of the first axis, unless that is 1.
     """
     if 0 in shape:
         return
@@ -32,16 +42,20 @@ def row_batches(
             axes.append(axis)
             sizes.append(shape[axis])
 
-    if (rows := math.prod(sizes[:ROW_AXES])) >= 2**32:
-        raise ValueError(f"{present[0].name} has {rows} rows to launch; the limit is {2**32 - 1}")
-    inner, middle = (*sizes, 1, 1)[:2]
+    if (rows := math.prod(sizes[:ROW_AXES])) > _MOST_ROWS:
+        raise ValueError(f"there are {rows} rows to launch; the limit is {_MOST_ROWS}")
+    inner, middle = (*sizes[:-1], _MOST_ROWS, 1)[:2]
     row_shape = pack("RowShape", inner=inner, middle=middle)
     for outer in itertools.product(*map(range, sizes[ROW_AXES:])):
         arrays = [NO_ARRAY if v is None else _array(v, len(shape), axes, outer) for v in views]
         yield rows, row_shape, arrays
 
 
-def _array(view: View, leading: int, axes: list[int], outer: tuple[int, ...]) -> Packed:
+def _array(view: View | Numbering, leading: int, axes: list[int], outer: tuple[int, ...]) -> Packed:
     strides = tuple([view.strides[axis] for axis in axes])
     offset = sum(map(int.__mul__, outer, strides[ROW_AXES:]))
+    if isinstance(view, Numbering):
+        inner, middle, outer_stride = (*strides, 0, 0, 0)[:ROW_AXES]
+        steps = {"first": offset, "inner": inner, "middle": middle, "outer": outer_stride}
+        return pack("Numbering", **{name: step % 2**32 for name, step in steps.items()})
     return pack_array(view, strides, sum(view.strides[leading:]), offset)

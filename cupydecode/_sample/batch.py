@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -11,33 +12,34 @@ import numpy as np
 from .._checks import beside, integer, integers, mask_words, operand, real
 from .._constants import MAX_VOCAB
 from .._filters import Filters
-from .._runtime import Grid, Packed, View, pack, row_batches, view
+from .._runtime import Grid, Numbering, Packed, View, pack, row_batches, view
 from .._scan import count_mask_words, pack_filters, scan_grid
 from .._values import BOUNDS
 from ..reference.logits import Row, allowed, as_float32
 
 _REALS = {name for name, (low, _) in BOUNDS.items() if isinstance(low, float)}
-# Where the kernels' `Batch` holds the address of each argument that is an array.
-ADDRESSES = {"logits": "batch.logits", "bitmask": "batch.bitmask"} | {
-    name: f"batch.{name}.rows" for name in Filters._fields
-}
+FILTERS = Filters._fields
+_IN_BATCH = ("logits", "bitmask", *FILTERS)  # the kernels' struct holds these
 
 
 def parameter(logits: View, value: Any, name: str) -> Any:
     """A number, or a View on the device of `logits`. Host values are checked here."""
     low, high = BOUNDS[name]
-    if type(value) in (int, type(low)) and low <= value <= high:
+    if type(value) in (int, type(low)) and 0 <= value <= high:
         return value
-    is_real = name in _REALS
-    if isinstance(value, numbers.Number):
+    if isinstance(value, (int, float, np.number)):
         return _number(value, name)
-    if isinstance(value, (list, tuple)) and not is_real:
-        # Left to itself, NumPy turns a mix of small seeds and seeds past 2^63 into floats.
-        wrap = np.vectorize(lambda n: _number(n, name) % 2**64, [np.uint64])
-        value = wrap(np.array(value, object))
-    array = view(value, name) if is_real else integers(value, name)
-    if is_real and array.kind not in "iuf":
-        raise TypeError(f"{name} must be a number or an array of numbers, got {value!r}")
+    array = view(value, name)
+    if name in _REALS:
+        if array.kind not in "iuf":
+            if isinstance(value, numbers.Number):
+                return _number(value, name)
+            raise TypeError(f"{name} must be a number or an array of numbers, got {value!r}")
+    elif array.kind not in "iu":
+        if isinstance(value, (list, tuple, numbers.Number)):
+            # NumPy takes a mix of small seeds and seeds past 2^63 for floats.
+            value = np.vectorize(lambda n: _number(n, name), [np.uint64])(np.array(value, object))
+        array = integers(value, name)
     if not array.place.on_gpu and array.size:
         values = array.values()
         ends = [_number(end.item(), name) for end in (values.min(), values.max())]
@@ -47,8 +49,9 @@ def parameter(logits: View, value: Any, name: str) -> Any:
 
 
 def _number(value: Any, name: str) -> Any:
-    check: Any = real if name in _REALS else integer
-    return check(value, name, *BOUNDS[name])
+    if name in _REALS:
+        return real(value, name, *BOUNDS[name])
+    return integer(value, name, *BOUNDS[name]) % 2**64
 
 
 def read_batch(logits: View, bitmask: Any, filters: Sequence[Any]) -> dict[str, Any]:
@@ -56,7 +59,7 @@ def read_batch(logits: View, bitmask: Any, filters: Sequence[Any]) -> dict[str, 
     arguments: dict[str, Any] = {"logits": logits, "bitmask": None}
     if bitmask is not None:
         arguments["bitmask"] = operand(logits, bitmask, "bitmask", lambda v, _: mask_words(v))
-    for name, value in zip(Filters._fields, filters, strict=True):
+    for name, value in zip(FILTERS, filters, strict=True):
         arguments[name] = parameter(logits, value, name)
     return arguments
 
@@ -95,7 +98,8 @@ class Batch:
             self.vocab_size = integer(vocab_size, "vocab_size", 1, columns)
         if self.vocab_size > MAX_VOCAB:
             raise ValueError(f"the vocabulary has {self.vocab_size} ids; the limit is {MAX_VOCAB}")
-        mask = arguments["bitmask"]
+        mask, seed = arguments["bitmask"], arguments.get("seed")
+        self._seed_shape = seed.shape if isinstance(seed, View) else ()
         self.bitmask = mask and aligned(mask, self.shape, own_axes=1)
         self.parameters: dict[str, Any] = {
             name: aligned(value, self.shape) if isinstance(value, View) else value
@@ -109,9 +113,22 @@ class Batch:
         values = given.values() if isinstance(given, View) else np.array(given)
         return np.broadcast_to(values.astype(object), self.shape)
 
+    def streams(self) -> Numbering:
+        """Counts the rows that share each seed."""
+        own = self._seed_shape
+        shared = [1 if own[i : i + 1] == (size,) else size for i, size in enumerate(self.shape)]
+        return Numbering(tuple(math.prod(shared[i + 1 :]) * (n > 1) for i, n in enumerate(shared)))
+
+    def path(self, name: str) -> str:
+        """The field of the kernel's arguments that holds an argument's address or number."""
+        path = f"batch.{name}" if name in _IN_BATCH else name
+        if name not in self.parameters:
+            return path
+        return f"{path}.rows" if isinstance(self.parameters[name], View) else f"{path}.scalar"
+
     def rows(self) -> Iterator[tuple[tuple[int, ...], Row, Row, Filters]]:
         """For each host row: its index, its logits before and after the mask, and its filters."""
-        logits, filters = self.logits.values(), [self.values(name) for name in Filters._fields]
+        logits, filters = self.logits.values(), [self.values(name) for name in FILTERS]
         masks = self.bitmask.numpy() if self.bitmask else None
         for index in np.ndindex(self.shape):
             scores = raw = as_float32(logits[index][: self.vocab_size])
@@ -121,10 +138,15 @@ class Batch:
 
     def launches(self, others: Mapping[str, View | None]) -> Iterator[tuple[Grid, dict[str, Any]]]:
         """For each launch, its grid and these fields: `batch`, other parameters and `others`."""
-        arrays = {k: v if isinstance(v, View) else None for k, v in self.parameters.items()}
+        arrays: dict[str, View | Numbering | None] = {
+            name: value if isinstance(value, View) else None
+            for name, value in self.parameters.items()
+        }
+        if "seed" in arrays:
+            arrays["stream"] = self.streams()
         arrays |= {"logits": self.logits, "bitmask": self.bitmask, **others}
-        uniform = not any(arrays[name] for name in Filters._fields)
-        filters = Filters(*(self.parameters[name] for name in Filters._fields if uniform))
+        uniform = not any(arrays[name] for name in FILTERS)
+        filters = Filters(*(self.parameters[name] for name in FILTERS if uniform))
         for rows, shape, packed in row_batches(self.shape, list(arrays.values())):
             fields = dict(zip(arrays, packed, strict=True))
             for name, value in self.parameters.items():
@@ -138,7 +160,7 @@ class Batch:
                 mask_words=count_mask_words(self.bitmask),
                 uniform=uniform,
                 filters=pack_filters(filters, self.vocab_size),
-                **{name: fields.pop(name) for name in ADDRESSES},
+                **{name: fields.pop(name) for name in _IN_BATCH},
             )
             yield grid, fields | {"batch": batch}
 
@@ -147,4 +169,4 @@ def _pack_parameter(name: str, rows: Packed, value: View | float) -> Packed:
     scalar = 0 if isinstance(value, View) else value
     if name in _REALS:
         return pack("Real", rows=rows, scalar=scalar)
-    return pack("Integer", rows=rows, scalar=scalar % 2**64)
+    return pack("Integer", rows=rows, scalar=scalar)

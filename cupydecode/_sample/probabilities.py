@@ -5,10 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from .._checks import logit_array
-from .._runtime import Kernel, Launch, untraced, view
+from .._runtime import Kernel, untraced, view
 from .._scan import LOGIT_TYPES
 from ..reference.sampling import probabilities_row
 from .batch import Batch, read_batch
+from .launch import launch
 
 _KERNEL = Kernel("sampling/probabilities.cu", "probabilities", LOGIT_TYPES)
 
@@ -39,14 +40,12 @@ def probabilities(
     array([0.75, 0.25, 0.  , 0.  ], dtype=float32)
     """
     source = logit_array(logits)
-    batch = Batch(read_batch(source, bitmask, (temperature, top_k, top_p, min_p)), vocab_size)
+    arguments = read_batch(source, bitmask, (temperature, top_k, top_p, min_p))
     out = view(source.place.empty(source.shape, "float32"), "out")
     if source.place.on_gpu:
-        for grid, fields in batch.launches({"out": out}):
-            fields["columns"] = source.shape[-1]
-            Launch(_KERNEL, source.place, grid, source.dtype, fields)()
+        launch(_KERNEL, arguments | {"out": out}, vocab_size, columns=source.shape[-1])
     else:
-        rows = out.numpy()
+        batch, rows = Batch(arguments, vocab_size), out.numpy()
         rows[..., batch.vocab_size :] = 0
         for index, _, scores, filters in batch.rows():
             rows[index][: batch.vocab_size] = probabilities_row(scores, filters)

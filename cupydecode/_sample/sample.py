@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import functools
-import math
 import secrets
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from .._checks import apart, integer, logit_array, writable
+from .._checks import apart, apart_or_same, integer, logit_array, writable
 from .._constants import LOGPROB_MODES, MAX_TOP_LOGPROBS, Status
-from .._runtime import Kernel, Launch, Shape, View, common_place, untraced, view
+from .._runtime import Kernel, Shape, View, common_place, untraced, view
 from .._scan import LOGIT_TYPES
 from ..reference.noise import Noise
 from ..reference.sampling import sample_row
-from .batch import ADDRESSES, Batch, parameter, read_batch
+from .batch import Batch, aligned, parameter, read_batch
+from .launch import launch
 
 _KERNEL = Kernel("sampling/sample.cu", "sample", LOGIT_TYPES)
 _DTYPES = {
@@ -160,23 +160,34 @@ def sample(
     invalid_token = integer(invalid_token, "invalid_token", -(2**63), 2**63 - 1)
 
     results = _results(source, logprobs, top, out)
-    run = _launch if source.place.on_gpu else _compute
-    run(arguments | results, vocab_size, logprobs, top, invalid_token)
-    return out or Sample(*[array.array for array in results.values()])
+    if out is not None:
+        _check_apart(results, arguments)
+    arguments |= results
+    if not source.place.on_gpu:
+        _compute(arguments, vocab_size, logprobs, top, invalid_token)
+    elif _repeats_itself(arguments) and source.place.capturing():
+        raise RuntimeError(
+            "seed and step are both host values, so every replay of this CUDA graph capture would "
+            "repeat one draw; pass seed or step as a GPU array, and change it between replays"
+        )
+    else:
+        mode = LOGPROB_MODES[logprobs]
+        launch(
+            _KERNEL, arguments, vocab_size, mode=mode, top_count=top, invalid_token=invalid_token
+        )
+    return out or Sample(*[array and array.array for array in results.values()])
 
 
-def _results(logits: View, logprobs: str | None, top: int, out: Sample | None) -> dict[str, View]:
-    """The arrays to fill, in the order of `Sample`."""
+def _results(logits: View, logprobs: str | None, top: int, out: Sample | None) -> dict[str, Any]:
+    """The arrays to fill, or None, in the order of `Sample`."""
     if out is not None and not isinstance(out, Sample):
         raise TypeError(f"out must be a Sample, such as Sample(tokens), got {type(out).__name__}")
-    results = {}
+    results: dict[str, Any] = dict.fromkeys(_DTYPES)
     for name, shape in _result_shapes(logits.shape, logprobs, top):
         if out is None:
             results[name] = logits.place.result(shape, _DTYPES[name], name)
         elif (given := getattr(out, name)) is not None:
-            target = _target(logits, given, name, shape)
-            apart(target, *[each for each in results.values() if each.dtype == target.dtype])
-            results[name] = target
+            results[name] = _target(logits, given, name, shape)
         elif name not in ("status", "ranks"):
             raise ValueError(f"out.{name} is None, but this call returns {name}")
     return results
@@ -200,21 +211,24 @@ def _target(logits: View, given: Any, name: str, shape: Shape) -> View:
     return target
 
 
-def _streams(batch: Batch, seed: View | int) -> View:
-    """An array whose addresses number the rows that share each seed."""
-    given = seed.shape if isinstance(seed, View) else ()
-    shared = [1 if given[i : i + 1] == (size,) else size for i, size in enumerate(batch.shape)]
-    strides = tuple(math.prod(shared[i + 1 :]) * (size > 1) for i, size in enumerate(shared))
-    return View("stream", None, batch.logits.place, 0, "uint8", 1, batch.shape, strides)
+def _check_apart(results: dict[str, View | None], arguments: dict[str, Any]) -> None:
+    """A row's result may replace its own parameter, which it has read by then, and nothing else."""
+    written = [array for array in results.values() if array]
+    parameters = [array for array in list(arguments.values())[2:] if type(array) is View]
+    for index, target in enumerate(written):
+        apart(target, arguments["logits"], arguments["bitmask"], *written[:index])
+        for array in parameters:
+            if target.overlaps(array):
+                apart_or_same(target, aligned(array, arguments["logits"].shape[:-1]))
 
 
 def _compute(
     arguments: dict[str, Any], vocab_size: int | None, logprobs: str | None, top: int, invalid: int
 ) -> None:
     batch = Batch(arguments, vocab_size)
-    strides = _streams(batch, arguments["seed"]).strides
+    strides = batch.streams().strides
     seeds, steps = batch.values("seed"), batch.values("step")
-    arrays = {name: arguments[name].numpy() for name in _DTYPES if name in arguments}
+    arrays = {name: arguments[name].numpy() for name in _DTYPES if arguments[name]}
     for index, raw, scores, filters in batch.rows():
         stream = sum(map(int.__mul__, index, strides))
         noise = Noise(seeds[index] % 2**64, steps[index], stream)
@@ -233,69 +247,9 @@ def _compute(
                 arrays[name][index] = value
 
 
-def _launch(arguments: dict[str, Any], vocab_size: int | None, *options: Any) -> None:
-    """Splits the arguments into what a plan depends on, and what may change with each call."""
-    forms: list[tuple[str, Any]] = []
-    varying = []
-    for name, value in arguments.items():
-        if type(value) is View:
-            forms.append(
-                (
-                    name,
-                    (
-                        value.name,
-                        value.place,
-                        value.dtype,
-                        value.itemsize,
-                        value.shape,
-                        value.strides,
-                    ),
-                )
-            )
-            varying.append(value.pointer)
-        elif name == "seed" or name == "step":
-            forms.append((name, 0))
-            varying.append(value % 2**64)
-        else:
-            forms.append((name, value))
-    if vocab_size is not None:
-        vocab_size = integer(vocab_size, "vocab_size", 1, 2**63 - 1)
-    launches, repeats_itself = _plan(tuple(forms), vocab_size, *options)
-    if repeats_itself and arguments["logits"].place.capturing():
-        raise RuntimeError(
-            "seed and step are both host values, so every replay of this CUDA graph capture would "
-            "repeat one draw; pass seed or step as a GPU array, and change it between replays"
-        )
-    for launch in launches:
-        launch(*varying)
-
-
-@functools.lru_cache(maxsize=256)
-def _plan(
-    forms: tuple[tuple[str, Any], ...],
-    vocab_size: int | None,
-    logprobs: str | None,
-    top: int,
-    invalid: int,
-) -> tuple[list[Launch], bool]:
-    """The launches for arguments of these forms, and whether they draw by a fixed seed and step."""
-    arguments: dict[str, Any] = {
-        k: View(v[0], None, v[1], 0, *v[2:]) if type(v) is tuple else v for k, v in forms
-    }
-    batch = Batch(arguments, vocab_size)
-    varying = []
-    for name, value in arguments.items():
-        if name in ("seed", "step"):
-            varying.append(f"{name}.rows" if isinstance(value, View) else f"{name}.scalar")
-        elif isinstance(value, View):
-            varying.append(ADDRESSES.get(name, name))
-
-    others = {name: arguments.get(name) for name in _DTYPES}
-    others["stream"] = _streams(batch, arguments["seed"])
-    options = {"mode": LOGPROB_MODES[logprobs], "top_count": top, "invalid_token": invalid}
-    launches = [
-        Launch(_KERNEL, batch.logits.place, grid, batch.logits.dtype, fields | options, varying)
-        for grid, fields in batch.launches(others)
-    ]
-    greedy = 0 in (arguments["temperature"], arguments["top_p"]) or arguments["top_k"] == 1
-    return launches, not greedy and arguments["seed"] == arguments["step"] == 0
+def _repeats_itself(arguments: dict[str, Any]) -> bool:
+    """Whether the call draws at random, and by numbers that a graph would hold as constants."""
+    if type(arguments["seed"]) is View or type(arguments["step"]) is View:
+        return False
+    greedy = arguments["temperature"] == 0 or arguments["top_p"] == 0 or arguments["top_k"] == 1
+    return not greedy

@@ -28,7 +28,7 @@ struct RowIndex {
       : inner(inner), middle(middle), outer(outer) {}
 };
 
-// The sizes of the two inner axes.
+// The sizes of the two inner axes. The outermost that there is counts as endless.
 struct RowShape {
   i64 inner, middle;
 };
@@ -38,6 +38,15 @@ __device__ __forceinline__ RowIndex locate(const RowShape& shape, u32 row) {
   const u32 rest = row / u32(shape.inner);
   return RowIndex(row % u32(shape.inner), rest % u32(shape.middle), rest / u32(shape.middle));
 }
+
+// A number for each row.
+struct Numbering {
+  u32 first, inner, middle, outer;  // that of row 0, and a step for each axis
+
+  __device__ u32 of(RowIndex row) const {
+    return first + u32(row.inner) * inner + row.middle * middle + row.outer * outer;
+  }
+};
 
 // Rows of elements; a 1-D array has one element a row. `data` is null for an array not given.
 // pack_array in cupydecode/_runtime/layout.py writes this struct.

@@ -48,7 +48,8 @@ __device__ __forceinline__ Row<T, Bitmask> masked_row(const Batch& batch, RowInd
 
 // A warp calls as one, so that its lanes can load the parameters side by side.
 __device__ __noinline__ Filters load_filters(const Batch& batch, RowIndex row) {
-  const double real = value((&batch.temperature)[min(lane(), 2)], row);
+  const Real& mine = lane() == 0 ? batch.temperature : lane() == 1 ? batch.top_p : batch.min_p;
+  const double real = value(mine, row);
   const auto from_lane = [&](int lane) { return __shfl_sync(~0u, real, lane); };
   const i64 top_k = value(batch.top_k, row);
   return Filters::normalised(from_lane(0), top_k, from_lane(1), from_lane(2), batch.vocab_size);

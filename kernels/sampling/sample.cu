@@ -7,7 +7,7 @@ struct SampleArgs {
   i64 invalid_token;
   Batch batch;
   Integer seed, step;
-  Array stream;  // never read: a row's address is its stream's number
+  Numbering stream;
   Array tokens, status, logprobs, ranks, top_tokens, top_logprobs;  // all but tokens are optional
 };
 
@@ -20,8 +20,7 @@ struct Targets {
 
 // One thread calls this. Out of line, it would read `args` by a chain of loads from global memory.
 __device__ __forceinline__ void prepare_job(const SampleArgs& args, RowIndex row, Filters filters) {
-  const u32 stream = u64(args.stream.data) + args.stream.offset(row);
-  const Noise noise{value(args.seed, row), value(args.step, row), stream};
+  const Noise noise{value(args.seed, row), value(args.step, row), args.stream.of(row)};
   if (args.step.rows.kind == 'i' && i64(noise.step) < 0) filters.valid = false;
   shared<Targets>() = {&args.tokens.at<i64>(row),
                        args.status.data ? &args.status.at<int>(row) : nullptr, row};
@@ -42,9 +41,9 @@ __device__ __forceinline__ void report(const SampleArgs& args, Drawn drawn) {
         args.logprobs.at<float>(to.row) = logprob;
         if (args.ranks.data) args.ranks.at<int>(to.row) = drawn.rank();
       },
-      [&](int place, int token, float logprob) {
-        args.top_tokens.at<i64>(to.row, place) = token;
-        args.top_logprobs.at<float>(to.row, place) = logprob;
+      [&](int index, int token, float logprob) {
+        args.top_tokens.at<i64>(to.row, index) = token;
+        args.top_logprobs.at<float>(to.row, index) = logprob;
       });
 }
 
