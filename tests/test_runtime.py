@@ -126,6 +126,15 @@ def test_a_gpu_array_of_another_library_is_refused(protocol):
         index_sample(SimpleNamespace(**protocol), [[0]])
 
 
+def test_an_array_that_is_only_traced_is_refused():
+    class Tracer:  # as under jax.jit
+        def __dlpack_device__(self):
+            raise AttributeError("a traced array has no device")
+
+    with pytest.raises(TypeError, match=r"^x \(Tracer\) cannot be read.*has no device"):
+        index_sample(Tracer(), [[0]])
+
+
 def test_arrays_on_different_devices_are_named(device):
     there, here = device.put([[0]]), np.array([[0]])
     with pytest.raises(ValueError, match=r"x is on .* but index is on cpu"):

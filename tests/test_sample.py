@@ -96,10 +96,13 @@ def test_logprobs_and_ranks_match_the_definition(backend, logits, options, mode)
         p = definition(row, **options, slack=-1e-6) if mode == "filtered" else definition(row)
         order = np.lexsort((np.arange(len(row)), -row.astype(np.float32))).tolist()
         assert found["ranks"][i] == order.index(token) + 1
-        np.testing.assert_allclose(np.exp(found["logprobs"][i]), p[token], rtol=1e-3, atol=1e-30)
         top = [t for t in order[:4] if p[t] > 1e-30]
         assert found["top_tokens"][i, : len(top)].tolist() == top
-        np.testing.assert_allclose(np.exp(found["top_logprobs"][i, : len(top)]), p[top], rtol=1e-3)
+        # A filter's edge may move by a token, and the kept mass with it.
+        rtol = 1e-5 if mode == "raw" else 1e-3
+        logprobs = [found["logprobs"][i], *found["top_logprobs"][i, : len(top)]]
+        for logprob, chance in zip(logprobs, p[[token, *top]], strict=True):
+            assert chance < 1e-30 or abs(logprob - np.log(chance)) <= rtol * max(1, -logprob)
 
 
 @given(batches(), filters, layouts, st.sampled_from(["raw", "filtered"]))
@@ -135,6 +138,15 @@ def draws(backend, row, count, **options):
     return backend.get(sample(rows, seed=11, **options).tokens)
 
 
+def assert_fits(seen, expected):
+    """Chi-square at p = 1e-4, by the cube root that makes it nearly normal."""
+    assert seen[expected == 0].sum() == 0
+    seen, expected = seen[expected > 0], expected[expected > 0]
+    spread = 2 / 9 / (len(seen) - 1)
+    statistic = ((seen - expected) ** 2 / expected).sum()
+    assert statistic < (len(seen) - 1) * (1 - spread + 3.72 * spread**0.5) ** 3
+
+
 def _broadcast(row, count):
     shape = (count, row.shape[1])
     return np.broadcast_to(row, shape, **({"subok": True} if isinstance(row, np.ndarray) else {}))
@@ -166,14 +178,29 @@ def test_draws_follow_the_distribution(backend, options):
         group[order] = np.minimum((np.cumsum(p[order]) - p[order]) * 20, 19)
         expected = np.bincount(group, p, 20) * count
         seen = np.bincount(group[tokens], minlength=20)
-        used = expected > 0
-        assert ((seen - expected)[used] ** 2 / expected[used]).sum() < 51  # p = 1e-4 at 19 degrees
+        assert_fits(seen, expected)
+
+
+@pytest.mark.parametrize("options", [{}, {"top_k": 6}, {"top_p": 0.7}], ids=str)
+def test_draws_follow_the_distribution_where_tiles_have_several_slabs(backend, options):
+    """Tokens 131,072 ids apart meet in one race, in one lane, and must not share their noise."""
+    if backend.name == "torch_cpu":
+        pytest.skip("the same code as numpy")
+    count = 160 if backend.name in ("numpy", "emulator") else 200_000
+    ids = np.add.outer([0, 2**17, 2**18], [3, 300]).ravel()
+    row = np.full(2**18 + 1000, -np.inf, np.float32)
+    row[ids] = np.log([4, 3, 3, 2, 2, 2])
+    seen = np.bincount(draws(backend, row, count, **options), minlength=len(row))
+    assert_fits(seen, definition(row, **options) * count)
 
 
 def test_a_long_flat_tail_gets_its_share(backend):
-    count = 300 if backend.name in ("numpy", "torch_cpu", "emulator") else 200_000
-    row = np.zeros(20001, np.float16)
-    row[7] = 11
+    """Each of its tokens has 1e-4 of the mass. Off the GPU, the tolerance is 7% of that."""
+    if backend.name == "torch_cpu":
+        pytest.skip("the same code as numpy")
+    count = 1600 if backend.name in ("numpy", "emulator") else 400_000
+    row = np.zeros(7001, np.float32)
+    row[7] = 8
     share = 1 - definition(row)[7]
     seen = (draws(backend, row, count) != 7).mean()
     assert abs(seen - share) < 4 * np.sqrt(share * (1 - share) / count)

@@ -7,12 +7,13 @@ from typing import Any
 
 from .._checks import apart, beside, integer, integers, per_row, writable
 from .._constants import IN_FLIGHT, MAX_BEAM_WIDTH
-from .._runtime import WORDS, Kernel, View, row_batches
+from .._runtime import WORDS, Kernel, View, row_batches, untraced
 from ..reference import reorder_beams as reference
 
 _KERNEL = Kernel("beam/reorder.cu", "reorder_beams", list(WORDS.values()))
 
 
+@untraced
 def reorder_beams(array: Any, parents: Any, beam_width: int) -> None:
     """Give each beam its parent's row, in place: ``array[i] = array[parents[i]]``, all at once.
 

@@ -18,9 +18,9 @@ inline char* launch_shared() { return emulator::launch_shared(); }
 
 inline float half_to_float(unsigned short bits) {
   const int exponent = bits >> 10 & 31, fraction = bits & 1023;
-  const float size = exponent == 31
-                         ? (fraction ? NAN : INFINITY)
-                         : ldexpf(fraction + (exponent ? 1024 : 0), max(exponent, 1) - 25);
+  const float size = exponent == 31  ? (fraction ? NAN : INFINITY)
+                     : exponent == 0 ? fraction * 0x1p-24f
+                                     : __uint_as_float((exponent + 112) << 23 | fraction << 13);
   return bits >> 15 ? -size : size;
 }
 
@@ -37,6 +37,18 @@ template <bool NanWins>
 float larger(float a, float b) {
   if (a != a || b != b) return NanWins ? NAN : a != a ? b : a;
   return max(a, b);
+}
+
+#define HAS_PAIR_MAX
+template <bool NanWins, bool Bfloat>
+unsigned larger_pair(unsigned a, unsigned b) {
+  const auto half = [](unsigned short a, unsigned short b) -> unsigned {
+    const float x = Bfloat ? __uint_as_float(a << 16) : half_to_float(a);
+    const float y = Bfloat ? __uint_as_float(b << 16) : half_to_float(b);
+    if (x != x || y != y) return NanWins ? 0x7fff : x != x ? b : a;
+    return x < y ? b : a;
+  };
+  return half(a >> 16, b >> 16) << 16 | half(a, b);
 }
 
 inline unsigned warp_max(unsigned x) {
