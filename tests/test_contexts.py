@@ -50,27 +50,27 @@ def partition(multiprocessors):
 @pytest.mark.parametrize("multiprocessors", [4, 12, 64])
 def test_a_green_context_stays_current_and_gets_clusters_that_fit(multiprocessors):
     logits = require("torch_cuda").put(LOGITS)
-    from cupy.cuda.driver import ctxGetCurrent
+    current = pytest.importorskip("cupy").cuda.driver.ctxGetCurrent
 
-    primary = ctxGetCurrent()
+    primary = current()
     with partition(multiprocessors):
-        green = ctxGetCurrent()
+        green = current()
         for _ in range(2):
             assert use_every_cluster(logits) == use_every_cluster(LOGITS)
-        assert ctxGetCurrent() == green != primary
+        assert current() == green != primary
     assert use_every_cluster(logits) == use_every_cluster(LOGITS)
-    assert ctxGetCurrent() == primary
+    assert current() == primary
 
 
 def test_a_thread_without_a_context_is_left_without_one(gpu):
-    from cupy.cuda.driver import ctxGetCurrent
+    current = pytest.importorskip("cupy").cuda.driver.ctxGetCurrent
 
     logits, driver = gpu.put(LOGITS), ctypes.CDLL("libcuda.so.1")
-    out, primary = sample(logits), ctxGetCurrent()
+    out, primary = sample(logits), current()
     driver.cuCtxSetCurrent(None)
     try:
         sample(logits, temperature=0, out=out)
-        assert not ctxGetCurrent()
+        assert not current()
     finally:
         driver.cuCtxSetCurrent(ctypes.c_void_p(primary))
     assert (gpu.get(out.tokens) == LOGITS.argmax(1)).all()
