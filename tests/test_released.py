@@ -57,4 +57,5 @@ def test_stored_parameters_work(stored):
     assert objects.decoded(stored["SamplingParams"]).result(0).tokens == stored["Completion"].tokens
     search = objects.searched(stored["BeamParams"], stored["TokenTrie"])
     assert search.result(0)[0].tokens == stored["Hypothesis"].tokens
+    stored["BeamHypotheses"].reshape(2, 3, 20)
     stored["Sample"].raise_for_status()

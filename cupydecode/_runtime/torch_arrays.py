@@ -17,8 +17,7 @@ from .views import Place, Shape, View
 class Tensors(Place):
     """What is the same on every device."""
 
-    def __init__(self, device: Any) -> None:
-        self._torch_device = device
+    _torch_device: Any
 
     def empty(self, shape: Shape, dtype: str) -> Any:
         # torch parses a shape more quickly by keyword.
@@ -33,6 +32,8 @@ class Tensors(Place):
 
 
 class TorchHost(Tensors, Host):
+    _torch_device = torch.device("cpu")  # on the class, since a stored instance has no fields
+
     def upload(self, values: NDArray[Any]) -> Any:
         return torch.from_numpy(values)
 
@@ -45,16 +46,14 @@ class TorchHost(Tensors, Host):
         return np.asarray(array.numpy())
 
 
-_CPU = TorchHost(torch.device("cpu"))
+_CPU = TorchHost()
 
 
 def _cuda_place(device: Any) -> Place:
     from .cuda import CudaGpu  # imports CuPy, which CPU tensors do not need
 
     class TorchGpu(Tensors, CudaGpu):
-        def __init__(self) -> None:
-            Tensors.__init__(self, device)
-            CudaGpu.__init__(self, device.index)
+        _torch_device = device
 
         def stream(self) -> int:
             # torch.cuda.current_stream builds an object, which takes as long as the launch.
@@ -68,7 +67,7 @@ def _cuda_place(device: Any) -> Place:
             self.refuse_capture("reading an array waits for the GPU")
             return _CPU.download(array.cpu())
 
-    return TorchGpu()
+    return TorchGpu(device.index)
 
 
 @functools.cache
