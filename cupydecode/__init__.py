@@ -11,7 +11,7 @@ from ._blocks.index_sample import index_sample
 from ._blocks.save_output_dygraph import save_output_dygraph
 from ._blocks.set_stop_value_multi_ends import set_stop_value_multi_ends
 from ._constants import Status
-from ._decoder import Completion, Decoder
+from ._decoder import Completion, Decoder, Update
 from ._params import BeamParams, SamplingParams
 from ._sample.probabilities import probabilities
 from ._sample.sample import Sample, sample
@@ -30,6 +30,7 @@ __all__ = [
     "SamplingParams",
     "Status",
     "TokenTrie",
+    "Update",
     "attention_padding_mask",
     "index_sample",
     "probabilities",

@@ -12,9 +12,14 @@ MAX_TOP_LOGPROBS = 128
 MAX_END_IDS = 64
 MAX_BIASED_IDS = 1024
 MAX_TEMPERATURE = 1e38  # higher ones count as this, whose reciprocal is still a normal float32
-MAX_PHRASE_IDS = 1024  # in all of a request's bad words, and in all of its stop sequences
+MAX_PHRASE_IDS = 1024  # in all of a request's longer bad words, and in all of its stop sequences
+MAX_STOP_BYTES = 1024  # in all of its stop strings: a bit for each in one warp
+MAX_THINKING_IDS = 64  # in what opens a block of thinking, and in what closes it
+MAX_DRAFTS = 64
+MAX_MATCH = 128  # ids that `lookup` compares
 
 DIRECT_COUNT = 12  # up to this, a token's count in the output fits in its mark
+COMPARED_ROWS = 2048  # a longer slot map is checked for repeats by a kernel of its own
 IN_FLIGHT = 4  # accesses that a thread of a copying kernel starts before it waits for any
 
 # How a row's ids are grouped (kernels/row/shares.cuh has the picture). Changing any number from
@@ -63,9 +68,17 @@ class Patience(enum.IntEnum):
     FULL_LENGTH = 2
 
 
+class Normalize(enum.IntEnum):
+    """When a beam's row becomes log-probabilities: before its edits, after them too, or never."""
+
+    BEFORE = 0
+    AFTER = 1
+    NEVER = 2
+
+
 MACROS = {name: value for name, value in list(globals().items()) if name.isupper()} | {
     f"{kind.__name__.upper()}_{code.name}": code.value
-    for kind in (Status, Finish, Logprobs, Patience)
+    for kind in (Status, Finish, Logprobs, Patience, Normalize)
     for code in kind
 }
 

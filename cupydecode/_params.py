@@ -4,58 +4,92 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import math
+import reprlib
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import partial
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
-from ._constants import MAX_BIASED_IDS, MAX_END_IDS, MAX_LENGTH, MAX_PHRASE_IDS, MAX_VOCAB
-from ._values import integer, real
+from . import _fields as read
+from ._constants import MAX_LENGTH
+from ._fields import FLOAT32_MAX, FLOAT32_TINY
+from ._values import BOUNDS
 
-_FLOAT32_TINY = float(np.finfo(np.float32).tiny)
-_FLOAT32_MAX = float(np.finfo(np.float32).max)
-_MAX_PENALTY = 1e30  # times any count, still a finite float32
+_FINE = read.number(-1e30, 1e30)  # times any count, still a finite float32
+_COUNT = read.whole(0, MAX_LENGTH)
+
+
+def _field(
+    default: Any, reader: read.Reader, ids: Callable[[Any], Iterable[int]] | None = None
+) -> Any:
+    """`reader` checks and converts a given value, and `ids` lists the token ids in the result."""
+    metadata = {"reader": reader, "ids": ids, "default": default}
+    if isinstance(default, dict):
+        return dataclasses.field(default_factory=dict, hash=False, metadata=metadata)
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+_IN_PHRASES = itertools.chain.from_iterable
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Params:
     """The fields that sampling and beam search share."""
 
-    max_new_tokens: int | None = None
-    min_new_tokens: int = 0
-    end_ids: Any = ()  # an id or several; a tuple once built
-    logit_bias: Mapping[int, float] = field(default_factory=dict, hash=False)
-    repetition_penalty: float = 1.0
-    no_repeat_ngram_size: int = 0
-    bad_words: Sequence[Sequence[int]] = ()
+    # The largest id and its field, in a slot so that `vars` and pickles hold only the fields.
+    __slots__ = ("__dict__", "__weakref__", "_largest_id")
+
+    max_new_tokens: int | None = _field(None, read.whole(1, sys.maxsize))
+    min_new_tokens: int = _field(0, _COUNT)
+    end_ids: Any = _field((), read.end_ids, iter)  # an id or several; a tuple once built
+    logit_bias: Mapping[int, float] = _field({}, read.biases, iter)
+    repetition_penalty: float = _field(1.0, read.number(FLOAT32_TINY, FLOAT32_MAX))
+    no_repeat_ngram_size: int = _field(0, _COUNT)
+    bad_words: Sequence[Sequence[int]] = _field((), read.bad_words, _IN_PHRASES)
+    allowed_ids: Any = _field(None, read.id_set, iter)  # a sorted tuple once built
+    forced_tokens: Mapping[int, int] = _field({}, read.forced_tokens, dict.values)
 
     def __post_init__(self) -> None:
-        for name, value in list(vars(self).items()):
-            object.__setattr__(self, name, _NORMALISE[name](value, name))
+        values, largest = vars(self), (0, "")
+        for field in dataclasses.fields(self):
+            name, rules = field.name, field.metadata
+            if "reader" not in rules:  # a subclass's own
+                continue
+            value = rules["default"] if values.get(name) is None else values[name]
+            if value is not field.default:
+                value = rules["reader"](value, name)
+                if rules["ids"] and value:
+                    largest = max(largest, (max(rules["ids"](value)), name))
+            values[name] = value
+        object.__setattr__(self, "_largest_id", largest)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.__post_init__()  # gives an older pickle the newer fields
 
     def __repr__(self) -> str:
         defaults = vars(type(self)())
-        changed = [f"{name}={v!r}" for name, v in vars(self).items() if v != defaults[name]]
+        changed = [
+            f"{name}={reprlib.repr(value) if name == 'allowed_ids' else repr(value)}"
+            for name, default in defaults.items()
+            if (value := getattr(self, name)) != default
+        ]
         return f"{type(self).__name__}({', '.join(changed)})"
-
-    def _named_ids(self) -> dict[str, Iterable[int]]:
-        return {
-            "end_ids": self.end_ids,
-            "logit_bias": self.logit_bias,
-            "bad_words": itertools.chain(*self.bad_words),
-        }
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class SamplingParams(Params):
     """One request's settings for `Decoder`. The defaults sample from the logits as they are.
 
-    Lists and arrays are copied into tuples. A bad value raises here; an id outside the vocabulary
-    raises in `Decoder.start`.
+    Lists and arrays are copied into tuples. None means a field's default, a whole float is an
+    integer, and keys may be strings of digits. A bad value raises here; an id outside the
+    vocabulary raises in `Decoder.start`.
 
     Parameters
     ----------
@@ -71,7 +105,12 @@ class SamplingParams(Params):
     frequency_penalty, presence_penalty : float
         An id that the output holds n > 0 times loses ``frequency_penalty * n + presence_penalty``.
     bad_words : sequences of ids
-        No token may complete one of these, the prompt included. Up to 1,024 ids in all.
+        No token may complete one of these, the prompt included. Any number of words of one id,
+        and up to 1,024 ids in the longer ones.
+    allowed_ids : ids, optional
+        All others are banned.
+    forced_tokens : {n: id}
+        Generated token n, from 0, is `id`, whatever the logits, bans, masks and filters say.
     no_repeat_ngram_size : int
         No token may complete a run of this many ids that prompt and output already hold. 0 is off.
     min_new_tokens : int
@@ -82,8 +121,16 @@ class SamplingParams(Params):
         Up to 64 ids that end the request.
     stop_sequences : sequences of ids
         The request ends when its generated ids end with one of these. Up to 1,024 ids in all.
+    stop_strings : str or several
+        The request ends with the token that completes one in the generated text. Up to 1,024 bytes
+        in all. The decoder needs `token_bytes`.
+    thinking_budget : int, optional
+        Once this many ids follow an unclosed `thinking_start`, `thinking_end` is forced.
+    thinking_start, thinking_end : int or ids
+        What opens and closes a block of thinking, in the prompt or the output. Up to 64 ids each.
     logprobs : {None, "raw", "filtered"}
-        Record log-probabilities: the model's own, or those of the distribution drawn from.
+        Record log-probabilities: the model's own, or those of the distribution drawn from. False
+        is None, and True is "raw".
 
     Examples
     --------
@@ -91,18 +138,31 @@ class SamplingParams(Params):
     SamplingParams(end_ids=(2,), top_p=0.9, stop_sequences=((13, 13),))
     """
 
-    temperature: float = 1.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    seed: int | None = None
-    frequency_penalty: float = 0.0
-    presence_penalty: float = 0.0
-    stop_sequences: Sequence[Sequence[int]] = ()
-    logprobs: Literal["raw", "filtered"] | None = None
+    temperature: float = _field(1.0, read.number(*BOUNDS["temperature"]))
+    top_k: int = _field(0, read.top_k)
+    top_p: float = _field(1.0, read.number(*BOUNDS["top_p"]))
+    min_p: float = _field(0.0, read.number(*BOUNDS["min_p"]))
+    seed: int | None = _field(None, read.whole(*BOUNDS["seed"]))
+    frequency_penalty: float = _field(0.0, _FINE)
+    presence_penalty: float = _field(0.0, _FINE)
+    stop_sequences: Sequence[Sequence[int]] = _field((), read.stop_sequences, _IN_PHRASES)
+    logprobs: Literal["raw", "filtered"] | None = _field(
+        None, read.choice(None, "raw", "filtered", aliases={False: None, True: "raw"})
+    )
+    stop_strings: Sequence[str] = _field((), read.stop_strings)
+    thinking_budget: int | None = _field(None, read.whole(0, sys.maxsize))
+    thinking_start: Sequence[int] = _field((), read.marker, iter)
+    thinking_end: Sequence[int] = _field((), read.marker, iter)
 
-    def _named_ids(self) -> dict[str, Iterable[int]]:
-        return super()._named_ids() | {"stop_sequences": itertools.chain(*self.stop_sequences)}
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.thinking_budget is None:
+            return
+        short, long = sorted([self.thinking_start, self.thinking_end], key=len)
+        if not short:
+            raise ValueError("thinking_budget needs both thinking_start and thinking_end")
+        if any(long[first : first + len(short)] == short for first in range(len(long))):
+            raise ValueError("neither of thinking_start and thinking_end may hold the other")
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -111,10 +171,15 @@ class BeamParams(Params):
 
     Parameters
     ----------
-    max_new_tokens, min_new_tokens, end_ids, no_repeat_ngram_size, bad_words
+    max_new_tokens, min_new_tokens, end_ids, no_repeat_ngram_size, bad_words, allowed_ids
         As in `SamplingParams`, for each beam.
+    forced_tokens : {n: id}
+        Generated token n, from 0, is `id` in every beam, and adds 0 to its sum.
     logit_bias, repetition_penalty
-        As in `SamplingParams`, but applied to log-probabilities, which are not normalised again.
+        As in `SamplingParams`, but applied to log-probabilities.
+    normalize : {"before", "after", "never"}
+        When a row becomes log-probabilities: before the bias, the penalty and the bans; both before
+        and after them; or never, for rows that already are scores.
     length_penalty : float
         A hypothesis of n generated tokens scores ``cum_logprob / n ** length_penalty``, so larger
         values favour longer ones.
@@ -129,106 +194,28 @@ class BeamParams(Params):
     BeamParams(end_ids=(2,), length_penalty=0.6, early_stopping=True)
     """
 
-    length_penalty: float = 1.0
-    early_stopping: bool | Literal["never"] = False
-
-
-def for_vocabulary(params: Params, vocab_size: int) -> Any:
-    """`params` as a running request may keep them, with every id inside the vocabulary."""
-    if params.logit_bias:  # the one field that its owner can change
-        params = dataclasses.replace(params)
-    for name, ids in params._named_ids().items():
-        if (largest := max(ids, default=0)) >= vocab_size:
-            raise ValueError(f"{name} has the id {largest}, but vocab_size is {vocab_size}")
-    return params
-
-
-def _items(value: Any, name: str, expected: str) -> list[Any]:
-    plain = value.tolist() if hasattr(value, "tolist") else value  # one copy from a GPU
-    if not isinstance(plain, Iterable) or isinstance(plain, (str, bytes, Mapping)):
-        raise TypeError(f"{name} must be {expected}, got {value!r}")
-    return list(plain)
-
-
-def _id(value: Any, name: str) -> int:
-    return integer(value, f"an id in {name}", 0, MAX_VOCAB - 1)
-
-
-def _at_most(count: int, limit: int, name: str) -> None:
-    if count > limit:
-        raise ValueError(f"{name} may hold {limit} ids in all, got {count}")
-
-
-def _end_ids(value: Any, name: str) -> tuple[int, ...]:
-    if value is None:
-        return ()
-    if hasattr(value, "reshape"):
-        value = value.reshape(-1)
-    given = [value] if isinstance(value, int) else _items(value, name, "an id or a sequence of ids")
-    ids = tuple(dict.fromkeys(_id(each, name) for each in given))
-    _at_most(len(ids), MAX_END_IDS, name)
-    return ids
-
-
-def _phrases(value: Any, name: str) -> tuple[tuple[int, ...], ...]:
-    expected = "a sequence of id sequences, such as [[5], [7, 8]]"
-    phrases = tuple(
-        tuple(_id(each, name) for each in _items(phrase, name, expected))
-        for phrase in ([] if value is None else _items(value, name, expected))
+    length_penalty: float = _field(1.0, read.number(-FLOAT32_MAX, FLOAT32_MAX))
+    early_stopping: bool | Literal["never"] = _field(False, read.choice(False, True, "never"))
+    normalize: Literal["before", "after", "never"] = _field(
+        "before", read.choice("before", "after", "never")
     )
-    if () in phrases:
-        raise ValueError(f"{name}[{phrases.index(())}] is empty; each needs at least one id")
-    _at_most(sum(map(len, phrases)), MAX_PHRASE_IDS, name)
-    return phrases
 
 
-def _bias(value: Any, name: str) -> dict[int, float]:
-    if value is None:
-        return {}
-    if not isinstance(value, Mapping):
-        raise TypeError(f"{name} must map ids to numbers, got {type(value).__name__}")
-    _at_most(len(value), MAX_BIASED_IDS, name)
-    biases = {
-        _id(token, name): real(bias, f"{name}[{token}]", -math.inf, _FLOAT32_MAX)
-        for token, bias in value.items()
-    }
-    return {token: bias if bias >= -_FLOAT32_MAX else -math.inf for token, bias in biases.items()}
+def length_divisors(length_penalty: float, longest: int) -> NDArray[np.float32]:
+    """``length ** length_penalty`` for each length from 1, kept a normal float32."""
+    with np.errstate(over="ignore"):
+        powers = np.arange(1.0, longest + 1) ** length_penalty
+    return powers.clip(FLOAT32_TINY, FLOAT32_MAX).astype(np.float32)
 
 
-def _top_k(value: Any, name: str) -> int:
-    if isinstance(value, int):  # of any size, since all but 1 to V - 1 mean "off"
-        return int(value)
-    return integer(value, name, -(2**63), 2**64 - 1)
+P = TypeVar("P", bound=Params)
 
 
-def _optional_integer(value: Any, name: str, low: int, high: int) -> int | None:
-    return None if value is None else integer(value, name, low, high)
-
-
-def _choice(value: Any, name: str, options: tuple[Any, ...]) -> Any:
-    plain = value.item() if isinstance(value, np.generic) else value
-    if not any(type(plain) is type(option) and plain == option for option in options):
-        raise ValueError(f"{name} must be one of {options}, got {value!r}")
-    return plain
-
-
-_NORMALISE: dict[str, Callable[[Any, str], Any]] = {
-    "max_new_tokens": partial(_optional_integer, low=1, high=sys.maxsize),
-    "min_new_tokens": partial(integer, low=0, high=MAX_LENGTH),
-    "end_ids": _end_ids,
-    "logit_bias": _bias,
-    "repetition_penalty": partial(real, low=_FLOAT32_TINY, high=_FLOAT32_MAX),
-    "no_repeat_ngram_size": partial(integer, low=0, high=MAX_LENGTH),
-    "bad_words": _phrases,
-    "temperature": partial(real, low=0, high=sys.float_info.max),
-    "top_k": _top_k,
-    "top_p": partial(real, low=0, high=1),
-    "min_p": partial(real, low=0, high=1),
-    "seed": partial(_optional_integer, low=-(2**63), high=2**64 - 1),
-    "frequency_penalty": partial(real, low=-_MAX_PENALTY, high=_MAX_PENALTY),
-    "presence_penalty": partial(real, low=-_MAX_PENALTY, high=_MAX_PENALTY),
-    "stop_sequences": _phrases,
-    "logprobs": partial(_choice, options=(None, "raw", "filtered")),
-    "length_penalty": partial(real, low=-_FLOAT32_MAX, high=_FLOAT32_MAX),
-    "early_stopping": partial(_choice, options=(False, True, "never")),
-}
+def for_vocabulary(params: P, vocab_size: int) -> P:
+    """`params` as a running request may keep them, with every id inside the vocabulary."""
+    if params.logit_bias or params.forced_tokens:  # the fields that their owner can change
+        params = dataclasses.replace(params)
+    largest, name = params._largest_id  # type: ignore[attr-defined]
+    if largest >= vocab_size:
+        raise ValueError(f"{name} has the id {largest}, but vocab_size is {vocab_size}")
+    return params

@@ -55,6 +55,11 @@ def phrases(ids):
     return st.lists(st.lists(ids, min_size=1, max_size=3), max_size=3)
 
 
+def prompts(ids, vocab_size, max_size):
+    """With some placeholders."""
+    return st.lists(ids | ids | st.sampled_from([-200, vocab_size, 2**31 - 1]), max_size=max_size)
+
+
 def shared_params(ids):
     """Strategies for the fields that SamplingParams and BeamParams both have."""
     return {
@@ -65,6 +70,8 @@ def shared_params(ids):
         "repetition_penalty": st.sampled_from([0.7, 1.3, 2.1]),
         "no_repeat_ngram_size": st.integers(0, 4),
         "bad_words": phrases(ids),
+        "allowed_ids": st.none() | st.lists(ids, min_size=6, max_size=12),
+        "forced_tokens": st.dictionaries(st.integers(0, 12), ids, max_size=3),
     }
 
 

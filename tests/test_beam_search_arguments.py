@@ -74,7 +74,7 @@ def test_bad_calls_change_nothing(backend):
     for error, name, *arguments in [
         (IndexError, "slot", 2, [0], None),
         (ValueError, "max_length", 0, [0] * 8, None),
-        (ValueError, "prompt_ids", 0, [5], None),
+        (ValueError, "prompt_ids", 0, [2**31], None),
         (TypeError, "params", 0, [0], SamplingParams()),
         (ValueError, "end_ids", 0, [0], BeamParams(end_ids=5)),
         (ValueError, "max_new_tokens", 0, [0], BeamParams(max_new_tokens=5)),

@@ -17,6 +17,7 @@ from .decoding import (
     bitmask_of,
     favourites,
     laid_out,
+    prompts,
     shared_params,
 )
 
@@ -126,11 +127,13 @@ class BeamMachine(RuleBasedStateMachine):
             "end_ids": optional.pop("end_ids"),
             "length_penalty": st.sampled_from([1, 0, 0.6, 2, -0.5]),
             "early_stopping": st.sampled_from([False, True, "never"]),
+            # A second log-softmax is not exact, which would break the ties of exact rows.
+            "normalize": st.sampled_from(["before", "never", "never" if self.exact else "after"]),
         }
         fields = data.draw(st.fixed_dictionaries(required, optional=optional))
         if self.exact:
             fields["bad_words"] = [*fields.get("bad_words", []), [ANCHOR]]
-        prompt = data.draw(st.lists(ids, max_size=10))
+        prompt = data.draw(prompts(ids, self.size, 10))
         self.twins.call("start", slot, prompt, BeamParams(**fields))
 
     @rule(

@@ -109,8 +109,8 @@ def test_a_bad_start_leaves_the_slot_as_it_was(backend):
         (IndexError, "slot", -1, [0], GREEDY),
         (TypeError, "slot", 0.0, [0], GREEDY),
         (ValueError, "max_length", 0, [0] * 8, GREEDY),
-        (ValueError, r"prompt_ids\[1\] is 5", 0, [0, 5], GREEDY),
-        (ValueError, "prompt_ids", 0, backend.put([-1]), GREEDY),
+        (ValueError, r"prompt_ids\[1\] is 2147483648", 0, [0, 2**31], GREEDY),
+        (ValueError, "prompt_ids", 0, backend.put([-(2**31) - 1]), GREEDY),
         (ValueError, "prompt_ids", 0, [2**32], GREEDY),
         (ValueError, "prompt_ids", 0, [[0], [1]], GREEDY),
         (ValueError, "prompt_ids", 0, 3, GREEDY),
@@ -121,6 +121,9 @@ def test_a_bad_start_leaves_the_slot_as_it_was(backend):
         (ValueError, "logit_bias", 0, [0], SamplingParams(logit_bias={5: 1})),
         (ValueError, "bad_words", 0, [0], SamplingParams(bad_words=[[5, 0]])),
         (ValueError, "stop_sequences", 0, [0], SamplingParams(stop_sequences=[[0, 5]])),
+        (ValueError, "allowed_ids", 0, [0], SamplingParams(allowed_ids=[0, 5])),
+        (ValueError, "forced_tokens", 0, [0], SamplingParams(forced_tokens={9: 5})),
+        (ValueError, "token_bytes", 0, [0], SamplingParams(stop_strings="x")),
     ]:
         with pytest.raises(error, match=name):
             decoder.start(*arguments)

@@ -51,9 +51,34 @@ def test_a_lone_end_id(end_id):
     assert BeamParams(end_ids=end_id).end_ids == (0,)
 
 
-def test_none_is_an_empty_table():
-    nothing = dict.fromkeys(["end_ids", "bad_words", "stop_sequences", "logit_bias"])
-    assert SamplingParams(**nothing) == SamplingParams()
+@both
+def test_none_is_any_fields_default(kind):
+    assert kind(**dict.fromkeys(vars(kind()))) == kind()
+
+
+def test_values_as_clients_send_them(backend):
+    sent = SamplingParams(
+        temperature=backend.put(0.5),
+        top_k=-1.0,
+        max_new_tokens=5.0,
+        seed=np.array(3),
+        logit_bias={"1": -100},
+        forced_tokens={"0": 2.0},
+        stop_strings="\n",
+        logprobs=True,
+    )
+    assert sent == SamplingParams(
+        temperature=0.5,
+        top_k=-1,
+        max_new_tokens=5,
+        seed=3,
+        logit_bias={1: -100.0},
+        forced_tokens={0: 2},
+        stop_strings=["\n"],
+        logprobs="raw",
+    )
+    assert type(sent.top_k) is type(sent.max_new_tokens) is type(sent.forced_tokens[0]) is int
+    assert SamplingParams(logprobs=False) == SamplingParams()
 
 
 def test_extremes_are_accepted():
@@ -70,13 +95,14 @@ BAD_FOR_BOTH = [
     ("max_new_tokens", 2.5, TypeError),
     ("min_new_tokens", -1, ValueError),
     ("end_ids", [-1], ValueError),
-    ("end_ids", [1.0], TypeError),
+    ("end_ids", [1.5], TypeError),
     ("end_ids", "</s>", TypeError),
     ("end_ids", [2**40], ValueError),
     ("logit_bias", {1: np.nan}, ValueError),
     ("logit_bias", {1: np.inf}, ValueError),
     ("logit_bias", {1: 1e39}, ValueError),
-    ("logit_bias", {"1": 1.0}, TypeError),
+    ("logit_bias", {"one": 1.0}, TypeError),
+    ("logit_bias", {"1": 1.0, 1: 2.0}, ValueError),
     ("logit_bias", [(1, 1.0)], TypeError),
     ("repetition_penalty", 0, ValueError),
     ("repetition_penalty", np.inf, ValueError),
@@ -84,12 +110,17 @@ BAD_FOR_BOTH = [
     ("bad_words", [1, 2], TypeError),
     ("bad_words", ["darn"], TypeError),
     ("bad_words", [[1], []], ValueError),
+    ("allowed_ids", [-1], ValueError),
+    ("allowed_ids", np.array([True, False]), TypeError),
+    ("forced_tokens", [5], TypeError),
+    ("forced_tokens", {-1: 5}, ValueError),
+    ("forced_tokens", {0: -5}, ValueError),
 ]
 BAD_FOR_SAMPLING = [
     ("temperature", -0.1, ValueError),
     ("temperature", np.inf, ValueError),
     ("temperature", "1", TypeError),
-    ("top_k", 2.0, TypeError),
+    ("top_k", 2.5, TypeError),
     ("top_p", 1.1, ValueError),
     ("top_p", np.nan, ValueError),
     ("min_p", -0.1, ValueError),
@@ -99,12 +130,18 @@ BAD_FOR_SAMPLING = [
     ("presence_penalty", -np.inf, ValueError),
     ("stop_sequences", [13], TypeError),
     ("stop_sequences", [[]], ValueError),
-    ("logprobs", True, ValueError),
+    ("logprobs", 5, ValueError),
+    ("stop_strings", [""], ValueError),
+    ("stop_strings", [b"x"], TypeError),
+    ("stop_strings", "\ud800", ValueError),
+    ("stop_strings", ["é" * 512, "x"], ValueError),
+    ("thinking_budget", -1, ValueError),
+    ("thinking_budget", 5, ValueError),  # without what opens and closes a block
 ]
 BAD_FOR_BEAMS = [
     ("length_penalty", np.nan, ValueError),
     ("early_stopping", "always", ValueError),
-    ("early_stopping", None, ValueError),
+    ("normalize", True, ValueError),
 ]
 
 
@@ -123,7 +160,8 @@ def test_a_bad_value_names_its_field(kind, name, value, error):
     [
         ("end_ids", 64, range),
         ("logit_bias", 1024, lambda n: dict.fromkeys(range(n), 1.0)),
-        ("bad_words", 1024, lambda n: [[1]] * n),
+        ("bad_words", 1024, lambda n: [[1], range(n)]),
+        ("thinking_start", 64, range),
         ("stop_sequences", 1024, lambda n: [[1], range(n - 1)]),
     ],
 )

@@ -1,6 +1,7 @@
 """`BeamSearch`. Stored results name this module."""
 
 from .reorder import reorder_beams
-from .search import BeamResults, BeamSearch, Hypothesis
+from .results import BeamResults, Hypothesis
+from .search import BeamSearch
 
 __all__ = ["BeamResults", "BeamSearch", "Hypothesis", "reorder_beams"]

@@ -4,17 +4,14 @@ from __future__ import annotations
 
 import functools
 
-import numpy as np
-from numpy.typing import NDArray
-
 from .._beam_hypotheses import BeamHypotheses
-from .._constants import Patience
-from .._params import BeamParams
+from .._constants import Normalize, Patience
+from .._params import BeamParams, length_divisors
 from .._runtime import Grid, Kernel, Launch, Packed, View, pack, planned, view
 from .._scan import LOGIT_TYPES, count_mask_words, count_tiles, scan_grid
-from .._slots.gpu import START_THREADS, DeviceMemory, cancel, rule_store, upload_rules
+from .._slots.gpu import DeviceMemory, Starter, Upload, cancel, float_bits, rule_store
+from .._slots.requests import Requests
 from .._trie import TokenTrie
-from ..reference.beam_search import length_divisors
 
 _START = Kernel("beam/start.cu", "beam_start")
 _SCAN = Kernel("beam/scan.cu", "beam_scan", LOGIT_TYPES)
@@ -23,7 +20,7 @@ _RESULTS = Kernel("beam/results.cu", "beam_results")
 
 
 class GpuBeamSearch:
-    """As `reference.beam_search.NumpyBeamSearch`."""
+    """As `HostBeamSearch`."""
 
     def __init__(
         self,
@@ -41,7 +38,7 @@ class GpuBeamSearch:
         self._pool = hypotheses.slice(0, slots)  # holds the memory even if the caller releases it
         self._finish = arrays["finish"]
         self._memory = memory = DeviceMemory(self._finish.place)
-        self._vocab_size, self._pad_id, self._has_trie = vocab_size, pad_id, trie is not None
+        self._vocab_size, self._has_trie = vocab_size, trie is not None
         self._threads = _threads(beam_width)
 
         nodes: dict[str, View | None] = {"tokens": None, "first_child": None}
@@ -54,8 +51,10 @@ class GpuBeamSearch:
             pool=self._pool._packed(),
             trie=pack("Trie", **nodes),
             searches=memory.structs(slots, "Search"),
-            order=memory.numbers(rows, "int32"),
+            divisors=memory.numbers(slots * max_new, "float32"),
+            order=memory.zeros(rows, "int32"),
             beams=memory.structs(rows, "Beam"),
+            normalisers=memory.structs(rows, "Normaliser"),
             tokens=memory.numbers(2 * rows * max_new, "int32"),
             logprobs=memory.numbers(2 * rows * max_new, "float32"),
             share_peaks=memory.numbers(32 * tiles, "uint32"),
@@ -67,33 +66,33 @@ class GpuBeamSearch:
             pad_id=pad_id,
             **arrays,
         )
+        self._start = Starter(_START, memory.place, self._state)
         self.step = planned(functools.partial(_plan_step, self._state, slots, vocab_size))
 
-    def start(self, slot: int, prompt: NDArray[np.int32], params: BeamParams, max_new: int) -> None:
-        place = self._memory.place
-        rules, upload = upload_rules(
-            place,
-            params,
-            prompt,
-            max_new,
-            self._vocab_size,
-            end_ids=() if self._has_trie else params.end_ids,
-            tail=length_divisors(params.length_penalty, max_new).view(np.int32),
-        )
-        patience = Patience.NONE if params.early_stopping is True else Patience.PRESENT_LENGTH
-        if params.early_stopping == "never" and params.length_penalty > 0:
-            patience = Patience.FULL_LENGTH
-        search = pack("Search", rules=rules, patience=patience, length=0, live=1)
-        self._pool.slice(slot, 1).init(self._pad_id)
-        _START.launch(
-            place, 1, START_THREADS, state=self._state, search=search, upload=upload, slot=slot
-        )
+    def start(self, requests: Requests[BeamParams]) -> None:
+        upload = Upload(self._vocab_size)
+        for request in requests.each:
+            params = request.params
+            patience = Patience.NONE if params.early_stopping is True else Patience.PRESENT_LENGTH
+            if params.early_stopping == "never" and params.length_penalty > 0:
+                patience = Patience.FULL_LENGTH
+            divisors = length_divisors(params.length_penalty, request.max_new)
+            header = pack(
+                "BeamAdmission",
+                common=upload.admission(request, with_end_ids=not self._has_trie),
+                own_at=upload.lists(float_bits(divisors)),
+                patience=patience,
+                normalize=Normalize[params.normalize.upper()],
+            )
+            upload.add(header)
+        self._start(upload, requests.ids)
 
     def cancel(self, slot: int) -> None:
-        cancel(self._finish, view(self._pool.is_done, "is_done"), slot)
+        cancel(self._finish, view(self._pool.is_done, "is_done"), True, slot)
 
     def results(self, first_slot: int, count: int, out: dict[str, View]) -> None:
-        fields = {"state": self._state, "first_slot": first_slot, **out}
+        columns = out["tokens"].shape[-1]
+        fields = {"state": self._state, "first_slot": first_slot, "columns": columns, **out}
         Launch(_RESULTS, self._memory.place, Grid(count, self._threads), "", fields)()
 
 

@@ -2,80 +2,21 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any
 
 from .._beam_hypotheses import BeamHypotheses
 from .._checks import apart, integer
 from .._constants import MAX_BEAM_WIDTH, MAX_LENGTH, Finish
 from .._params import BeamParams
-from .._runtime import View
-from .._slots.slots import Slots, abridged
+from .._runtime import View, untraced
+from .._slots.slots import Slots, out_pair
 from .._trie import TokenTrie
-from ..reference.beam_search import NumpyBeamSearch
 from .gpu import GpuBeamSearch
+from .host import HostBeamSearch
+from .results import BeamResults, Hypothesis
 
 
-@dataclass(frozen=True)
-class Hypothesis:
-    """One sequence that a beam search found.
-
-    Attributes
-    ----------
-    tokens : list of int
-        The generated ids, with the end id if one ended them.
-    score : float
-        ``cum_logprob / len(tokens) ** length_penalty``.
-    cum_logprob : float
-        The sum of `logprobs`.
-    logprobs : list of float
-        Each token's log-probability, after the bias and the repetition penalty.
-
-    Examples
-    --------
-    >>> Hypothesis([5, 2], -0.75, -1.5, [-1.0, -0.5])
-    Hypothesis(tokens=[5, 2], score=-0.75, cum_logprob=-1.5)
-    """
-
-    tokens: list[int]
-    score: float
-    cum_logprob: float
-    logprobs: list[float]
-
-    def __repr__(self) -> str:
-        return (
-            f"Hypothesis(tokens={abridged(self.tokens)}, score={self.score:.4g}, "
-            f"cum_logprob={self.cum_logprob:.4g})"
-        )
-
-
-@dataclass(frozen=True, eq=False)
-class BeamResults:
-    """Every slot's hypotheses as arrays, best first.
-
-    Attributes
-    ----------
-    tokens : int64 [B, K, L]
-        Padded with `pad_id`.
-    lengths : int32 [B, K]
-        0 where there is no hypothesis.
-    scores, cum_logprobs : float32 [B, K]
-        -inf where there is no hypothesis.
-    counts : int32 [B]
-        How many hypotheses each slot has: 0 if it is idle or has failed.
-    logprobs : float32 [B, K, L]
-        Padded with 0.
-    """
-
-    tokens: Any
-    lengths: Any
-    scores: Any
-    counts: Any
-    cum_logprobs: Any
-    logprobs: Any
-
-
-class BeamSearch(Slots):
+class BeamSearch(Slots[BeamParams]):
     """Beam search for B requests of K beams each, with all of its state on the device.
 
     All memory is allocated here. A captured `step` serves any request that is started later.
@@ -114,8 +55,10 @@ class BeamSearch(Slots):
     Hypothesis(tokens=[2, 0], score=-0.5108, cum_logprob=-1.022)
     """
 
-    _engine: GpuBeamSearch | NumpyBeamSearch
+    _engine: GpuBeamSearch | HostBeamSearch
+    _defaults = BeamParams()
 
+    @untraced
     def __init__(
         self,
         batch_size: int,
@@ -143,8 +86,9 @@ class BeamSearch(Slots):
         self._hypotheses = pool = BeamHypotheses.empty(like=self._arrays["finish"].array)
         pool.reshape(self._batch_size, self._width, self._length)
         pool.init(self._pad_id)
+        self._exposed = [getattr(pool, name) for name in BeamHypotheses.__annotations__]
 
-        engine = GpuBeamSearch if self._place.on_gpu else NumpyBeamSearch
+        engine = GpuBeamSearch if self._place.on_gpu else HostBeamSearch
         self._engine = engine(
             pool, self._arrays, self._width, self._vocab_size, self._max_length, self._pad_id, trie
         )
@@ -154,6 +98,7 @@ class BeamSearch(Slots):
         """The pool of finished beams, for reading only. Its entries are in no stated order."""
         return self._hypotheses
 
+    @untraced
     def start(self, slot: int, prompt_ids: Any, params: BeamParams | None = None) -> None:
         """Put a request in `slot`, in place of what it held. If this raises, nothing has changed.
 
@@ -165,16 +110,22 @@ class BeamSearch(Slots):
             which waits for the GPU; with a host prompt the call does not wait.
         params : BeamParams, optional
         """
-        slot = self._slot(slot)
-        prompt, params, max_new = self._request(prompt_ids, params, BeamParams)
-        if self._max_new_tokens and (params.max_new_tokens or 0) > self._max_new_tokens:
-            raise ValueError(
-                f"max_new_tokens is {params.max_new_tokens}, but this BeamSearch was built for at "
-                f"most {self._max_new_tokens}"
-            )
-        self._engine.start(slot, prompt, params, min(max_new, self._length))
-        self._cancelled[slot] = False
+        self._start([(slot, prompt_ids, params, None)], numbered=False)
 
+    @untraced
+    def start_many(self, slots: Any, prompts: Any, params: Any = None) -> None:
+        """`start` for several requests, in one upload and one launch. It starts all or none.
+
+        Parameters
+        ----------
+        slots : integers
+        prompts : a prompt for each slot
+            Of any lengths, or the rows of one array.
+        params : BeamParams, or one for each slot, optional
+        """
+        self._start_many(slots, prompts, params, None)
+
+    @untraced
     def step(self, logits: Any, *, bitmask: Any = None, out: Any = None) -> tuple[Any, Any]:
         """Extend every running search by a token. Never waits for the GPU, and can be captured.
 
@@ -207,10 +158,16 @@ class BeamSearch(Slots):
             tokens = source.place.result((beams,), "int64", "tokens")
             parents = source.place.result((beams,), "int64", "parents")
         else:
-            tokens, parents = self._out_pair(out, beams)
+            first, second = out_pair(out, "tokens, parents")
+            tokens = self._out(first, "out[0]", (beams,))
+            parents = self._out(second, "out[1]", (beams,))
+            apart(tokens, parents, source, bitmask)
+            apart(parents, source, bitmask)
+        self._place.note_writes(self._exposed)
         self._engine.step(source, bitmask, tokens, parents)
         return tokens.array, parents.array
 
+    @untraced
     def result(self, slot: int) -> list[Hypothesis]:
         """Up to K hypotheses, best first. Waits for the GPU.
 
@@ -223,9 +180,11 @@ class BeamSearch(Slots):
             If the request ended on NaN logits, or the slot has never held one.
         """
         slot = self._slot(slot)
-        if self._outcome(slot)[0] == Finish.ERROR:
+        finish, _, longest = self._outcome(slot)
+        if finish == Finish.ERROR:
             raise ValueError(f"the search in slot {slot} failed: a live beam's logits held NaN")
-        found = {k: array.values()[0].tolist() for k, array in self._results(slot, 1).items()}
+        arrays = self._results(slot, 1, longest)
+        found = {name: array.values()[0].tolist() for name, array in arrays.items()}
         return [
             Hypothesis(
                 found["tokens"][i][:length],
@@ -236,6 +195,7 @@ class BeamSearch(Slots):
             for i, length in enumerate(found["lengths"][: found["counts"]])
         ]
 
+    @untraced
     def results(self) -> BeamResults:
         """What `result` gives, for all slots, in new arrays. Never waits, and can be captured.
 
@@ -245,7 +205,8 @@ class BeamSearch(Slots):
             `tokens` (int64) and `logprobs` [B, K, L]; `lengths` (int32), `scores` and
             `cum_logprobs` [B, K]; `counts` (int32) [B].
         """
-        return BeamResults(**{k: v.array for k, v in self._results(0, self._batch_size).items()})
+        arrays = self._results(0, self._batch_size, self._length)
+        return BeamResults(**{name: found.array for name, found in arrays.items()})
 
     def __repr__(self) -> str:
         return (
@@ -254,23 +215,29 @@ class BeamSearch(Slots):
             f"device={self._place.device!r})"
         )
 
-    def _out_pair(self, out: Any, rows: int) -> tuple[View, View]:
-        if not isinstance(out, (tuple, list)) or len(out) != 2:
-            raise TypeError(f"out must be a pair (tokens, parents), got {type(out).__name__}")
-        tokens, parents = self._out(out[0], "out[0]", rows), self._out(out[1], "out[1]", rows)
-        apart(tokens, parents)
-        return tokens, parents
+    def _params(self, params: Any) -> BeamParams:
+        checked = super()._params(params)
+        if self._max_new_tokens and (checked.max_new_tokens or 0) > self._max_new_tokens:
+            raise ValueError(
+                f"max_new_tokens is {checked.max_new_tokens}, but this BeamSearch was built for at "
+                f"most {self._max_new_tokens}"
+            )
+        return checked
 
-    def _results(self, first_slot: int, count: int) -> dict[str, View]:
+    def _max_new(self, prompt_length: int, generated: int, params: BeamParams) -> int:
+        return min(super()._max_new(prompt_length, generated, params), self._length)
+
+    def _results(self, first_slot: int, count: int, columns: int) -> dict[str, View]:
         entries = count, self._width
         specs: dict[str, tuple[tuple[int, ...], str]] = {
-            "tokens": ((*entries, self._length), "int64"),
-            "logprobs": ((*entries, self._length), "float32"),
+            "tokens": ((*entries, columns), "int64"),
+            "logprobs": ((*entries, columns), "float32"),
             "lengths": (entries, "int32"),
             "scores": (entries, "float32"),
             "cum_logprobs": (entries, "float32"),
             "counts": ((count,), "int32"),
         }
         out = {name: self._place.result(*spec, name) for name, spec in specs.items()}
+        self._place.note_writes(self._exposed)  # live beams go to the pool's spare half
         self._engine.results(first_slot, count, out)
         return out

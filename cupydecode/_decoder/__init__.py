@@ -1,5 +1,6 @@
 """`Decoder`. Stored results name this module."""
 
-from .decoder import Completion, Decoder, DecoderState
+from .decoder import Decoder
+from .results import Completion, DecoderState, Update
 
-__all__ = ["Completion", "Decoder", "DecoderState"]
+__all__ = ["Completion", "Decoder", "DecoderState", "Update"]

@@ -2,84 +2,26 @@
 
 from __future__ import annotations
 
-import secrets
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from .._checks import beside, integer, integers, per_row
-from .._constants import MAX_TOP_LOGPROBS, Finish, Status
+from .._checks import apart, beside, integer, integers, per_row
+from .._constants import MAX_DRAFTS, MAX_MATCH, MAX_TOP_LOGPROBS, Status
 from .._params import SamplingParams
-from .._runtime import View
-from .._slots.slots import Slots, abridged
-from ..reference.decoder import NumpyDecoder
+from .._runtime import Place, View, untraced
+from .._slots.requests import Requests
+from .._slots.slots import Slots, out_pair
+from .config import Config
+from .drafts import draft_rows, offsets_for, positions
 from .gpu import GpuDecoder
+from .host import HostDecoder
+from .results import REASONS, Completion, DecoderState, Update, alternatives
+from .text import Text, token_table
+from .updates import Updates
 
 
-@dataclass(frozen=True)
-class Completion:
-    """What a request has generated.
-
-    Attributes
-    ----------
-    tokens : list of int
-        The generated ids, with the end id or stop sequence that ended them.
-    finish_reason : {None, "end", "stop", "length", "error", "cancelled"}
-        None while the request is running.
-    status : Status
-        What was wrong with the logits, after "error".
-    logprobs : list of float, or None
-        One for each token, if the request asked for them.
-    top_logprobs : list of {id: float}, or None
-        The best ids at each step, best first, if the decoder also keeps `top_logprobs`.
-
-    Examples
-    --------
-    >>> Completion([5, 2], "end", Status.OK, None, None)
-    Completion(tokens=[5, 2], finish_reason='end')
-    """
-
-    tokens: list[int]
-    finish_reason: str | None
-    status: Status
-    logprobs: list[float] | None
-    top_logprobs: list[dict[int, float]] | None
-
-    def __repr__(self) -> str:
-        parts = [f"tokens={abridged(self.tokens)}", f"finish_reason={self.finish_reason!r}"]
-        if self.status:
-            parts.append(f"status={self.status.name}")
-        if self.logprobs is not None:
-            parts.append(f"sum(logprobs)={sum(self.logprobs):.4g}")
-        return f"Completion({', '.join(parts)})"
-
-
-@dataclass(frozen=True, eq=False)
-class DecoderState:
-    """A decoder's own arrays, by slot. They never move, and are for reading only.
-
-    Attributes
-    ----------
-    tokens : int64 [B, max_length]
-        The generated ids, then `pad_id`.
-    logprobs : float32 [B, max_length]
-        Their log-probabilities if the request asked for them, and otherwise 0.
-    lengths : int32 [B]
-        How many ids were generated.
-    last_tokens : int64 [B]
-        The last id of prompt and output together, or `pad_id` if there is none.
-    running : bool [B]
-    """
-
-    tokens: Any
-    logprobs: Any
-    lengths: Any
-    last_tokens: Any
-    running: Any
-
-
-class Decoder(Slots):
+class Decoder(Slots[SamplingParams]):
     """Penalties, bans, sampling, history and stop tests for B requests, in one launch a step.
 
     All memory is allocated here. A captured `step` serves any request that is started later.
@@ -96,6 +38,11 @@ class Decoder(Slots):
         How many alternatives to record at each step of a request that asks for `logprobs`.
     pad_id : int
         What a slot yields when it is not running.
+    token_bytes : list of bytes, optional
+        Each id's text in UTF-8, as `hf.token_bytes` gives it; ids past the list's end have none.
+        Needed for `stop_strings`, and for `text` in results.
+    max_drafts : int
+        The most drafts a row, up to 64, that `verify` and `draft` take.
     like : array, optional
         The state takes this array's library and device. The default is CuPy's current device.
 
@@ -113,8 +60,10 @@ class Decoder(Slots):
     Completion(tokens=[3, 2, 0], finish_reason='end')
     """
 
-    _engine: GpuDecoder | NumpyDecoder
+    _engine: GpuDecoder | HostDecoder
+    _defaults = SamplingParams()
 
+    @untraced
     def __init__(
         self,
         batch_size: int,
@@ -123,47 +72,76 @@ class Decoder(Slots):
         max_length: int,
         top_logprobs: int = 0,
         pad_id: int = 0,
+        token_bytes: Any = None,
+        max_drafts: int = 0,
         like: Any = None,
     ) -> None:
-        self._top_logprobs = integer(top_logprobs, "top_logprobs", 0, MAX_TOP_LOGPROBS)
+        top = integer(top_logprobs, "top_logprobs", 0, MAX_TOP_LOGPROBS)
+        max_drafts = integer(max_drafts, "max_drafts", 0, MAX_DRAFTS)
         super().__init__(batch_size, vocab_size, max_length, pad_id, like)
-        length, top = self._max_length, self._top_logprobs
+        slots, size, length = self._batch_size, self._vocab_size, self._max_length
+        table = None if token_bytes is None else token_table(token_bytes, size)
+        self._config = Config(slots, size, length, top, self._pad_id, max_drafts, table)
         self._allocate("tokens", "int64", length, fill=self._pad_id)
         self._allocate("logprobs", "float32", length)
-        self._allocate("lengths", "int32")
         self._allocate("last_tokens", "int64", fill=self._pad_id)
         self._allocate("running", "bool")
         self._allocate("top_tokens", "int32", length, top, fill=-1)
         self._allocate("top_logprobs", "float32", length, top, fill=-np.inf)
-        self._state = DecoderState(*(self._arrays[k].array for k in DecoderState.__annotations__))
-        self._has_logprobs = [False] * self._batch_size
-
-        engine = GpuDecoder if self._place.on_gpu else NumpyDecoder
-        self._engine = engine(self._arrays, self._vocab_size, length, self._pad_id)
+        self._exposed = [self._arrays[name].array for name in DecoderState.__annotations__]
+        self._state = DecoderState(*self._exposed)
+        self._updates = Updates(slots, table)
+        self._engine = (GpuDecoder if self._place.on_gpu else HostDecoder)(
+            self._arrays, self._config
+        )
 
     @property
     def state(self) -> DecoderState:
         """The live arrays: `tokens`, `logprobs`, `lengths`, `last_tokens` and `running`."""
         return self._state
 
-    def start(self, slot: int, prompt_ids: Any, params: SamplingParams | None = None) -> None:
+    @untraced
+    def start(
+        self,
+        slot: int,
+        prompt_ids: Any,
+        params: SamplingParams | None = None,
+        *,
+        output_ids: Any = (),
+    ) -> None:
         """Put a request in `slot`, in place of what it held. If this raises, nothing has changed.
 
         Parameters
         ----------
         slot : int
         prompt_ids : integer [n] or [1, n]
-            Shorter than `max_length`, and possibly empty. A GPU array is read back to be checked,
-            which waits for the GPU; with a host prompt the call does not wait.
+            Shorter than `max_length`, and possibly empty. Ids outside the vocabulary, such as an
+            image's placeholders, are never penalised. A GPU array is read back, which waits for the
+            GPU; with a host prompt the call does not wait.
         params : SamplingParams, optional
+        output_ids : integer [n] or [1, n]
+            Tokens that count as already generated. With its seed, a request that is restarted with
+            its output so far goes on exactly as it would have. Their logprobs are NaN.
         """
-        slot = self._slot(slot)
-        prompt, params, max_new = self._request(prompt_ids, params, SamplingParams)
-        seed = secrets.randbits(64) if params.seed is None else params.seed % 2**64
-        self._engine.start(slot, prompt, params, seed, max_new)
-        self._has_logprobs[slot] = params.logprobs is not None
-        self._cancelled[slot] = False
+        self._start([(slot, prompt_ids, params, output_ids)], numbered=False)
 
+    @untraced
+    def start_many(
+        self, slots: Any, prompts: Any, params: Any = None, *, output_ids: Any = None
+    ) -> None:
+        """`start` for several requests, in one upload and one launch. It starts all or none.
+
+        Parameters
+        ----------
+        slots : integers
+        prompts : a prompt for each slot
+            Of any lengths, or the rows of one array.
+        params : SamplingParams, or one for each slot, optional
+        output_ids : ids for each slot, optional
+        """
+        self._start_many(slots, prompts, params, output_ids)
+
+    @untraced
     def step(self, logits: Any, *, slots: Any = None, bitmask: Any = None, out: Any = None) -> Any:
         """Generate one token for each running slot. Never waits for the GPU, and can be captured.
 
@@ -187,39 +165,184 @@ class Decoder(Slots):
         """
         source = self._logits(logits)
         rows = source.shape[0]
-        if slots is not None:
-            slots = self._slot_map(slots, source)
-        elif rows != self._batch_size:
-            raise ValueError(
-                f"logits must have a row for each of the {self._batch_size} slots, got {rows}; "
-                "pass slots= to step some of them"
-            )
+        slots = self._slot_map(slots, rows, source.place)
         if bitmask is not None:
             bitmask = self._bitmask(bitmask, rows)
-        if out is None:
-            tokens = source.place.result((rows,), "int64", "out")
-        else:
-            tokens = self._out(out, "out", rows)
+        tokens = self._result(out, "out", (rows,), source.place, source, bitmask)
+        self._place.note_writes(self._exposed)
         self._engine.step(source, slots, bitmask, tokens)
         return tokens.array
 
+    @untraced
+    def verify(
+        self,
+        logits: Any,
+        drafts: Any,
+        *,
+        slots: Any = None,
+        offsets: Any = None,
+        bitmask: Any = None,
+        out: Any = None,
+    ) -> tuple[Any, Any]:
+        """Step each row through its positions for as long as the tokens equal its drafts.
+
+        The result is, bit for bit, that of calling `step` on each position in turn, and stopping
+        after the first token that differs from its draft or ends the request. Never waits for the
+        GPU, and can be captured.
+
+        Parameters
+        ----------
+        logits : float32, float16 or bfloat16 [rows, n + 1, at least V]
+            Position j follows the first j drafts. What is not reached has no effect.
+        drafts : integer [rows, n]
+            n is at most `max_drafts`. A draft outside the vocabulary, such as -1, matches nothing.
+        slots : integer [rows], optional
+            As in `step`.
+        offsets : integer [rows + 1], optional
+            Makes `logits` ``[N, at least V]`` and `bitmask` ``[N, words]``. Row r has the positions
+            from ``offsets[r]`` to ``offsets[r + 1]``, at most n + 1. Other offsets raise on the
+            host; in a GPU array they skip the row.
+        bitmask : int32 [rows, n + 1, words] or [words], optional
+        out : pair of int64 [rows, n + 1] and int32 [rows], optional
+
+        Returns
+        -------
+        tokens : int64 [rows, n + 1]
+            Each row's new tokens, then `pad_id`.
+        counts : int32 [rows]
+            How many there are.
+        """
+        source = positions(logits, self._vocab_size, ragged=offsets is not None)
+        self._check_device(source)
+        place = source.place
+        drafts = draft_rows(drafts, None if offsets is not None else source.shape[0], self._config)
+        rows, n = drafts.shape
+        if offsets is not None:
+            offsets = beside(place, offsets_for(offsets, rows, n, source.shape[0]))
+        elif source.shape[1] != n + 1:
+            raise ValueError(
+                f"logits must have {n + 1} positions for {n} drafts, got {source.shape[1]}"
+            )
+        drafts, slots = beside(place, drafts), self._slot_map(slots, rows, place, "drafts")
+        if bitmask is not None:
+            bitmask = self._bitmask(bitmask, *source.shape[:-1])
+        first, second = (None, None) if out is None else out_pair(out, "tokens, counts")
+        read = source, drafts, offsets, bitmask
+        tokens = self._result(first, "out[0]", (rows, n + 1), place, *read)
+        counts = self._result(second, "out[1]", (rows,), place, tokens, *read, dtype="int32")
+        self._place.note_writes(self._exposed)
+        self._engine.verify(source, drafts, slots, offsets, bitmask, tokens, counts)
+        return tokens.array, counts.array
+
+    @untraced
+    def draft(
+        self,
+        logits: Any,
+        drafts: Any = None,
+        *,
+        slots: Any = None,
+        bitmask: Any = None,
+        out: Any = None,
+    ) -> Any:
+        """What `step` would draw from a draft model's logits, had `drafts` been accepted.
+
+        It changes nothing. It uses the random numbers that `verify` will, so that its token is
+        mostly accepted. Never waits for the GPU, and can be captured.
+
+        Parameters
+        ----------
+        logits, slots, bitmask, out
+            As in `step`.
+        drafts : integer [rows, j], optional
+            The drafts so far, at most `max_drafts`.
+
+        Returns
+        -------
+        int64 [rows]
+            -1 for a row that is skipped or fails, or whose request has ended or would have.
+        """
+        source = self._logits(logits)
+        rows, place = source.shape[0], source.place
+        if drafts is not None:
+            drafts = beside(place, draft_rows(drafts, rows, self._config))
+        slots = self._slot_map(slots, rows, place)
+        if bitmask is not None:
+            bitmask = self._bitmask(bitmask, rows)
+        tokens = self._result(out, "out", (rows,), place, source, drafts, bitmask)
+        self._engine.draft(source, drafts, slots, bitmask, tokens)
+        return tokens.array
+
+    @untraced
+    def lookup(
+        self, n: int, *, min_match: int = 2, max_match: int = 8, slots: Any = None, out: Any = None
+    ) -> Any:
+        """Draft the ids that followed an earlier occurrence of each request's last ones.
+
+        The longest match in prompt and output wins, then the one with most ids after it, up to n,
+        then the latest. Never waits for the GPU, and can be captured.
+
+        Parameters
+        ----------
+        n : int
+            How many, up to 64.
+        min_match, max_match : int
+            How many of the last ids must match, and how many are compared: from 1 to 128.
+        slots : integer [rows], optional
+            As in `step`.
+        out : int64 [rows, n], optional
+
+        Returns
+        -------
+        int64 [rows, n]
+            -1 where there is no draft.
+        """
+        n = integer(n, "n", 0, MAX_DRAFTS)
+        min_match = integer(min_match, "min_match", 1, MAX_MATCH)
+        max_match = integer(max_match, "max_match", min_match, MAX_MATCH)
+        slots = self._slot_map(slots, None, self._place)
+        rows = slots.shape[0] if slots else self._batch_size
+        drafts = self._result(out, "out", (rows, n), self._place)
+        self._engine.lookup(min_match, max_match, slots, drafts)
+        return drafts.array
+
+    @untraced
+    def poll(self, *, wait: bool = False) -> list[Update]:
+        """What is new, for each slot that has news.
+
+        A request's updates hold each token once, in order, and the last has a `finish_reason`.
+        `start` and `cancel` drop what the slot had not yet reported.
+
+        Parameters
+        ----------
+        wait : bool
+            Wait for the GPU, and cover all that has been queued. Otherwise the call never waits: it
+            returns what an earlier call asked for, if that has arrived, and asks again.
+        """
+        self._place.refuse_capture("poll reads on the host")
+        engine = self._engine
+        return self._updates.poll(
+            engine.mailbox if isinstance(engine, GpuDecoder) else engine, wait
+        )
+
+    @untraced
     def result(self, slot: int) -> Completion:
         """What the slot's request has generated so far, as Python lists. Waits for the GPU."""
         slot = self._slot(slot)
-        finish, status = self._outcome(slot)
-        steps = slice(int(self._read("lengths", slice(slot, slot + 1))[0]))
-        logprobs = top_logprobs = None
-        if self._has_logprobs[slot]:
+        finish, status, length = self._outcome(slot)
+        request, steps, table = (
+            self._updates.requests[slot],
+            slice(length),
+            self._config.token_bytes,
+        )
+        assert request is not None
+        tokens, logprobs, top = self._read("tokens", slot, steps).tolist(), None, None
+        if request.params.logprobs:
             logprobs = self._read("logprobs", slot, steps).tolist()
-            if self._top_logprobs:
-                top = (self._read(k, slot, steps).tolist() for k in ("top_tokens", "top_logprobs"))
-                top_logprobs = [
-                    {token: log for token, log in zip(ids, logs, strict=True) if token >= 0}
-                    for ids, logs in zip(*top, strict=True)
-                ]
-        reason = None if finish == Finish.RUNNING else finish.name.lower()
-        tokens = self._read("tokens", slot, steps).tolist()
-        return Completion(tokens, reason, Status(status), logprobs, top_logprobs)
+            if self._config.top_count:
+                names = "top_tokens", "top_logprobs"
+                top = alternatives(*(self._read(name, slot, steps) for name in names))
+        text = None if table is None else Text(table, request.params).take(tokens, finish)
+        return Completion(tokens, REASONS[finish], Status(status), logprobs, top, text)
 
     def __repr__(self) -> str:
         return (
@@ -227,11 +350,50 @@ class Decoder(Slots):
             f"max_length={self._max_length}, device={self._place.device!r})"
         )
 
-    def _slot_map(self, slots: Any, logits: View) -> View:
+    def _params(self, params: Any) -> SamplingParams:
+        checked = super()._params(params)
+        if checked.stop_strings and self._config.token_bytes is None:
+            raise ValueError("stop_strings needs a Decoder that was built with token_bytes")
+        return checked
+
+    def _admit(self, requests: Requests[SamplingParams]) -> None:
+        super()._admit(requests)
+        for request in requests.each:
+            self._updates.start(request)
+
+    def _withdraw(self, slot: int) -> None:
+        super()._withdraw(slot)
+        self._updates.cancel(slot)
+
+    def _result(
+        self,
+        out: Any,
+        name: str,
+        shape: tuple[int, ...],
+        place: Place,
+        *read: View | None,
+        dtype: str = "int64",
+    ) -> View:
+        if out is None:
+            return place.result(shape, dtype, name)
+        target = self._out(out, name, shape, dtype)
+        apart(target, *read)
+        return target
+
+    def _slot_map(
+        self, slots: Any, rows: int | None, place: Place, source: str = "logits"
+    ) -> View | None:
+        if slots is None:
+            if rows is not None and rows != self._batch_size:
+                raise ValueError(
+                    f"{source} must have a row for each of the {self._batch_size} slots, got "
+                    f"{rows}; pass slots= to step some of them"
+                )
+            return None
         named = per_row(integers(slots, "slots"))
-        if named.shape[0] != logits.shape[0]:
+        if rows is not None and named.shape[0] != rows:
             raise ValueError(
-                f"slots must have an entry for each of the {logits.shape[0]} rows of logits, "
+                f"slots must have an entry for each of the {rows} rows of {source}, "
                 f"got {named.shape[0]}"
             )
         if not named.place.on_gpu:
@@ -240,4 +402,4 @@ class Decoder(Slots):
                 raise IndexError(f"slots has {used[-1]}, but batch_size is {self._batch_size}")
             if (repeats := used[1:][used[1:] == used[:-1]]).size:
                 raise ValueError(f"slots has {repeats[0]} twice; a slot takes one row a step")
-        return beside(logits.place, named)
+        return beside(place, named)

@@ -1,82 +1,179 @@
-"""`Decoder` on a GPU: the host side of kernels/decoder/state.cuh."""
+"""`Decoder` on a GPU: the host side of kernels/decoder/."""
 
 from __future__ import annotations
 
 import functools
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from .._constants import DIRECT_COUNT, LOGPROB_MODES, MAX_PHRASE_IDS
-from .._filters import Filters
+from .._constants import (
+    COMPARED_ROWS,
+    DIRECT_COUNT,
+    LOGPROB_MODES,
+    MAX_LENGTH,
+    MAX_PHRASE_IDS,
+    MAX_THINKING_IDS,
+)
 from .._params import SamplingParams
-from .._runtime import Kernel, Launch, Packed, View, pack, planned
-from .._scan import LOGIT_TYPES, count_mask_words, pack_filters, scan_grid
-from .._slots.gpu import START_THREADS, DeviceMemory, cancel, joined, rule_store, upload_rules
+from .._runtime import Grid, Kernel, Launch, Packed, View, pack, pack_array, planned
+from .._scan import LOGIT_TYPES, count_mask_words, scan_grid
+from .._slots.gpu import DeviceMemory, Starter, Upload, bitmap_words, cancel, joined, rule_store
+from .._slots.requests import Request, Requests
+from .config import Config, seed_of
+from .mailbox import Mailbox
+from .text import AUTOMATON_BYTES, spelled, stops_for
 
 _START = Kernel("decoder/start.cu", "decoder_start")
 _STEP = Kernel("decoder/step.cu", "decoder_step", LOGIT_TYPES)
+_RESOLVE = Kernel("decoder/resolve_slots.cu", "resolve_slots")
+_DRAW_AHEAD = Kernel("decoder/draw_ahead.cu", "draw_ahead", LOGIT_TYPES)
+_ACCEPT = Kernel("decoder/accept.cu", "accept")
+_LOOKUP = Kernel("decoder/lookup.cu", "lookup")
+
+_RECORDS = "logprobs", "top_tokens", "top_logprobs"
+_PENDING = -1
 
 
 class GpuDecoder:
-    """As `reference.decoder.NumpyDecoder`."""
+    """As `HostDecoder`."""
 
-    def __init__(
-        self, arrays: dict[str, View], vocab_size: int, max_length: int, pad_id: int
-    ) -> None:
-        self._arrays, self._vocab_size = arrays, vocab_size
+    def __init__(self, arrays: dict[str, View], config: Config) -> None:
+        self._arrays, self._config = arrays, config
         self._memory = memory = DeviceMemory(arrays["finish"].place)
-        slots, _, top_count = arrays["top_tokens"].shape
-        own_ids, often_generated = max_length + MAX_PHRASE_IDS, _often_generated(max_length)
-        self._state = pack(
+        slots, vocab_size, max_length = config[:3]
+        self._claims = memory.numbers(slots, "int32")
+        self._state = state = pack(
             "DecoderState",
-            store=rule_store(memory, slots, slots, vocab_size, own_ids, often_generated),
+            store=rule_store(memory, slots, slots, vocab_size, max_length, _counted(max_length)),
             requests=memory.structs(slots, "Request"),
+            stop_sequences=memory.numbers(slots * MAX_PHRASE_IDS, "int32"),
+            markers=memory.numbers(slots * 2 * MAX_THINKING_IDS, "int32"),
+            automata=memory.numbers(slots * AUTOMATON_BYTES, "uint8")
+            if config.token_bytes
+            else None,
+            text=_token_bytes(memory, config.token_bytes),
+            records=pack("Records", **{name: arrays[name] for name in _RECORDS}),
             batch_size=slots,
             vocab_size=vocab_size,
             max_length=max_length,
-            top_count=top_count,
-            pad_id=pad_id,
-            **arrays,
+            top_count=config.top_count,
+            pad_id=config.pad_id,
+            **{name: array for name, array in arrays.items() if name not in _RECORDS},
         )
-        # Not a bound method: a reference cycle would hold the GPU memory until a collection.
-        self.step = planned(functools.partial(_plan_step, self._state, vocab_size))
+        shared = {"state": state, "scratch": _scratch(memory, config)}
+        self._start = Starter(_START, memory.place, state)
+        # No bound methods: a reference cycle would hold the GPU memory until a collection.
+        self._step = planned(functools.partial(_plan_step, state, vocab_size))
+        self._verify = planned(functools.partial(_plan_verify, shared, vocab_size))
+        self._lookup = functools.cache(functools.partial(_lookup_for, state, max_length))
 
-    def start(
-        self, slot: int, prompt: NDArray[np.int32], params: SamplingParams, seed: int, max_new: int
-    ) -> None:
-        place = self._memory.place
-        rules, upload = upload_rules(
-            place,
-            params,
-            prompt,
-            max_new,
-            self._vocab_size,
-            end_ids=params.end_ids,
-            tail=joined(params.stop_sequences),
-            frequency=params.frequency_penalty,
-            presence=params.presence_penalty,
-            own_entries=_often_generated(max_new),
-        )
-        filters = Filters(params.temperature, params.top_k, params.top_p, params.min_p)
-        request = pack(
-            "Request",
-            rules=rules,
-            seed=seed,
-            filters=pack_filters(filters, self._vocab_size),
-            logprobs=LOGPROB_MODES[params.logprobs],
-        )
-        _START.launch(
-            place, 1, START_THREADS, state=self._state, request=request, upload=upload, slot=slot
-        )
+    @functools.cached_property
+    def mailbox(self) -> Mailbox:
+        config, some = self._config, self._arrays["finish"].array
+        return Mailbox(self._memory.place, self._state, config.slots, config.top_count, some)
+
+    def start(self, requests: Requests[SamplingParams]) -> None:
+        upload = Upload(self._config.vocab_size)
+        for request in requests.each:
+            upload.add(self._header(upload, request))
+        self._start(upload, requests.ids)
 
     def cancel(self, slot: int) -> None:
-        cancel(self._arrays["finish"], self._arrays["running"], slot)
+        cancel(self._arrays["finish"], self._arrays["running"], False, slot)
+
+    def step(self, logits: View, slots: View | None, bitmask: View | None, out: View) -> None:
+        self._step(logits, slots and self._resolved(slots, out), bitmask, out)
+
+    def verify(
+        self,
+        logits: View,
+        drafts: View,
+        slots: View | None,
+        offsets: View | None,
+        bitmask: View | None,
+        tokens: View,
+        counts: View,
+    ) -> None:
+        slots = slots and self._resolved(slots, tokens, counts)
+        self._verify(logits, bitmask, drafts, slots, offsets, tokens, counts)
+
+    def draft(
+        self, logits: View, drafts: View | None, slots: View | None, bitmask: View | None, out: View
+    ) -> None:
+        self._verify(logits, bitmask, drafts, slots and self._resolved(slots, out), None, out, None)
+
+    def lookup(self, min_match: int, max_match: int, slots: View | None, out: View) -> None:
+        self._lookup(min_match, max_match)(slots and self._resolved(slots, out), out)
+
+    def _header(self, upload: Upload, request: Request[SamplingParams]) -> Packed:
+        params, output = request.params, request.output
+        frequency, presence = params.frequency_penalty, params.presence_penalty
+        automaton: list[int] = []
+        counts: list[int] = []
+        if params.stop_strings:
+            text = spelled(self._config.token_bytes or (), output.tolist(), params.end_ids)
+            automaton = stops_for(params.stop_strings).automaton(text)
+        if len(output) and (frequency or presence):
+            counts = np.concatenate(np.unique(output, return_counts=True)).tolist()
+        stops, budget = params.stop_sequences, params.thinking_budget
+        markers = ((), ()) if budget is None else (params.thinking_start, params.thinking_end)
+        return pack(
+            "DecoderAdmission",
+            common=upload.admission(
+                request, frequency=frequency, presence=presence, counted=_counted(request.max_new)
+            ),
+            own_at=upload.lists(joined(stops) if stops else (), automaton, *markers, counts),
+            seed=seed_of(params),
+            temperature=params.temperature,
+            top_p=params.top_p,
+            min_p=params.min_p,
+            top_k=params.top_k if 0 < params.top_k <= self._config.vocab_size else 0,
+            logprobs=LOGPROB_MODES[params.logprobs],
+            thinking_budget=min(budget or 0, MAX_LENGTH),
+        )
+
+    def _resolved(self, slots: View, *written: View) -> View:
+        """The map, or a copy without repeats if it is long or the call overwrites it."""
+        (rows,) = slots.shape
+        if rows <= COMPARED_ROWS and not any(map(slots.overlaps, written)):
+            return slots
+        place = written[0].place
+        out = place.result((rows,), "int32", "slots")
+        sizes: dict[str, Any] = {"rows": rows, "batch_size": self._config.slots}
+        _RESOLVE.launch(place, 1, 1024, slots=slots, out=out, claims=self._claims, **sizes)
+        return out
 
 
-def _often_generated(length: int) -> int:
+def _counted(length: int) -> int:
     """The most tokens whose counts can outgrow their marks."""
     return length // (DIRECT_COUNT + 1)
+
+
+def _token_bytes(memory: DeviceMemory, table: list[bytes] | None) -> Packed:
+    if table is None:
+        return pack("TokenBytes", starts=None, bytes=None)
+    starts = np.cumsum([0, *map(len, table)], dtype=np.int32)
+    data = np.frombuffer(b"".join(table), np.uint8)
+    upload = memory.place.upload
+    return pack("TokenBytes", starts=memory.keep(upload(starts)), bytes=memory.keep(upload(data)))
+
+
+def _scratch(memory: DeviceMemory, config: Config) -> Packed:
+    positions = config.max_drafts + 1
+    cells = config.slots * positions
+    return pack(
+        "Scratch",
+        outcomes=memory.keep(memory.place.full((cells,), "int32", _PENDING)),
+        records=pack(
+            "Records",
+            logprobs=memory.numbers(cells, "float32"),
+            top_tokens=memory.numbers(cells * config.top_count, "int32"),
+            top_logprobs=memory.numbers(cells * config.top_count, "float32"),
+        ),
+        allowed=memory.numbers((cells - config.slots) * bitmap_words(config.vocab_size), "uint32"),
+        positions=positions,
+    )
 
 
 def _plan_step(
@@ -91,3 +188,55 @@ def _plan_step(
     arrays = {"logits": logits, "slots": slots, "bitmask": bitmask, "out": out}
     fields = {"state": state, "mask_words": count_mask_words(bitmask), "blocks": grid.cluster}
     return [Launch(_STEP, logits.place, grid, logits.dtype, fields | arrays, list(arrays))]
+
+
+def _plan_verify(
+    shared: dict[str, Packed],
+    vocab_size: int,
+    logits: View,
+    bitmask: View | None,
+    drafts: View | None,
+    slots: View | None,
+    offsets: View | None,
+    tokens: View,
+    counts: View | None,
+) -> list[Launch]:
+    """Or of `draft`, which has no `counts`."""
+    gpu, rows, draft_count = logits.place, tokens.shape[0], drafts.shape[1] if drafts else 0
+
+    def by_position(array: View | None) -> Packed | None:
+        if array is None:
+            return None
+        *leading, step = array.strides
+        return pack_array(array, tuple(leading[::-1]) if counts else (0, *leading), step)
+
+    grid = scan_grid(gpu, rows * (draft_count + 1 if counts else 1), vocab_size)
+    arrays = {"logits": by_position(logits), "bitmask": by_position(bitmask), "drafts": drafts}
+    arrays |= {"slots": slots, "offsets": offsets, "tokens": tokens, "counts": counts}
+    fields: dict[str, Any] = {
+        **shared,
+        **arrays,
+        "rows": rows,
+        "draft_count": draft_count,
+        "ragged_rows": logits.shape[0],
+        "mask_words": count_mask_words(bitmask),
+        "blocks": grid.cluster,
+        "drafting": counts is None,
+    }
+    draw = Launch(_DRAW_AHEAD, gpu, grid, logits.dtype, fields, list(arrays))
+    return (
+        [draw, Launch(_ACCEPT, gpu, Grid(rows, 256), "", fields, list(arrays))]
+        if counts
+        else [draw]
+    )
+
+
+def _lookup_for(state: Packed, max_length: int, min_match: int, max_match: int) -> Any:
+    def plan(slots: View | None, out: View) -> list[Launch]:
+        rows, count = out.shape
+        arrays = {"slots": slots, "out": out}
+        fields = {"state": state, "count": count, "min_match": min_match, "max_match": max_match}
+        grid = Grid(rows, 512 if max_length > 2048 else 128)
+        return [Launch(_LOOKUP, out.place, grid, "", fields | arrays, list(arrays))]
+
+    return planned(plan)

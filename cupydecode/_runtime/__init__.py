@@ -2,7 +2,7 @@
 
 from .arrays import common_place, place_like, view
 from .kernel import ClusterRefused, Gpu, Grid, Kernel, Launch
-from .layout import ROW_AXES, WORDS, Packed, pack, size_of
+from .layout import ROW_AXES, WORDS, Packed, pack, pack_array, size_of
 from .numpy_arrays import Host
 from .plans import Plans, planned
 from .rows import Numbering, row_batches
@@ -26,6 +26,7 @@ __all__ = [
     "View",
     "common_place",
     "pack",
+    "pack_array",
     "place_like",
     "planned",
     "row_batches",

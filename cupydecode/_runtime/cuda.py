@@ -11,6 +11,9 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+import numpy as np
+from numpy.typing import NDArray
+
 from .kernel import ClusterRefused, Gpu, Grid, Kernel
 
 T = TypeVar("T")
@@ -70,6 +73,10 @@ class CudaGpu(Gpu):
     def capturing(self) -> bool:
         stream = self.stream()  # 0 is the default one, which cannot be captured
         return bool(stream and self.inside(cupy.cuda.runtime.streamIsCapturing, stream))
+
+    def pinned(self, count: int) -> NDArray[np.int32]:
+        memory = self.inside(cupy.cuda.alloc_pinned_memory, 4 * count)
+        return np.frombuffer(memory, np.int32, count)
 
     def run(self, kernel: Kernel, entry: str, grid: Grid, args: bytes) -> None:
         self.inside(self._launch, _load(kernel, entry, self._primary).ptr, grid, args)

@@ -9,6 +9,9 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from .._constants import MACROS
 from .layout import Layout, Template, layout
 from .sources import DIRECTORY, source_with_headers
@@ -38,6 +41,10 @@ class Gpu(Place):
     @abc.abstractmethod
     def run(self, kernel: Kernel, entry: str, grid: Grid, args: bytes) -> None:
         """Queue `entry`, an instance of `kernel`, on the current stream. May refuse the cluster."""
+
+    @abc.abstractmethod
+    def pinned(self, count: int) -> NDArray[np.int32]:
+        """New host memory, which kernels can read and write at the same address."""
 
 
 class Kernel:

@@ -2,25 +2,21 @@
 
 from __future__ import annotations
 
+import array
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .._constants import (
-    CHUNK,
-    ID_BITS,
-    MAX_BIASED_IDS,
-    MAX_END_IDS,
-    MAX_PHRASE_IDS,
-    SLAB,
-)
+from .._constants import CHUNK, ID_BITS, MAX_BIASED_IDS, MAX_END_IDS, MAX_PHRASE_IDS, SLAB
 from .._params import Params
-from .._runtime import Kernel, Packed, Place, View, pack, size_of, view
+from .._runtime import Grid, Kernel, Launch, Packed, Place, View, pack, size_of, view
+from .requests import Request
 
-START_THREADS = 512
+_START_THREADS = 512
 _CANCEL = Kernel("rules/cancel.cu", "cancel")
+_MILD = 1e30  # a fine below this cannot turn a logit into NaN
 
 
 class DeviceMemory:
@@ -37,83 +33,140 @@ class DeviceMemory:
     def numbers(self, count: int, dtype: str) -> View:
         return self.keep(self.place.empty((count,), dtype))
 
+    def zeros(self, count: int, dtype: str) -> View:
+        return self.keep(self.place.zeros((count,), dtype))
+
     def structs(self, count: int, type_name: str) -> View:
-        return self.keep(self.place.zeros((count * size_of(type_name),), "uint8"))
+        return self.zeros(count * size_of(type_name), "uint8")
 
 
 def _table_capacity(vocab_size: int, entries: int) -> int:
     return min(vocab_size, entries) * 3 // 2 + 1
 
 
+def bitmap_words(vocab_size: int) -> int:
+    """In a bitmap of bans, which covers whole slabs."""
+    return -(-vocab_size // SLAB) * SLAB // 32
+
+
 def rule_store(
-    memory: DeviceMemory, slots: int, rows: int, vocab_size: int, own_ids: int, own_entries: int
+    memory: DeviceMemory, slots: int, rows: int, vocab_size: int, max_length: int, counted: int
 ) -> Packed:
-    """`own_ids` bounds a prompt plus its tail, and `own_entries` the tokens with large counts."""
-    padded_vocab = -(-vocab_size // SLAB) * SLAB
-    list_capacity = MAX_END_IDS + MAX_PHRASE_IDS + own_ids
-    table_capacity = _table_capacity(vocab_size, MAX_BIASED_IDS + own_entries)
+    """`counted` bounds the tokens with large counts."""
+    words = bitmap_words(vocab_size)
+    id_capacity = -(-max_length // 4) * 4
+    table_capacity = _table_capacity(vocab_size, MAX_BIASED_IDS + counted)
     return pack(
         "RuleStore",
-        lists=memory.numbers(slots * list_capacity, "int32"),
+        ids=memory.numbers(slots * id_capacity, "int32"),
+        end_ids=memory.numbers(slots * MAX_END_IDS, "int32"),
+        bad_words=memory.numbers(slots * MAX_PHRASE_IDS, "int32"),
+        permitted=memory.numbers(slots * words, "uint32"),
         tables=memory.structs(slots * table_capacity, "Entry"),
-        marks=memory.numbers(rows * padded_vocab // CHUNK, "uint32"),
-        touched=memory.numbers(rows * padded_vocab // SLAB, "uint32"),
-        allowed=memory.numbers(rows * padded_vocab // 32, "uint32"),
-        list_capacity=list_capacity,
+        marks=memory.numbers(rows * words * 32 // CHUNK, "uint32"),
+        touched=memory.numbers(rows * words * 32 // SLAB, "uint32"),
+        allowed=memory.numbers(rows * words, "uint32"),
+        id_capacity=id_capacity,
         table_capacity=table_capacity,
-        padded_vocab=padded_vocab,
+        vocab_size=vocab_size,
+        padded_vocab=words * 32,
     )
 
 
-def joined(phrases: Sequence[Sequence[int]]) -> NDArray[np.int32]:
-    """Phrases end to end, with each one's length in its last id."""
-    ids = [each for *first, last in phrases for each in (*first, last | len(first) + 1 << ID_BITS)]
-    return np.array(ids, np.uint32).view(np.int32)
+def joined(phrases: Sequence[Sequence[int]]) -> list[int]:
+    """Phrases end to end, as `PhraseId` in kernels/rules/history.cuh reads them."""
+    return [each for *first, last in phrases for each in (*first, ~(last | len(first) << ID_BITS))]
 
 
-def upload_rules(
-    place: Place,
-    params: Params,
-    prompt: NDArray[np.int32],
-    max_new: int,
-    vocab_size: int,
-    *,
-    end_ids: Sequence[int],
-    tail: NDArray[np.int32],
-    frequency: float = 0,
-    presence: float = 0,
-    own_entries: int = 0,
-) -> tuple[Packed, View]:
-    """A request's `Rules`, and the array that `RuledRow::load` takes."""
-    bad_words, bias = joined(params.bad_words), params.logit_bias
-    repetition = params.repetition_penalty
-    sizes = repetition - 1, frequency, presence, *(-each for each in bias.values())
-    fines = pack(
-        "Fines",
-        repetition=repetition,
-        frequency=frequency,
-        presence=presence,
-        may_raise=not all(0 <= fine < 1e30 for fine in sizes),
-    )
-    rules = pack(
-        "Rules",
-        end_count=len(end_ids),
-        bad_count=len(bad_words),
-        prompt_length=len(prompt),
-        tail_count=len(tail),
-        bias_count=len(bias),
-        ngram=params.no_repeat_ngram_size,
-        min_new=params.min_new_tokens,
-        max_new=max_new,
-        table_capacity=_table_capacity(vocab_size, len(bias) + own_entries),
-        fines=fines,
-        marked=bool(bias or frequency or presence or repetition != 1),
-    )
-    biases = np.array(list(bias.values()), np.float32).view(np.int32)
-    parts = end_ids, bad_words, prompt, tail, list(bias), biases
-    upload = np.concatenate([np.asarray(part, np.int32) for part in parts])
-    return rules, view(place.upload(upload), "request")
+class Upload:
+    """What one launch of a start kernel reads (kernels/rules/admission.cuh), as one array."""
+
+    def __init__(self, vocab_size: int) -> None:
+        self._vocab_size = vocab_size
+        self.headers: list[bytes] = []
+        self.words = array.array("i")
+        self._shared: dict[int, int] = {}  # where the lists of each Params object lie
+
+    def lists(self, *lists: Sequence[int]) -> int:
+        """Adds lists for a `ListReader`, and returns where they start."""
+        words = self.words
+        start = len(words)
+        for each in lists:
+            words.append(len(each))
+            if each:
+                words.extend(each)
+        return start
+
+    def admission(
+        self,
+        request: Request[Any],
+        *,
+        frequency: float = 0,
+        presence: float = 0,
+        counted: int = 0,
+        with_end_ids: bool = True,
+    ) -> Packed:
+        params: Params = request.params
+        bias, repetition = params.logit_bias, params.repetition_penalty
+        if (lists_at := self._shared.get(id(params))) is None:
+            words = params.bad_words
+            phrases = joined([word for word in words if len(word) > 1]) if words else ()
+            lists_at = self._shared[id(params)] = self.lists(
+                params.end_ids if with_end_ids else (),
+                phrases,
+                [word[0] for word in words if len(word) == 1] if words else (),
+                params.allowed_ids or (),
+                [*params.forced_tokens, *params.forced_tokens.values()],
+                [*bias, *float_bits(list(bias.values()))] if bias else (),
+            )
+        lowers = 1 <= repetition < _MILD and 0 <= frequency < _MILD and 0 <= presence < _MILD
+        return pack(
+            "Admission",
+            slot=request.slot,
+            ids_at=request.first,
+            lists_at=lists_at,
+            prompt_length=request.prompt_length,
+            generated=len(request.output),
+            min_new=params.min_new_tokens,
+            max_new=request.max_new,
+            ngram=params.no_repeat_ngram_size,
+            table_capacity=_table_capacity(self._vocab_size, len(bias) + counted),
+            repetition=repetition,
+            frequency=frequency,
+            presence=presence,
+            may_raise=not lowers or (bias and not all(-_MILD < b <= 0 for b in bias.values())),
+            marked=bias or frequency or presence or repetition != 1,
+            confined=params.allowed_ids is not None,
+        )
+
+    def add(self, header: Packed) -> None:
+        self.headers.append(header.data)
 
 
-def cancel(finish: View, flags: View, slot: int) -> None:
-    _CANCEL.launch(finish.place, 1, 32, finish=finish, flags=flags, slot=slot)
+class Starter:
+    """Sends an `Upload` and launches a start kernel on it, with a block for each request."""
+
+    def __init__(self, kernel: Kernel, place: Place, state: Packed) -> None:
+        upload = pack("Upload", headers=None, lists=None, ids=None)
+        varying = "upload.headers", "upload.lists", "upload.ids"
+        self._place = place
+        self._launch = Launch(
+            kernel, place, Grid(0, 0), "", {"state": state, "upload": upload}, varying
+        )
+
+    def __call__(self, upload: Upload, ids: NDArray[np.int32]) -> None:
+        headers, lists = b"".join(upload.headers), upload.words.tobytes()
+        lists += bytes((len(lists) + ids.nbytes) % 8)  # the whole is as aligned as a header
+        sent = self._place.upload(np.frombuffer(b"".join([headers, lists, ids.data]), np.int32))
+        start = self._place.address(sent)
+        parts = start, start + len(headers), start + len(headers) + len(lists)
+        self._launch.on(Grid(len(upload.headers), _START_THREADS), parts)
+
+
+def float_bits(values: Any) -> list[int]:
+    return list(np.array(values, np.float32).view(np.int32).tolist())
+
+
+def cancel(finish: View, flags: View, ended: bool, slot: int) -> None:
+    """`ended` is what the slot's flag becomes if its request was running."""
+    _CANCEL.launch(finish.place, 1, 32, finish=finish, flags=flags, ended=ended, slot=slot)

@@ -2,27 +2,32 @@
 
 from __future__ import annotations
 
-from typing import Any, Protocol, TypeVar
+from collections.abc import Sequence
+from typing import Any, Generic, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .._checks import beside, integer, integers, logit_array, mask_words, per_row, writable
 from .._constants import MAX_LENGTH, MAX_SLOTS, MAX_VOCAB, Finish
-from .._params import Params, for_vocabulary
-from .._runtime import View, place_like, view
-
-P = TypeVar("P", bound=Params)
+from .._params import P, Params, for_vocabulary
+from .._runtime import View, place_like, untraced, view
+from .interrupts import wholly
+from .requests import Request, Requests, check_prompt, id_row, joined_ids, one_each, output_row
 
 
 class Engine(Protocol):
+    def start(self, requests: Requests[Any]) -> None: ...
+
     def cancel(self, slot: int) -> None: ...
 
 
-class Slots:
+class Slots(Generic[P]):
     """Checks arguments and owns the arrays that results are read from. An engine does the work."""
 
     _engine: Engine
+    _defaults: P
+    _exposed: Sequence[Any]  # the arrays that users hold and the engine writes
 
     def __init__(
         self, batch_size: int, vocab_size: int, max_length: int, pad_id: int, like: Any
@@ -36,9 +41,11 @@ class Slots:
         self._arrays: dict[str, View] = {}
         self._allocate("finish", "int32", fill=Finish.IDLE.value)
         self._allocate("status", "int32")
+        self._allocate("lengths", "int32")
         # Kept on the host, where `cancel` cannot know whether the request has already ended.
         self._cancelled = np.zeros(self._batch_size, bool)
 
+    @untraced
     def cancel(self, slot: int) -> None:
         """End the slot's request if it is running, and take the slot off the `finished` list.
 
@@ -46,13 +53,15 @@ class Slots:
         """
         slot = self._slot(slot)
         self._place.refuse_capture("cancel ends a request once, not in every replay")
-        self._engine.cancel(slot)
-        self._cancelled[slot] = True
+        self._place.note_writes(self._exposed)
+        wholly(lambda: self._withdraw(slot))
 
+    @untraced
     def done(self) -> bool:
         """Whether no slot is running. Waits for the GPU."""
         return not (self._read("finish") == Finish.RUNNING).any()
 
+    @untraced
     def finished(self) -> list[int]:
         """The slots whose requests have ended, until restarted or cancelled. Waits for the GPU."""
         ended = (self._read("finish") > Finish.RUNNING) & ~self._cancelled
@@ -76,39 +85,96 @@ class Slots:
             raise IndexError(f"slot must be from 0 to {self._batch_size - 1}, got {slot}")
         return slot
 
-    def _outcome(self, slot: int) -> tuple[Finish, int]:
-        """How a started request stands, and its status."""
-        finish, status = (self._read(k, slice(slot, slot + 1))[0] for k in ("finish", "status"))
+    def _outcome(self, slot: int) -> tuple[Finish, int, int]:
+        """How a started request stands, its status, and how many tokens it has generated."""
+        names = "finish", "status", "lengths"
+        finish, status, length = (int(self._read(k, slice(slot, slot + 1))[0]) for k in names)
         if finish == Finish.IDLE:
             raise ValueError(f"slot {slot} has no result, because no request was started in it")
-        return Finish(finish), int(status)
+        return Finish(finish), status, length
 
-    def _request(
-        self, prompt_ids: Any, params: P | None, kind: type[P]
-    ) -> tuple[NDArray[np.int32], P, int]:
-        """A request's prompt, its parameters, and the most tokens that it may generate."""
+    def _start_many(self, slots: Any, prompts: Any, params: Any, outputs: Any) -> None:
+        slots = per_row(integers(slots, "slots")).values().tolist()
+        count = len(slots)
+        if len(set(slots)) < count:
+            ranked = np.sort(slots)
+            raise ValueError(f"slots has {ranked[1:][ranked[1:] == ranked[:-1]][0]} twice")
+        shared = params is None or isinstance(params, Params)
+        columns = (
+            slots,
+            one_each(prompts, "prompts", count),
+            [params] * count if shared else one_each(params, "params", count),
+            [None] * count if outputs is None else one_each(outputs, "output_ids", count),
+        )
+        if count:
+            self._start(list(zip(*columns, strict=True)), numbered=True)
+
+    def _start(self, given: list[tuple[Any, Any, Any, Any]], numbered: bool) -> None:
+        """Starts all or none. Each has a slot, a prompt, parameters and an output."""
         self._place.refuse_capture("start copies a request to the GPU")
+        requests: list[Request[P]] = []
+        rows: list[NDArray[Any]] = []
+        prompts, first = [], 0
+        checked: dict[int, P] = {}  # by identity, since many requests may share theirs
+        index = 0
+        try:
+            for index, (slot, prompt_ids, params, output_ids) in enumerate(given):  # noqa: B007
+                if type(slot) is not int or not 0 <= slot < self._batch_size:
+                    slot = self._slot(slot)
+                if id(params) not in checked:
+                    checked[id(params)] = self._params(params)
+                params = checked[id(params)]
+                prompt = id_row(prompt_ids, "prompt_ids")
+                output = output_row(output_ids, self._vocab_size)
+                length, generated = len(prompt), len(output)
+                max_new = self._max_new(length, generated, params)
+                requests.append(Request(slot, params, max_new, first, length, output))
+                prompts.append(prompt)
+                rows += (prompt, output) if generated else (prompt,)
+                first += length + generated
+            if (ids := joined_ids(rows)) is None:
+                for index in range(len(prompts)):
+                    check_prompt(prompts[index])
+        except (IndexError, TypeError, ValueError) as error:
+            if not numbered:
+                raise
+            raise type(error)(f"request {index}: {error}") from None
+        assert ids is not None
+        self._place.note_writes(self._exposed)
+        wholly(lambda: self._admit(Requests(requests, ids)))
+
+    def _admit(self, requests: Requests[P]) -> None:
+        self._engine.start(requests)
+        for request in requests.each:
+            self._cancelled[request.slot] = False
+
+    def _withdraw(self, slot: int) -> None:
+        self._engine.cancel(slot)
+        self._cancelled[slot] = True
+
+    def _params(self, params: Any) -> P:
         if params is None:
-            params = kind()
+            return self._defaults
+        kind = type(self._defaults)
         if not isinstance(params, kind):
             raise TypeError(f"params must be {kind.__name__}, got {type(params).__name__}")
-        ids = integers(prompt_ids, "prompt_ids")
-        if not ids.shape or ids.shape[:-1] not in ((), (1,)):
-            raise ValueError(f"prompt_ids must have shape [n] or [1, n], got {list(ids.shape)}")
-        room = self._max_length - ids.size
-        if room < 1:
+        return for_vocabulary(params, self._vocab_size)
+
+    def _max_new(self, prompt_length: int, generated: int, params: P) -> int:
+        room = self._max_length - prompt_length
+        if room <= generated:
+            more = f" and output_ids {generated}" if generated else ""
             raise ValueError(
-                f"prompt_ids has {ids.size} ids, but max_length is {self._max_length}, which must "
-                "hold the prompt and at least one new token"
+                f"prompt_ids has {prompt_length} ids{more}, but max_length is {self._max_length}, "
+                "which must hold them and at least one new token"
             )
-        prompt = ids.values().ravel()
-        if (bad := np.flatnonzero((prompt < 0) | (prompt >= self._vocab_size))).size:
+        wanted = params.max_new_tokens or room
+        if wanted <= generated:
             raise ValueError(
-                f"prompt_ids[{bad[0]}] is {prompt[bad[0]]}; with this vocab_size, an id must be "
-                f"from 0 to {self._vocab_size - 1}"
+                f"output_ids has {generated} ids, but max_new_tokens is {wanted}, which must "
+                "hold them and at least one new token"
             )
-        max_new = min(room, params.max_new_tokens or room)
-        return prompt.astype(np.int32), for_vocabulary(params, self._vocab_size), max_new
+        return min(room, wanted)
 
     def _logits(self, logits: Any) -> View:
         """As `[rows, at least V]`."""
@@ -125,28 +191,29 @@ class Slots:
             )
         return rows
 
-    def _bitmask(self, bitmask: Any, rows: int) -> View:
-        """As int32 `[rows, words]`."""
+    def _bitmask(self, bitmask: Any, *rows: int) -> View:
+        """As int32 `[*rows, words]`."""
         mask = mask_words(bitmask)
         if not hasattr(bitmask, "shape"):  # a list
             mask = beside(self._place, mask)
         self._check_device(mask)
-        if not mask.shape or mask.shape[:-1] not in ((rows,), (1,), ()):
+        if not mask.shape or mask.shape[:-1] not in (rows, (1,) * len(rows), (1,), ()):
             raise ValueError(
-                f"bitmask must have shape [{rows}, words] to match logits, or be one row; "
-                f"got {list(mask.shape)}"
+                f"bitmask must have shape [{', '.join(map(str, rows))}, words] to match logits, "
+                f"or be one row; got {list(mask.shape)}"
             )
-        if mask.shape[:-1] == (rows,):
+        if mask.shape[:-1] == rows:
             return mask
-        return mask.restrided((rows, mask.shape[-1]), (0, mask.strides[-1]))
+        return mask.restrided((*rows, mask.shape[-1]), (0,) * len(rows) + mask.strides[-1:])
 
-    def _out(self, out: Any, name: str, rows: int) -> View:
-        """As int64 `[rows]`."""
-        target = per_row(writable(out, name))
-        if target.dtype != "int64":
-            raise TypeError(f"{name} must be int64, got {target.dtype}")
-        if target.shape[0] != rows:
-            raise ValueError(f"{name} must have {rows} rows, got {target.shape[0]}")
+    def _out(self, out: Any, name: str, shape: tuple[int, ...], dtype: str = "int64") -> View:
+        target = writable(out, name)
+        if len(shape) == 1:
+            target = per_row(target)
+        if target.dtype != dtype:
+            raise TypeError(f"{name} must be {dtype}, got {target.dtype}")
+        if target.shape != shape:
+            raise ValueError(f"{name} must have shape {list(shape)}, got {list(target.shape)}")
         self._check_device(target)
         return target
 
@@ -156,6 +223,12 @@ class Slots:
                 f"{array.name} is on {array.place.device} but this {type(self).__name__} is on "
                 f"{self._place.device}; move the array, or choose the device with like="
             )
+
+
+def out_pair(out: Any, names: str) -> Sequence[Any]:
+    if not isinstance(out, (tuple, list)) or len(out) != 2:
+        raise TypeError(f"out must be a pair ({names}), got {type(out).__name__}")
+    return out
 
 
 def abridged(tokens: list[int]) -> str:

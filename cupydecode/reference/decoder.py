@@ -2,34 +2,40 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+import dataclasses
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .._constants import Finish
+from .._constants import Finish, Status
 from .._filters import Filters
-from .logits import Row, as_float32
+from .._params import SamplingParams
+from .logits import Row, best_first, log_softmax
 from .noise import Noise
-from .penalties import ends_with, penalized, permitted
+from .penalties import echoes, ends_with, penalized, permitted
 from .sampling import RowSample, sample_row
 
-if TYPE_CHECKING:
-    from .._params import SamplingParams
-    from .._runtime import View
+Mask = NDArray[Any] | None
 
 
-@dataclass
+@dataclass(frozen=True)
 class Request:
+    """All that a request does follows from these fields, which is why `output` resumes it."""
+
     prompt: list[int]
+    output: list[int]
     params: SamplingParams
     seed: int
     max_new: int
-    output: list[int] = field(default_factory=list)
+    token_bytes: Sequence[bytes]
 
-    def draw(self, logits: Row, mask: NDArray[Any] | None, top_logprobs: int) -> RowSample:
+    def draw(self, logits: Row, mask: Mask, top_logprobs: int) -> RowSample:
         params, output, history = self.params, self.output, self.prompt + self.output
+        if (token := self.forced()) is not None:
+            return _forced_sample(logits, token, params.logprobs, top_logprobs)
         scores = penalized(
             logits, params, history, output, params.frequency_penalty, params.presence_penalty
         )
@@ -40,73 +46,94 @@ class Request:
         noise = Noise(self.seed, step=len(output))
         return sample_row(logits, scores, filters, noise, params.logprobs, top_logprobs)
 
+    def forced(self) -> int | None:
+        """The next token, if it does not depend on the logits."""
+        params, history = self.params, self.prompt + self.output
+        if (token := params.forced_tokens.get(len(self.output))) is not None:
+            return token
+        if params.thinking_budget is None:
+            return None
+        closer = params.thinking_end
+        opened = _after_last(history, params.thinking_start)
+        if opened <= _after_last(history, closer) or len(history) - opened < params.thinking_budget:
+            return None
+        # The model may have begun to close the block itself.
+        return closer[max(n for n in range(len(closer)) if ends_with(history, closer[:n]))]
+
+    def extended(self, token: int) -> Request:
+        return dataclasses.replace(self, output=[*self.output, token])
+
     def finish(self) -> Finish:
         """Whether the newest token ends the request, and why."""
         params, output = self.params, self.output
         if output[-1] in params.end_ids:
             return Finish.END
         stopped = any(ends_with(output, stop) for stop in params.stop_sequences)
-        if stopped and len(output) >= params.min_new_tokens:
+        if (stopped or self._completes_string()) and len(output) >= params.min_new_tokens:
             return Finish.STOP
         return Finish.LENGTH if len(output) == self.max_new else Finish.RUNNING
 
+    def verify(
+        self, rows: Sequence[tuple[Row, Mask]], drafts: Sequence[int], top_logprobs: int
+    ) -> Iterator[tuple[RowSample, Request, Finish]]:
+        """Steps through `rows` while each token is its draft. A plain step has one row."""
+        request = self
+        for (logits, mask), draft in zip(rows, [*drafts, -1], strict=False):
+            drawn = request.draw(logits, mask, top_logprobs)
+            if not drawn.status:
+                request = request.extended(drawn.token)
+            finish = Finish.ERROR if drawn.status else request.finish()
+            yield drawn, request, finish
+            if finish != Finish.RUNNING or drawn.token != draft:
+                return
 
-class NumpyDecoder:
-    """Runs the requests and writes what they generate to the decoder's `arrays`."""
+    def draft(self, logits: Row, mask: Mask, drafts: list[int]) -> int:
+        """What a step would draw after `drafts`, or -1."""
+        request = self
+        for token in drafts:
+            request = request.extended(token)
+            if not 0 <= token < len(logits) or request.finish() != Finish.RUNNING:
+                return -1
+        return request.draw(logits, mask, 0).token
 
-    def __init__(
-        self, arrays: dict[str, View], vocab_size: int, max_length: int, pad_id: int
-    ) -> None:
-        self._arrays = {name: array.numpy() for name, array in arrays.items()}
-        self._vocab_size = vocab_size
-        self._pad_id = pad_id
-        self._running: dict[int, Request] = {}
+    def lookup(self, count: int, min_match: int, max_match: int, vocab_size: int) -> list[int]:
+        """Up to `count` ids that followed an earlier occurrence of the last ones.
 
-    def start(
-        self, slot: int, prompt: NDArray[np.int32], params: SamplingParams, seed: int, max_new: int
-    ) -> None:
-        self._running[slot] = Request(prompt.tolist(), params, seed, max_new)
-        self._write(slot, tokens=self._pad_id, logprobs=0, top_tokens=-1, top_logprobs=-np.inf)
-        self._write(slot, lengths=0, last_tokens=prompt[-1] if len(prompt) else self._pad_id)
-        self._write(slot, running=True, finish=Finish.RUNNING, status=0)
-
-    def step(self, logits: View, slots: View | None, bitmask: View | None, out: View) -> None:
-        rows = as_float32(logits.values()[:, : self._vocab_size])
-        masks = [None] * len(rows) if bitmask is None else bitmask.numpy()
-        named = range(len(rows)) if slots is None else slots.numpy().tolist()
-        out.numpy()[:] = [
-            self._advance(slot, row, mask) if slot in self._running else self._pad_id
-            for slot, row, mask in zip(named, rows, masks, strict=True)
+        The longest match wins, then the one with most ids after it, up to `count`, then the latest.
+        A placeholder ends the drafts.
+        """
+        history = self.prompt + self.output
+        matches = [
+            (min(echo, max_match), min(len(history) - first, count), first)
+            for first, echo in enumerate(echoes(history))
+            if echo >= min_match
         ]
+        ids = history[max(matches)[2] :][:count] if matches else []
+        return ids[: next((i for i, token in enumerate(ids) if not 0 <= token < vocab_size), count)]
 
-    def cancel(self, slot: int) -> None:
-        if slot in self._running:
-            self._end(slot, Finish.CANCELLED)
+    def _completes_string(self) -> bool:
+        if not self.params.stop_strings:
+            return False
+        pieces = [self.token_bytes[each] for each in self.output if each not in self.params.end_ids]
+        text = b"".join(pieces)
+        stops = [string.encode() for string in self.params.stop_strings]
+        return any(
+            stop in text[-(len(pieces[-1]) + len(stop) - 1) :] for stop in stops if pieces[-1]
+        )
 
-    def _advance(self, slot: int, logits: Row, mask: NDArray[Any] | None) -> int:
-        request = self._running[slot]
-        drawn = request.draw(logits, mask, self._arrays["top_tokens"].shape[-1])
-        if drawn.status:
-            self._write(slot, status=drawn.status)
-            self._end(slot, Finish.ERROR)
-            return self._pad_id
 
-        cell = slot, len(request.output)
-        request.output.append(drawn.token)
-        self._write(cell, tokens=drawn.token)
-        self._write(slot, lengths=len(request.output), last_tokens=drawn.token)
-        if request.params.logprobs:
-            self._write(cell, logprobs=drawn.logprob)
-            best = *cell, slice(len(drawn.top_tokens))
-            self._write(best, top_tokens=drawn.top_tokens, top_logprobs=drawn.top_logprobs)
-        if (finish := request.finish()) != Finish.RUNNING:
-            self._end(slot, finish)
-        return drawn.token
+def _after_last(ids: list[int], phrase: Sequence[int]) -> int:
+    """The index after the last occurrence of `phrase`, or 0."""
+    wanted = list(phrase)
+    ends = range(len(ids), len(wanted) - 1, -1)
+    return next((end for end in ends if ids[end - len(wanted) : end] == wanted), 0)
 
-    def _end(self, slot: int, finish: Finish) -> None:
-        del self._running[slot]
-        self._write(slot, running=False, finish=finish)
 
-    def _write(self, index: Any, **values: Any) -> None:
-        for name, value in values.items():
-            self._arrays[name][index] = value
+def _forced_sample(logits: Row, token: int, logprobs: str | None, top_logprobs: int) -> RowSample:
+    if logprobs != "raw":
+        top = np.array([token][:top_logprobs], np.intp)
+        return RowSample(Status.OK, token, 0.0, 1, top, np.zeros(len(top), np.float32))
+    if not (logits > -np.inf).any():
+        return RowSample(Status.OK, token)
+    logs, top = log_softmax(logits), best_first(logits, top_logprobs)
+    return RowSample(Status.OK, token, float(logs[token]), 0, top, logs[top])

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from .._params import Params
 from .logits import Row, allowed
-
-if TYPE_CHECKING:
-    from .._params import Params
 
 
 def penalized(
@@ -30,7 +28,7 @@ def penalized(
     repetition, frequency, presence = np.array(
         [params.repetition_penalty, frequency_penalty, presence_penalty], np.float32
     )
-    seen = np.unique(np.array(history, np.intp))
+    seen = np.unique(_known(history, len(scores)))
     generated, counts = np.unique(np.array(output, np.intp), return_counts=True)
     with np.errstate(over="ignore", invalid="ignore"):
         scores[list(params.logit_bias)] += np.array(list(params.logit_bias.values()), np.float32)
@@ -43,13 +41,39 @@ def penalized(
 def permitted(
     vocab_size: int, params: Params, history: list[int], mask: NDArray[Any] | None
 ) -> NDArray[np.bool_]:
-    """The tokens that pass the bitmask and complete neither a bad word nor a repeated n-gram."""
+    """The tokens that are allowed, and complete neither a bad word nor a repeated n-gram."""
     passes = np.ones(vocab_size, bool) if mask is None else allowed(mask, vocab_size)
-    phrases = list(params.bad_words)
+    if params.allowed_ids is not None:
+        passes &= np.isin(np.arange(vocab_size), params.allowed_ids)
+    passes[[word[-1] for word in params.bad_words if ends_with(history, word[:-1])]] = False
     if size := params.no_repeat_ngram_size:
-        phrases += [history[first : first + size] for first in range(len(history) - size + 1)]
-    passes[[phrase[-1] for phrase in phrases if ends_with(history, phrase[:-1])]] = False
+        repeats = zip(history, echoes(history), strict=True)
+        passes[_known([token for token, echo in repeats if echo >= size - 1], vocab_size)] = False
     return passes
+
+
+def echoes(ids: list[int]) -> list[int]:
+    """For each index, how many of the ids just before it are also the last ones of all.
+
+    This is the Z algorithm on the reversed ids, so its time is linear.
+    """
+    back = ids[::-1]
+    matched = [0] * (len(ids) + 1)
+    start = end = 0  # of the match that reaches furthest
+    for i in range(1, len(ids)):
+        n = min(matched[i - start], end - i) if i < end else 0
+        while i + n < len(ids) and back[n] == back[i + n]:
+            n += 1
+        matched[i] = n
+        if i + n > end:
+            start, end = i, i + n
+    return matched[:0:-1]
+
+
+def _known(ids: list[int], vocab_size: int) -> NDArray[np.intp]:
+    """Without a prompt's placeholders."""
+    array = np.array(ids, np.intp)
+    return array[(array >= 0) & (array < vocab_size)]
 
 
 def ends_with(ids: list[int], suffix: Sequence[int]) -> bool:

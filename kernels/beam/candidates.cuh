@@ -46,7 +46,8 @@ struct Candidates {
   }
 
   __device__ Row<T, Scores> row(int i) const {
-    return beam_row<T>(args, shared<Search>(), blockIdx.x, first_row() + i, beam(i));
+    return beam_row<T>(args, shared<Search>(), blockIdx.x, first_row() + i,
+                       args.state.normalisers[first_row() + i], beam(i).cum_logprob);
   }
 
   // Tiles are quicker to go through, but bound the kth candidate well only if there are many.
@@ -71,7 +72,7 @@ struct Candidates {
     logprobs.edits.cum_logprob = 0;
     const Trie& trie = args.state.trie;
     const int node = trie.tokens ? child_of(trie, beam(parent).node, token) : 0;
-    return {parent, token, node, logprobs.at(token), value_of(key), 0, 0};
+    return {parent, token, node, logprobs.at(token), value_of(key)};
   }
 
   // Adds to `list` the shares of the request's ith tile that may reach the bound.

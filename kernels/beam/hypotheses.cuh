@@ -48,7 +48,7 @@ struct Hypotheses {
       const int owner = __ffs(lanes) - 1;
       const i64 to = index(__shfl_sync(~0u, entry, owner)) * s.max_new;
       const Beam other{__shfl_sync(~0u, beam.parent, owner), __shfl_sync(~0u, beam.token, owner), 0,
-                       __shfl_sync(~0u, beam.logprob, owner), 0, 0, 0};
+                       __shfl_sync(~0u, beam.logprob, owner), 0};
       spell(s, slot, other, length, pool.output_ids_tgt + to, pool.log_probs + to, lane(), 32);
     }
   }

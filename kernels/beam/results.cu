@@ -4,7 +4,7 @@
 
 struct BeamResultsArgs {
   BeamState state;
-  int first_slot;
+  int first_slot, columns;
   i64* tokens;
   float* logprobs;
   int* lengths;
@@ -26,8 +26,7 @@ __device__ __forceinline__ int rank_results(const Hypotheses& pool) {
 
   Merge& merge = shared<Merge>();
   const Beam beam = i < live ? s.beams[pool.slot * s.width + i] : Beam{};
-  const RuledRow ruled{search.rules, s.store, pool.slot, 0};
-  const float score = i < live ? score_of(ruled, beam.cum_logprob, search.length) : 0;
+  const float score = i < live ? score_of(s, pool.slot, beam.cum_logprob, search.length) : 0;
   pool.store(i < live ? s.width + i : -1, beam, search.length, score);
   merge.fresh[i] = level_of(score);
   if (i < held) merge.held[i] = level_of(pool.score(pool.order()[i]));
@@ -55,10 +54,11 @@ __global__ void __launch_bounds__(MAX_BEAM_WIDTH)
     const i64 to = i64(blockIdx.x) * s.width + rank;
     const i64 from = rank < count ? pool.index(shared<Ranking>().entries[rank]) : 0;
     const int length = rank < count ? s.pool.sequence_lengths_tgt[from] : 0;
-    for (int i = lane(); i < s.max_new; i += 32) {
-      args.tokens[to * s.max_new + i] =
+    for (int i = lane(); i < args.columns; i += 32) {
+      args.tokens[to * args.columns + i] =
           i < length ? s.pool.output_ids_tgt[from * s.max_new + i] : s.pad_id;
-      args.logprobs[to * s.max_new + i] = i < length ? s.pool.log_probs[from * s.max_new + i] : 0;
+      args.logprobs[to * args.columns + i] =
+          i < length ? s.pool.log_probs[from * s.max_new + i] : 0;
     }
     if (lane()) continue;
     args.lengths[to] = length;

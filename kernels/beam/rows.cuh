@@ -13,20 +13,23 @@ struct BeamStepArgs {
 // The Edits (row/row.cuh) that turn a logit into a sum of logprobs.
 struct Scores {
   Penalties penalties;
-  float best, log_total, cum_logprob;
+  Normaliser normaliser;
+  float cum_logprob;
 
   template <int Chunks>
   __device__ __forceinline__ Edit fetch(u32 first) const { return penalties.fetch<Chunks>(first); }
 
-  __device__ float logprob(float x) const {
-    return ieee_add(x == best ? 0 : ieee_add(x, -best), -log_total);
+  __device__ float sum_with(float edited) const {
+    return ieee_add(cum_logprob, normaliser.twice ? normaliser.after.of(edited) : edited);
   }
 
-  __device__ float plain(float x) const { return ieee_add(cum_logprob, logprob(x)); }
+  __device__ float plain(float x) const {
+    return sum_with(normaliser.forced ? 0 : normaliser.before.of(x));
+  }
   __device__ bool may_raise() const { return penalties.may_raise(); }
 
   __device__ float adjusted(float x, u32 mark, int id) const {
-    return ieee_add(cum_logprob, penalties.adjusted(logprob(x), mark, id));
+    return sum_with(penalties.adjusted(normaliser.before.of(x), mark, id));
   }
 };
 
@@ -38,10 +41,13 @@ __device__ __forceinline__ Logits<T> beam_logits(const BeamStepArgs& args, int s
 
 template <class T>
 __device__ __forceinline__ Row<T, Scores> beam_row(const BeamStepArgs& args, const Search& search,
-                                                   int slot, int row, const Beam& beam) {
+                                                   int slot, int row, const Normaliser& normaliser,
+                                                   float cum_logprob) {
   const RuledRow ruled{search.rules, args.state.store, slot, row};
   const Bitmask mask = row_mask(args.bitmask, args.mask_words, args.row_a_beam ? row : slot);
-  const bool bans = args.state.trie.tokens || ruled.has_bans(search.length);
-  const Scores scores{ruled.penalties(mask, bans), beam.best, beam.log_total, beam.cum_logprob};
+  const bool own_bans = args.state.trie.tokens || normaliser.forced;
+  const u32* bans = own_bans ? ruled.allowed().words : ruled.bans(search.length);
+  Scores scores{ruled.penalties(mask, bans), normaliser, cum_logprob};
+  if (normaliser.forced) scores.penalties.mask.count = -1, scores.penalties.marks = {};
   return {beam_logits<T>(args, slot, row), scores, scores.penalties.active()};
 }

@@ -7,22 +7,36 @@
 
 constexpr u32 STALE = ~0u;
 
-// Writes the row's marks and bans. The whole block calls it.
+struct Forced {
+  int token;  // or -1
+};
+
+// Writes the row's marks and bans. `forced` is its next token or -1. The whole block calls it.
 __device__ __forceinline__ void apply_rules(const BeamState& s, const RuledRow& ruled,
-                                            const History<int>& history, int node) {
-  if (ruled.rules.marked) ruled.write_marks(history);
-  if (s.trie.tokens) {
-    ruled.reset_allowed(false);
-    const bool may_end = history.output_length >= ruled.rules.min_new;
-    for (int child = s.trie.first_child[node] + threadIdx.x; child < s.trie.first_child[node + 1];
-         child += blockDim.x)
-      if (const u32 id = s.trie.tokens[child]; may_end || !is_leaf(s.trie, child))
-        atomicOr(ruled.allowed() + id / 32, 1u << id % 32);
+                                            const History& history, int node, int forced) {
+  const Rules& rules = ruled.rules;
+  const Allowed allowed = ruled.allowed();
+  if (rules.marked && forced < 0) ruled.write_marks(history);
+  if (s.trie.tokens || forced >= 0) {
+    fill_words(allowed.words, ruled.words(), 0);
     __syncthreads();
-  } else if (ruled.has_bans(history.output_length)) {
-    ruled.reset_allowed(true);
   }
-  ruled.write_bans(history);
+  if (s.trie.tokens) {
+    const bool may_end = history.recent_count >= rules.min_new;
+    for (int child = s.trie.first_child[node] + threadIdx.x; child < s.trie.first_child[node + 1];
+         child += blockDim.x) {
+      const int id = s.trie.tokens[child];
+      const bool free = (may_end || !is_leaf(s.trie, child)) &&
+                        (!rules.restricted || ruled.permitted().has(id));
+      if (forced < 0 ? free : id == forced) allowed.allow(id);
+    }
+    __syncthreads();
+    if (forced < 0) ruled.add_bans(history, allowed);
+  } else if (forced >= 0) {
+    if (threadIdx.x == 0) allowed.allow(forced);
+  } else if (rules.bans_for_now(history.recent_count)) {
+    ruled.write_bans(history, allowed);
+  }
   __syncthreads();
 }
 
@@ -38,7 +52,42 @@ __device__ __forceinline__ u32 converted_peak(const Scores& scores, int share, i
     if (all_banned == ~0u) return ABSENT;
     if (some_banned | marked) return STALE;
   }
-  return level_of(scores.plain(value_at(share_peaks()[share])));
+  const u32 peak = share_peaks()[share];
+  return peak == ABSENT ? peak : level_of(scores.plain(value_at(peak)));
+}
+
+// Normalises the edited row, whose peaks have just been refreshed with a sum of 0, and makes them
+// those of its scores. Only the refreshed shares are read again. The whole block calls it.
+template <class R>
+__device__ __noinline__ void normalise_again(float cum_logprob) {
+  R& row = shared<R>();
+  const int shares = 32 * Tokens<R>::tiles();
+  u32 top = ABSENT;
+  for (int share = threadIdx.x; share < shares; share += blockDim.x)
+    top = max(top, share_peaks()[share]);
+  const Weights weights{value_at(block_max(top)), LOG2_E};
+
+  float* sums = shared<Summary>().share_sums;
+  u64 mass = 0;
+  Tokens<R>::for_each_picked([&](int share, int first) {
+    if (first == first_id(share)) sums[share] = 0;
+    row.visit_chunks(first, 0, WORST, [&](Key key) { mass += weights.mass(key); });
+  });
+  for (int share = threadIdx.x; share < shares; share += blockDim.x)
+    if (const u32 peak = share_peaks()[share]; peak != ABSENT)
+      mass += Weights::to_mass(sums[share] * weights.of(value_at(peak)));
+  mass = block_sum(mass);
+
+  Scores& scores = row.edits;
+  if (threadIdx.x == 0) {
+    scores.normaliser.after = {weights.best, logf(Weights::to_weight(mass))};
+    scores.normaliser.twice = true, scores.cum_logprob = cum_logprob;
+  }
+  __syncthreads();
+  for (int share = threadIdx.x; share < shares; share += blockDim.x)
+    if (u32& peak = share_peaks()[share]; peak != ABSENT)
+      peak = level_of(scores.sum_with(value_at(peak)));
+  __syncthreads();
 }
 
 template <class T>
@@ -58,7 +107,7 @@ __global__ void __launch_bounds__(512, 2) beam_scan(const GRID_CONSTANT BeamStep
   bool live = false;
   if (threadIdx.x == 0) {
     search = s.searches[slot], beam = s.beams[row];
-    live = s.finish[slot] == FINISH_RUNNING && row % s.width < search.live;
+    live = goes_on(s, slot, search) && row % s.width < search.live;
   }
   if (!__syncthreads_or(live)) return team.leave();
   if (!scan_row(Row<T, Bitmask>{logits, {}, false}, {LOG2_E, false, false, true}, team)) return;
@@ -68,29 +117,36 @@ __global__ void __launch_bounds__(512, 2) beam_scan(const GRID_CONSTANT BeamStep
   team.await_summary();
   const Tiles& raw = shared<Summary>().tiles;
   const u32 peak = row_peak(raw);
-  const bool scored = peak > ABSENT && peak <= level_of(INF);
+  const RuledRow ruled{search.rules, s.store, slot, row};
+  int& forced = shared<Forced>().token;
   if (warp() == 0) {
-    const float log_total = logf(row_weight(raw, {value_at(peak), LOG2_E}));
+    const Shift shift{value_at(peak), logf(row_weight(raw, {value_at(peak), LOG2_E}))};
     if (lane() == 0) {
-      Beam& stored = s.beams[row];
-      stored.best = value_at(peak), stored.log_total = log_total;
-      shared<R>() = beam_row<T>(args, search, slot, row,
-                                Beam{0, 0, 0, 0, beam.cum_logprob, value_at(peak), log_total});
+      forced = ruled.forced(search.length);
+      const Normaliser normaliser{search.normalize == NORMALIZE_NEVER ? Shift{} : shift, {}, false,
+                                  forced >= 0};
+      shared<R>() = beam_row<T>(args, search, slot, row, normaliser, beam.cum_logprob);
+      if (search.normalize == NORMALIZE_AFTER && forced < 0 && shared<R>().edited)
+        shared<R>().edits.cum_logprob = 0;
     }
   }
   __syncthreads();
 
   const Scores& scores = shared<R>().edits;
-  const bool edited = scored && scores.penalties.active();
+  const bool scored = (peak > ABSENT || forced >= 0) && peak <= level_of(INF);
+  const bool edited = scored && shared<R>().edited;
   if (edited) {
-    const RuledRow ruled{search.rules, s.store, slot, row};
-    apply_rules(s, ruled, ruled.history(s.tokens + own, search.length), beam.node);
+    const History history{ruled.ids(), s.tokens + own, search.rules.prompt_length, search.length};
+    apply_rules(s, ruled, history, beam.node, forced);
   }
   // A row of NaN or of -inf passes its peak on as it is.
   for (int share = threadIdx.x; share < 32 * tiles; share += blockDim.x)
     share_peaks()[share] = scored ? converted_peak(scores, share, s.vocab_size) : peak;
   __syncthreads();
   if (edited) refresh_peaks<R>(STALE);
+  if (edited && search.normalize == NORMALIZE_AFTER && forced < 0)
+    normalise_again<R>(beam.cum_logprob);
+  if (threadIdx.x == 0) s.normalisers[row] = scores.normaliser;
 
   for (int tile = warp(); tile < tiles; tile += warps()) {
     const i64 index = i64(row) * tiles + tile;

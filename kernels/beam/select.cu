@@ -17,13 +17,13 @@ __device__ __noinline__ Key best_candidates(Candidates<T> candidates, float best
 }
 
 // Whether the pool is full, and nothing more is expected of the best live beam.
-__device__ __forceinline__ bool expects_no_more(const Hypotheses& pool, const RuledRow& ruled,
-                                                const Search& search, float cum_logprob) {
+__device__ __forceinline__ bool expects_no_more(const Hypotheses& pool, const Search& search,
+                                                float cum_logprob) {
   if (pool.count() < pool.s.width) return false;
   if (search.patience == PATIENCE_NONE) return true;
   const int length =
       search.patience == PATIENCE_FULL_LENGTH ? search.rules.max_new : search.length + 1;
-  return level_of(score_of(ruled, cum_logprob, length)) <=
+  return level_of(score_of(pool.s, pool.slot, cum_logprob, length)) <=
          level_of(pool.s.pool.min_normed_scores[pool.slot]);
 }
 
@@ -47,15 +47,14 @@ __device__ __forceinline__ int advance(const BeamStepArgs& args, Key& key) {
   const bool finishes = key && ((last && !s.trie.tokens) || all.closes(key));
   if (__syncthreads_or(finishes)) {
     pool.add(finishes, finishes ? all.extended(key) : Beam{}, length,
-             score_of(all.ruled(), value_of(key), length));
+             score_of(s, pool.slot, value_of(key), length));
     if (last) return FINISH_LENGTH;
     // Each beam has only so many end ids, but any number of leaves.
     const int cover = s.trie.tokens ? 1 << 28 : (1 + search.rules.end_count) * s.width;
     key = best_candidates(Candidates<T>{args, true}, value_at(peak), cover);
   }
   if (last) return FINISH_LENGTH;
-  const bool ends =
-      threadIdx.x == 0 && (!key || expects_no_more(pool, all.ruled(), search, value_of(key)));
+  const bool ends = threadIdx.x == 0 && (!key || expects_no_more(pool, search, value_of(key)));
   return __syncthreads_or(ends) ? FINISH_END : FINISH_RUNNING;
 }
 
@@ -67,9 +66,9 @@ __global__ void __launch_bounds__(MAX_BEAM_WIDTH)
   const int slot = blockIdx.x, first_row = slot * s.width, row = first_row + threadIdx.x;
   Search& search = shared<Search>();
   if (threadIdx.x == 0) search = s.searches[slot];
-  Beam beam{int(threadIdx.x), s.pad_id, 0, 0, 0, 0, 0};
+  Beam beam{int(threadIdx.x), s.pad_id, 0, 0, 0};
 
-  if (__syncthreads_or(s.finish[slot] == FINISH_RUNNING)) {
+  if (__syncthreads_or(threadIdx.x == 0 && goes_on(s, slot, search))) {
     Key key = 0;
     const int finish = advance<T>(args, key);
     const bool lives = key && finish == FINISH_RUNNING;
@@ -77,7 +76,8 @@ __global__ void __launch_bounds__(MAX_BEAM_WIDTH)
     const int live = __syncthreads_count(lives);  // after this, no thread reads the old beams
     if (lives) s.beams[row] = beam;
     if (threadIdx.x == 0) {
-      s.searches[slot].length = search.length + 1, s.searches[slot].live = live;
+      s.lengths[slot] = s.searches[slot].length = search.length + 1;
+      s.searches[slot].live = live;
       s.finish[slot] = finish, s.pool.is_done[slot] = finish != FINISH_RUNNING;
       if (finish == FINISH_ERROR) s.status[slot] = STATUS_NAN_LOGITS;
     }

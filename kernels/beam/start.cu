@@ -1,19 +1,44 @@
-// Puts a search in a slot, with one live beam that is empty. One block.
+// Puts each search in its slot, with one live beam that is empty. A block for each.
 #include "beam/state.cuh"
+#include "rules/admission.cuh"
+
+// Its own list holds the divisors.
+struct BeamAdmission {
+  Admission common;
+  i64 own_at;
+  int patience, normalize;
+};
 
 struct BeamStartArgs {
   BeamState state;
-  Search search;
-  const int* upload;  // as RuledRow::load takes it
-  int slot;
+  Upload upload;
 };
+
+// Erases as much of the slot's pool as the last search wrote. The whole block calls it.
+__device__ __forceinline__ void clear_pool(const BeamState& s, i64 slot) {
+  const Pool& pool = s.pool;
+  const i64 first = slot * 2 * s.width, end = first + 2 * s.width;
+  for (i64 entry = first + warp(); entry < end; entry += warps())
+#pragma unroll 1
+    for (int i = lane(); i < pool.sequence_lengths_tgt[entry]; i += 32)
+      pool.output_ids_tgt[entry * s.max_new + i] = s.pad_id, pool.log_probs[entry * s.max_new + i] = 0;
+  __syncthreads();
+  for (i64 entry = first + threadIdx.x; entry < end; entry += blockDim.x)
+    pool.sequence_lengths_tgt[entry] = 0, pool.cum_log_probs[entry] = pool.normed_scores[entry] = 0;
+  if (threadIdx.x == 0)
+    pool.min_normed_scores[slot] = 0, pool.num_beams[slot] = 0, pool.is_done[slot] = false;
+}
 
 __global__ void beam_start(const GRID_CONSTANT BeamStartArgs args) {
   await_earlier_kernels();
   const BeamState& s = args.state;
-  RuledRow{args.search.rules, s.store, args.slot, 0}.load(args.upload);
+  const auto& header = reinterpret_cast<const BeamAdmission*>(args.upload.headers)[blockIdx.x];
+  const i64 slot = header.common.slot;
+  clear_pool(s, slot);
+  ListReader{args.upload.lists + header.own_at}.next().copy_to(s.divisors + slot * s.max_new);
+  const Rules rules = admit(s.store, args.upload, header.common);
   if (threadIdx.x) return;
-  s.searches[args.slot] = args.search;
-  s.beams[args.slot * s.width] = {};
-  s.finish[args.slot] = FINISH_RUNNING, s.status[args.slot] = STATUS_OK;
+  s.searches[slot] = {rules, header.patience, header.normalize, 0, 1};
+  s.beams[slot * s.width] = {};
+  s.lengths[slot] = 0, s.finish[slot] = FINISH_RUNNING, s.status[slot] = STATUS_OK;
 }

@@ -2,7 +2,7 @@
 //
 // A step is two launches. `beam_scan` reads each live beam's row once and leaves the best score in
 // each share and tile; `beam_select` picks a request's next beams from those. No log-softmax is
-// written. The tail of a slot's list holds length ** length_penalty for each length from 1.
+// written.
 #pragma once
 #include "core/block.cuh"
 #include "beam/pool.cuh"
@@ -10,7 +10,7 @@
 
 struct Search {
   Rules rules;
-  int patience;
+  int patience, normalize;
   int length, live;  // tokens generated, and live beams
 };
 
@@ -18,7 +18,22 @@ struct Search {
 struct Beam {
   int parent, token, node;
   float logprob, cum_logprob;
-  float best, log_total;  // of its present row of logits; set by beam_scan
+};
+
+// A log-softmax at temperature 1. With both fields 0 it changes nothing.
+struct Shift {
+  float best, log_total;
+
+  __device__ float of(float x) const {
+    return ieee_add(x == best ? 0 : ieee_add(x, -best), -log_total);
+  }
+};
+
+// How a beam's present row becomes logprobs. beam_scan finds it.
+struct Normaliser {
+  Shift before, after;  // the edits
+  bool twice;           // whether `after` applies
+  bool forced;          // one token is allowed, and its logprob is 0
 };
 
 // Nodes in breadth-first order, with siblings by token. Both pointers are null without a trie.
@@ -34,8 +49,11 @@ struct BeamState {
   Search* searches;  // [B]
   int* finish;
   int* status;
+  int* lengths;      // [B]: as Search::length
+  float* divisors;   // [B, L]: length ** length_penalty for each length from 1
   int* order;  // [B, K]: the pool's entries, best first
   Beam* beams;  // [B, K]
+  Normaliser* normalisers;  // [B, K]
   // [B, 2, K, L]. Whole histories, since n-grams and the pool would otherwise walk back a token
   // at a time. Those of even and odd lengths take turns, so a beam can copy its parent's.
   int* tokens;
@@ -50,7 +68,7 @@ __device__ __forceinline__ bool is_leaf(const Trie& trie, int node) {
   return trie.first_child[node] == trie.first_child[node + 1];
 }
 
-// The child must exist.
+// Some node, if there is no such child.
 __device__ __forceinline__ int child_of(const Trie& trie, int node, int token) {
   int low = trie.first_child[node], high = trie.first_child[node + 1] - 1;
   while (low < high) {
@@ -58,7 +76,7 @@ __device__ __forceinline__ int child_of(const Trie& trie, int node, int token) {
     if (trie.tokens[middle] < token) low = middle + 1;
     else high = middle;
   }
-  return low;
+  return min(low, high);
 }
 
 // Where a beam's history of this length starts.
@@ -77,6 +95,12 @@ __device__ __forceinline__ void spell(const BeamState& s, int slot, const Beam& 
   }
 }
 
-__device__ __forceinline__ float score_of(const RuledRow& ruled, float cum_logprob, int length) {
-  return ieee_div(cum_logprob, __uint_as_float(ruled.tail()[length - 1]));
+__device__ __forceinline__ float score_of(const BeamState& s, i64 slot, float cum_logprob,
+                                          int length) {
+  return ieee_div(cum_logprob, s.divisors[slot * s.max_new + length - 1]);
+}
+
+// Whether a step extends the search. Only a start on another stream can fail the second test.
+__device__ __forceinline__ bool goes_on(const BeamState& s, int slot, const Search& search) {
+  return s.finish[slot] == FINISH_RUNNING && search.length < search.rules.max_new;
 }

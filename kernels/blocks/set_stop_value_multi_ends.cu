@@ -1,6 +1,13 @@
 // The stop rule of a decode step, one thread a row. A row that has stopped gets a filler in place
 // of its token; a running row passes its token on, and stops if that is an end id.
-#include "core/ends.cuh"
+#include "core/array.cuh"
+
+// Whether `token` is among the first `count` entries of the 1-D `end_ids`.
+__device__ __forceinline__ bool is_end_id(i64 token, const Array& end_ids, int count) {
+  bool found = false;
+  for (int i = 0; i < count; ++i) found |= end_ids.integer(i) == token;
+  return found;
+}
 
 struct StopValueArgs {
   Array topk_ids, stop_flags, seq_lens, end_ids, next_tokens;

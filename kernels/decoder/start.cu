@@ -1,30 +1,76 @@
-// Puts a request in a slot, erasing only as much as the last one wrote. One block.
+// Puts each request in its slot, erasing only as much as the last one wrote. A block for each.
 #include "decoder/state.cuh"
+#include "rules/admission.cuh"
+
+// Its own lists: stop sequences, the Automaton, opener, closer, and the output's ids with counts.
+struct DecoderAdmission {
+  Admission common;
+  i64 own_at;
+  u64 seed;
+  double temperature, top_p, min_p;
+  int top_k, logprobs, thinking_budget;
+};
 
 struct DecoderStartArgs {
   DecoderState state;
-  Request request;
-  const int* upload;  // as RuledRow::load takes it
-  int slot;
+  Upload upload;
 };
 
-__global__ void decoder_start(const GRID_CONSTANT DecoderStartArgs args) {
+// Replaces what the slot had generated with `output`, about which nothing is known.
+__device__ __forceinline__ void write_output(const DecoderState& s, i64 slot, List output,
+                                             bool logprobs) {
+  const i64 first = slot * s.max_length;
+  const int stale = s.lengths[slot];
+#pragma unroll 1
+  for (int i = threadIdx.x; i < max(stale, output.count); i += blockDim.x) {
+    const bool given = i < output.count;
+    s.tokens[first + i] = given ? output.values[i] : s.pad_id;
+    s.records.logprobs[first + i] = given && logprobs ? __uint_as_float(0x7fc00000) : 0;
+  }
+#pragma unroll 1
+  for (i64 i = first * s.top_count + threadIdx.x; i < (first + stale) * s.top_count; i += blockDim.x)
+    s.records.top_tokens[i] = -1, s.records.top_logprobs[i] = -INF;
+}
+
+__global__ void __launch_bounds__(512, 2)
+    decoder_start(const GRID_CONSTANT DecoderStartArgs args) {
   await_earlier_kernels();
   const DecoderState& s = args.state;
-  const i64 slot = args.slot, first = slot * s.max_length, end = first + s.lengths[slot];
-  for (i64 i = first + threadIdx.x; i < end; i += blockDim.x)
-    s.tokens[i] = s.pad_id, s.logprobs[i] = 0;
-  for (i64 i = first * s.top_count + threadIdx.x; i < end * s.top_count; i += blockDim.x)
-    s.top_tokens[i] = -1, s.top_logprobs[i] = -INF;
+  const auto& header = reinterpret_cast<const DecoderAdmission*>(args.upload.headers)[blockIdx.x];
+  const Admission& a = header.common;
+  const int slot = a.slot;
+  ListReader lists{args.upload.lists + header.own_at};
+  const List stops = lists.next(), automaton = lists.next();
+  const List opener = lists.next(), closer = lists.next(), counts = lists.next();
 
-  const RuledRow ruled{args.request.rules, s.store, slot, slot};
-  const History<i64> prompt = ruled.history<i64>(nullptr, 0);
-  ruled.load(args.upload);
-  if (ruled.rules.marked) ruled.write_marks(prompt);
-  prepare_bans(ruled, prompt);
+  write_output(s, slot, {args.upload.ids + a.ids_at + a.prompt_length, a.generated},
+               header.logprobs);
+  stops.copy_to(s.stops_of(slot));
+  automaton.copy_to(s.automata + slot);
+  opener.copy_to(s.markers_of(slot));
+  closer.copy_to(s.markers_of(slot) + MAX_THINKING_IDS);
+
+  const Rules rules = admit(s.store, args.upload, a);
+  const RuledRow ruled{rules, s.store, slot, slot};
+  const History history{ruled.ids(), nullptr, a.prompt_length + a.generated, 0};
+  if (rules.marked) {
+    ruled.write_marks(history);
+    __syncthreads();
+    counts.for_each_pair([&](int id, int times) { ruled.penalties({}, nullptr).count(id, times); });
+  }
+  if (rules.bans_for_now(a.generated)) ruled.write_bans(history, ruled.allowed());
+  Thinking thinking{header.thinking_budget, opener.count, closer.count, 0};
+  if (opener.count) {
+    const int opened = after_last(history, opener.values, opener.count);
+    if (opened > after_last(history, closer.values, closer.count)) thinking.opened_at = opened;
+  }
+
   if (threadIdx.x) return;
-  s.requests[slot] = args.request;
-  s.lengths[slot] = 0;
-  s.last_tokens[slot] = prompt.size() ? prompt[prompt.size() - 1] : s.pad_id;
+  const Filters filters = Filters::normalised(header.temperature, header.top_k, header.top_p,
+                                              header.min_p, s.vocab_size);
+  s.requests[slot] = {header.seed,     rules,       filters,            thinking,
+                      header.logprobs, stops.count, automaton.count > 0};
+  s.lengths[slot] = a.generated;
+  s.last_tokens[slot] = history.size() ? history[history.size() - 1] : s.pad_id;
   s.running[slot] = true, s.finish[slot] = FINISH_RUNNING, s.status[slot] = STATUS_OK;
 }

@@ -1,34 +1,44 @@
 // A Decoder's state. A request's parameters live here and not in the launch, so that a captured
-// step serves requests that start later. The tail of a slot's list holds its stop sequences.
+// step serves requests that start later.
 #pragma once
 #include "rules/rules.cuh"
-#include "sampling/sampler.cuh"
+#include "rules/stop_strings.cuh"
+#include "rules/thinking.cuh"
+#include "sampling/filters.cuh"
 
 struct Request {
-  Rules rules;
   u64 seed;
+  Rules rules;
   Filters filters;
+  Thinking thinking;
   int logprobs;
+  int stop_count;  // ids in the slot's stop sequences
+  bool has_strings;
+};
+
+// What is recorded about each token besides its id.
+struct Records {
+  float* logprobs;
+  int* top_tokens;  // `top_count` for each token
+  float* top_logprobs;
 };
 
 struct DecoderState {
   RuleStore store;
   Request* requests;
+  int* stop_sequences;  // Phrases
+  int* markers;
+  Automaton* automata;  // null without token bytes
+  TokenBytes text;
   i64* tokens;
-  float* logprobs;
+  Records records;
   int* lengths;
   i64* last_tokens;
   bool* running;
   int* finish;
   int* status;
-  int* top_tokens;
-  float* top_logprobs;
   int batch_size, vocab_size, max_length, top_count, pad_id;
-};
 
-// Writes the bans for the token after `history`, if there are any. The whole block calls it.
-__device__ __forceinline__ void prepare_bans(const RuledRow& ruled, const History<i64>& history) {
-  if (!ruled.has_bans(history.output_length)) return;
-  ruled.reset_allowed(true);  // its barrier also completes the history
-  ruled.write_bans(history);
-}
+  __device__ int* stops_of(i64 slot) const { return stop_sequences + slot * MAX_PHRASE_IDS; }
+  __device__ int* markers_of(i64 slot) const { return markers + slot * 2 * MAX_THINKING_IDS; }
+};

@@ -24,6 +24,11 @@ struct Team {
     if (blocks > 1) cluster_wait();
   }
 
+  // After `meet`, for every thread: global writes that a block has fenced reach the others.
+  __device__ void meet_again() const {
+    if (blocks > 1) cluster_arrive(), cluster_wait();
+  }
+
   // Starts a warp's first loads, for a kernel that must wait for something else before it scans.
   template <class T>
   __device__ void prefetch_row(const Logits<T>& logits) const {

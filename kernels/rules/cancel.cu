@@ -3,13 +3,14 @@
 
 struct CancelArgs {
   int* finish;
-  bool* flags;  // Decoder's `running` or BeamSearch's `is_done`: either way, the slot's flips
+  bool* flags;  // Decoder's `running` or BeamSearch's `is_done`
   int slot;
+  bool ended;  // what the flag of an ended request is
 };
 
 __global__ void cancel(const GRID_CONSTANT CancelArgs args) {
   await_earlier_kernels();
   if (threadIdx.x || args.finish[args.slot] != FINISH_RUNNING) return;
   args.finish[args.slot] = FINISH_CANCELLED;
-  args.flags[args.slot] = !args.flags[args.slot];
+  args.flags[args.slot] = args.ended;
 }

@@ -46,7 +46,8 @@ struct Entry {
   float bias;
 };
 
-// Open addressing. It is never full.
+// Open addressing. It is never full, and an id that is looked for is there. The loops are bounded
+// all the same, since a start on another stream may be refilling it.
 struct Table {
   Entry* entries;
   u32 capacity;
@@ -54,18 +55,19 @@ struct Table {
   __device__ u32 home(int id) const { return u64(u32(id) * 2654435761u) * capacity >> 32; }
   __device__ u32 next(u32 index) const { return index + 1 < capacity ? index + 1 : 0; }
 
-  // The id must be there.
   __device__ Entry& find(int id) const {
     u32 index = home(id);
 #pragma unroll 1
-    while (entries[index].id != id) index = next(index);
+    for (u32 left = capacity; entries[index].id != id && left; --left) index = next(index);
     return entries[index];
   }
 
   // The id must not be there. Threads may insert different ids at once.
   __device__ void insert(Entry entry) const {
     u32 index = home(entry.id);
-    while (atomicCAS(&entries[index].id, -1, entry.id) != -1) index = next(index);
+#pragma unroll 1
+    for (u32 left = capacity; atomicCAS(&entries[index].id, -1, entry.id) != -1 && left; --left)
+      index = next(index);
     entries[index].count = entry.count, entries[index].bias = entry.bias;
   }
 };
@@ -75,12 +77,14 @@ struct Fines {
   int may_raise;  // whether these or a bias might make a logit larger, or NaN
 };
 
-__device__ __noinline__ float penalised(float x, u32 mark, int id, Table table, Fines fines) {
-  int count = mark - 1;
+// `drafted` is how many more times the token was generated than its mark says.
+__device__ __noinline__ float penalised(float x, u32 mark, int id, Table table, Fines fines,
+                                        int drafted) {
+  int count = mark - 1 + drafted;
   if (mark >= TABLED) {
     const Entry& entry = table.find(id);
-    x = ieee_add(x, entry.bias), count = entry.count;
-    if (mark == TABLED) return x;
+    x = ieee_add(x, entry.bias), count = entry.count + drafted;
+    if (mark == TABLED && !drafted) return x;
   }
   const bool positive = int(__float_as_uint(x)) > 0;
   x = positive ? ieee_div(x, fines.repetition) : ieee_mul(x, fines.repetition);
@@ -117,15 +121,15 @@ struct Penalties {
   __device__ bool may_raise() const { return fines.may_raise; }
 
   __device__ float adjusted(float x, u32 mark, int id) const {
-    return penalised(x, mark, id, table, fines);
+    return penalised(x, mark, id, table, fines, 0);
   }
 
-  // Counts a generated token. One thread calls it.
-  __device__ void count(int id) const {
+  // Counts a token that was generated `times` more. Threads may count different ones at once.
+  __device__ void count(int id, int times) const {
     const u32 mark = Edit{0, marks.around(id)}.mark(Marks::bit(id));
-    u32 raised = max(mark, SEEN) + 1;
-    if (mark >= TABLED) ++table.find(id).count;
-    else if (raised == TABLED) table.insert({id, DIRECT_COUNT + 1, 0});
+    u32 raised = max(mark, SEEN) + times;
+    if (mark >= TABLED) table.find(id).count += times;
+    else if (raised >= TABLED) table.insert({id, int(raised - SEEN), 0});
     if (raised >= TABLED) raised = TABLED | SEEN;
     marks.remove(id, mark & ~raised);
     marks.add(id, raised & ~mark);

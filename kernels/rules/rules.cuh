@@ -1,59 +1,38 @@
 // What a request's history means for its next token. Decoder and BeamSearch share all of it.
 #pragma once
-#include "core/ends.cuh"
+#include "rules/bans.cuh"
 #include "rules/penalties.cuh"
 
-// A slot's list holds, in this order: end ids, bad words, the prompt, and a tail for its owner.
-// Phrases lie end to end, and the last id of each carries the phrase's length above ID_BITS.
+// Each field is safe to use beside any other request's, which a start on another stream may cause.
 struct Rules {
-  int end_count, bad_count, prompt_length, tail_count;
-  int bias_count, ngram, min_new, max_new;
+  int prompt_length, min_new, max_new, ngram;
+  int end_count, bad_count;  // ids in the slot's `end_ids` and `bad_words`
+  int forced_until;          // no generated token from this one on is forced
   int table_capacity;  // no more than this request can need, so that the table stays in cache
   Fines fines;
-  bool marked;  // there is a bias or a penalty
+  bool marked, biased;  // there is a bias or a penalty; a bias
+  bool restricted;      // some ids are banned for good
+
+  __device__ bool bans_by_history() const { return ngram || bad_count; }
+  __device__ bool bans_for_now(int generated) const {
+    return bans_by_history() || (end_count && generated < min_new);
+  }
 };
 
 // The memory behind the rules. A row is a slot of a Decoder, or a beam of a BeamSearch.
 struct RuleStore {
-  int* lists;     // by slot
-  Entry* tables;  // by slot
-  u32* marks;     // by row
-  u32* touched;   // by row
-  u32* allowed;   // by row
-  int list_capacity, table_capacity;
+  // By slot. The prompt and a Decoder's output, then the forced tokens where they will go, or -1.
+  int* ids;
+  int* end_ids;    // by slot
+  int* bad_words;  // by slot: Phrases of two ids or more
+  u32* permitted;  // by slot: all but the ids that are banned for good
+  Entry* tables;   // by slot
+  u32* marks;      // by row
+  u32* touched;    // by row
+  u32* allowed;    // by row: `permitted`, less the ids that are banned for now
+  int id_capacity, table_capacity, vocab_size;
   int padded_vocab;  // a whole number of slabs
 };
-
-// The prompt, then the output.
-template <class Id>
-struct History {
-  const int* prompt;
-  const Id* output;
-  int prompt_length, output_length;
-
-  __device__ int size() const { return prompt_length + output_length; }
-  __device__ int operator[](int i) const {
-    return i < prompt_length ? prompt[i] : output[i - prompt_length];
-  }
-
-  // Whether it ends with the `count` ids before `ids[end]`.
-  template <class Ids>
-  __device__ bool ends_with(const Ids& ids, int end, int count) const {
-    if (count > size()) return false;
-    for (int back = 1; back <= count; ++back)
-      if ((*this)[size() - back] != ids[end - back] % (1u << ID_BITS)) return false;
-    return true;
-  }
-};
-
-__device__ __forceinline__ int phrase_length(int entry) { return u32(entry) >> ID_BITS; }
-
-// The whole block calls this; `words` is a multiple of 4.
-__device__ __forceinline__ void fill_words(u32* to, int words, u32 value) {
-#pragma unroll 1
-  for (int i = threadIdx.x; i < words / 4; i += blockDim.x)
-    reinterpret_cast<uint4*>(to)[i] = {value, value, value, value};
-}
 
 // One row under one request's rules. The whole block calls the methods that write.
 struct RuledRow {
@@ -61,14 +40,18 @@ struct RuledRow {
   const RuleStore& store;
   i64 slot, row;
 
-  __device__ int* list() const { return store.lists + slot * store.list_capacity; }
-  __device__ const int* bad_words() const { return list() + rules.end_count; }
-  __device__ const int* prompt() const { return bad_words() + rules.bad_count; }
-  __device__ const int* tail() const { return prompt() + rules.prompt_length; }
-  __device__ u32* allowed() const { return store.allowed + row * (store.padded_vocab / 32); }
+  __device__ int slabs() const { return u32(store.padded_vocab) / SLAB; }
+  __device__ int words() const { return u32(store.padded_vocab) / 32; }
+  __device__ int* ids() const { return store.ids + slot * store.id_capacity; }
+  __device__ int* end_ids() const { return store.end_ids + slot * MAX_END_IDS; }
+  __device__ int* bad_words() const { return store.bad_words + slot * MAX_PHRASE_IDS; }
+  __device__ Allowed bitmap(u32* all, i64 index) const {
+    return {all + index * words(), u32(store.vocab_size)};
+  }
+  __device__ Allowed permitted() const { return bitmap(store.permitted, slot); }
+  __device__ Allowed allowed() const { return bitmap(store.allowed, row); }
   __device__ Entry* entries() const { return store.tables + slot * store.table_capacity; }
   __device__ Table table() const { return {entries(), u32(rules.table_capacity)}; }
-  __device__ int slabs() const { return u32(store.padded_vocab) / SLAB; }
 
   __device__ Marks marks() const {
     return {store.marks + row * slabs() * (SLAB / CHUNK), store.touched + row * slabs()};
@@ -77,76 +60,68 @@ struct RuledRow {
   // Starts the loads that would otherwise wait for others. The whole block calls it.
   __device__ void prefetch_state() const {
     if (8 * threadIdx.x < rules.table_capacity) prefetch(entries() + 8 * threadIdx.x);
-    if (threadIdx.x == 0) prefetch(list());
+    if (threadIdx.x == 0) prefetch(end_ids());
   }
 
-  template <class Id>
-  __device__ History<Id> history(const Id* output, int length) const {
-    return {prompt(), output, rules.prompt_length, length};
-  }
-
-  __device__ bool ends(int token) const {
-    return is_end_id(token, Array{(char*)list(), {sizeof(int)}, 0, sizeof(int), 'i'},
-                     rules.end_count);
-  }
-
-  __device__ bool has_bans(int generated) const {
-    return rules.ngram || rules.bad_count || (rules.end_count && generated < rules.min_new);
-  }
-
-  __device__ Penalties penalties(Bitmask mask, bool bans) const {
-    return {mask, bans ? allowed() : nullptr, rules.marked ? marks() : Marks{}, table(),
-            rules.fines};
-  }
-
-  // Takes in a new request: its list, then the biased ids, then the bits of their biases.
-  __device__ void load(const int* upload) const {
-    const int count = tail() + rules.tail_count - list();
+  // Lanes `first`, `first + stride`... may share the search.
+  __device__ bool ends(int token, int first = 0, int stride = 1) const {
+    bool found = false;
 #pragma unroll 1
-    for (int i = threadIdx.x; i < count; i += blockDim.x) list()[i] = upload[i];
-#pragma unroll 1
-    for (int i = threadIdx.x; i < rules.table_capacity; i += blockDim.x) entries()[i].id = -1;
-    __syncthreads();
-#pragma unroll 1
-    for (int i = count + threadIdx.x; i < count + rules.bias_count; i += blockDim.x)
-      table().insert({upload[i], 0, __uint_as_float(upload[i + rules.bias_count])});
-    __syncthreads();
+    for (int i = first; i < rules.end_count; i += stride) found |= end_ids()[i] == token;
+    return found;
+  }
+
+  // What generated token n must be, or -1.
+  __device__ int forced(int n) const {
+    const int index = rules.prompt_length + n;
+    if (n >= rules.forced_until || index >= store.id_capacity) return -1;
+    const u32 id = ids()[index];
+    return id < store.vocab_size ? int(id) : -1;
+  }
+
+  // The bitmap for the token after `generated` ones, or null if it bans nothing.
+  __device__ const u32* bans(int generated) const {
+    if (rules.bans_for_now(generated)) return allowed().words;
+    return rules.restricted ? permitted().words : nullptr;
+  }
+
+  __device__ Penalties penalties(Bitmask mask, const u32* bans) const {
+    return {mask, bans, rules.marked ? marks() : Marks{}, table(), rules.fines};
   }
 
   // Marks the biased ids, and the history as seen, without counts.
-  template <class Id>
-  __device__ void write_marks(const History<Id>& history) const {
+  __device__ void write_marks(const History& history) const {
     fill_words(marks().planes, store.padded_vocab / CHUNK, 0);
 #pragma unroll 1
     for (int i = threadIdx.x; i < slabs(); i += blockDim.x) marks().touched[i] = 0;
     __syncthreads();
 #pragma unroll 1
-    for (int i = threadIdx.x; i < history.size(); i += blockDim.x) marks().add(history[i], SEEN);
+    for (int i = threadIdx.x; i < history.size(); i += blockDim.x)
+      if (const u32 id = history[i]; id < store.vocab_size) marks().add(id, SEEN);
 #pragma unroll 1
-    for (int i = threadIdx.x; rules.bias_count && i < rules.table_capacity; i += blockDim.x)
-      if (const int id = entries()[i].id; id >= 0) marks().add(id, TABLED);
-  }
-
-  __device__ void reset_allowed(bool everything) const {
-    fill_words(allowed(), store.padded_vocab / 32, everything ? ~0u : 0);
-    __syncthreads();
+    for (int i = threadIdx.x; rules.biased && i < rules.table_capacity; i += blockDim.x)
+      if (const u32 id = entries()[i].id; id < store.vocab_size) marks().add(id, TABLED);
   }
 
   // Bans what would complete a bad word, repeat an n-gram, or end the request too soon.
-  template <class Id>
-  __device__ void write_bans(const History<Id>& history) const {
-    const auto ban = [&](u32 id) { atomicAnd(allowed() + id / 32, ~(1u << id % 32)); };
-    if (history.output_length < rules.min_new && threadIdx.x < rules.end_count)
-      ban(list()[threadIdx.x]);
-    const int* words = bad_words();
+  __device__ void add_bans(const History& history, Allowed to) const {
+    if (history.size() - rules.prompt_length < rules.min_new && threadIdx.x < rules.end_count)
+      to.ban(end_ids()[threadIdx.x]);
+    const Phrases phrases{bad_words()};
 #pragma unroll 1
     for (int i = threadIdx.x; i < rules.bad_count; i += blockDim.x)
-      if (const int length = phrase_length(words[i]);
-          length && history.ends_with(words, i, length - 1))
-        ban(words[i] % (1u << ID_BITS));
-    if (!rules.ngram) return;
+      if (const PhraseId id = phrases.at(i); id.last() && history.ends_with(phrases, i, id.before()))
+        to.ban(id.id());
+    if (rules.ngram) ban_repeats(history, rules.ngram - 1, to);
+  }
+
+  // The whole bitmap for the token after `history`.
+  __device__ void write_bans(const History& history, Allowed to) const {
+    const uint4* from = reinterpret_cast<const uint4*>(permitted().words);
 #pragma unroll 1
-    for (int i = rules.ngram - 1 + threadIdx.x; i < history.size(); i += blockDim.x)
-      if (history.ends_with(history, i, rules.ngram - 1)) ban(history[i]);
+    for (int i = threadIdx.x; i < words() / 4; i += blockDim.x)
+      reinterpret_cast<uint4*>(to.words)[i] = rules.restricted ? from[i] : uint4{~0u, ~0u, ~0u, ~0u};
+    __syncthreads();
+    add_bans(history, to);
   }
 };

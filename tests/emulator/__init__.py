@@ -45,6 +45,9 @@ class Emulator(Gpu):
 
     address = NUMPY.address
 
+    def pinned(self, count):
+        return self.empty((count,), "int32").view(np.ndarray)
+
     def protect(self, array):
         """Make whole pages read-only, so that a kernel which writes them ends the process."""
         address = ctypes.c_void_p(array.ctypes.data)

@@ -39,6 +39,8 @@ To bits(From value) {
 #pragma GCC visibility pop
 
 inline void __syncthreads() { emulator::barrier(false); }
+inline void __threadfence() {}
+inline void __threadfence_system() {}
 inline int __syncthreads_count(bool vote) { return emulator::barrier(vote); }
 inline int __syncthreads_or(bool vote) { return emulator::barrier(vote) != 0; }
 

@@ -1,0 +1,129 @@
+"""What a `Decoder` returns."""
+
+from __future__ import annotations
+
+import reprlib
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from .._constants import Finish, Status
+from .._slots.slots import abridged
+
+REASONS = [None if finish <= Finish.RUNNING else finish.name.lower() for finish in Finish]
+
+
+@dataclass(frozen=True)
+class Completion:
+    """What a request has generated.
+
+    Attributes
+    ----------
+    tokens : list of int
+        The generated ids, with the end id or stop sequence that ended them.
+    finish_reason : {None, "end", "stop", "length", "error", "cancelled"}
+        None while the request is running.
+    status : Status
+        What was wrong with the logits, after "error".
+    logprobs : list of float, or None
+        One for each token, if the request asked for them.
+    top_logprobs : list of {id: float}, or None
+        The best ids at each step, best first, if the decoder also keeps `top_logprobs`.
+    text : str or None
+        The output as text, if the decoder has `token_bytes`. It stops short of a stop string and,
+        while the request runs, of what may yet become one or a whole character.
+
+    Examples
+    --------
+    >>> Completion([5, 2], "end", Status.OK, None, None)
+    Completion(tokens=[5, 2], finish_reason='end')
+    """
+
+    tokens: list[int]
+    finish_reason: str | None
+    status: Status
+    logprobs: list[float] | None
+    top_logprobs: list[dict[int, float]] | None
+    text: str | None = None
+
+    def __repr__(self) -> str:
+        parts = [f"tokens={abridged(self.tokens)}", f"finish_reason={self.finish_reason!r}"]
+        if self.text is not None:
+            parts.append(f"text={reprlib.repr(self.text)}")
+        if self.status:
+            parts.append(f"status={self.status.name}")
+        if self.logprobs is not None:
+            parts.append(f"sum(logprobs)={sum(self.logprobs):.4g}")
+        return f"Completion({', '.join(parts)})"
+
+
+@dataclass(slots=True)
+class Update:
+    """What a request has generated since `Decoder.poll` last reported on it.
+
+    Attributes
+    ----------
+    slot : int
+    tokens, logprobs, top_logprobs, text
+        The new part of each in `Completion`. Text can lag behind its tokens.
+    finish_reason : {None, "end", "stop", "length", "error"}
+        Set in a request's last update only.
+    status : Status
+
+    Examples
+    --------
+    >>> Update(0, [5, 2], None, None, "Hi", "end", Status.OK).text
+    'Hi'
+    """
+
+    slot: int
+    tokens: list[int]
+    logprobs: list[float] | None
+    top_logprobs: list[dict[int, float]] | None
+    text: str | None
+    finish_reason: str | None
+    status: Status
+
+
+@dataclass(frozen=True, eq=False)
+class DecoderState:
+    """A decoder's own arrays, by slot. They never move, and are for reading only.
+
+    Attributes
+    ----------
+    tokens : int64 [B, max_length]
+        The generated ids, then `pad_id`.
+    logprobs : float32 [B, max_length]
+        Their log-probabilities if the request asked for them, and otherwise 0.
+    lengths : int32 [B]
+        How many ids were generated.
+    last_tokens : int64 [B]
+        The last id of prompt and output together, or `pad_id` if there is none.
+    running : bool [B]
+    """
+
+    tokens: Any
+    logprobs: Any
+    lengths: Any
+    last_tokens: Any
+    running: Any
+
+
+class Report(NamedTuple):
+    """The tokens past each slot's cursor, end to end."""
+
+    ends: NDArray[Any]  # by slot
+    outcomes: NDArray[Any]  # by slot: Finish + 256 * Status, as of its last token here
+    tokens: NDArray[Any]
+    logprobs: NDArray[Any]
+    top_tokens: NDArray[Any]
+    top_logprobs: NDArray[Any]
+
+
+def alternatives(tokens: NDArray[Any], logprobs: NDArray[Any]) -> list[dict[int, float]]:
+    """`top_logprobs` from two `[steps, top]` arrays."""
+    return [
+        {token: log for token, log in zip(ids, logs, strict=True) if token >= 0}
+        for ids, logs in zip(tokens.tolist(), logprobs.tolist(), strict=True)
+    ]

@@ -1,0 +1,64 @@
+// The second half of `verify`, a block for each row: commits the tokens that `draw_ahead` found, up
+// to the first that differs from its draft or ends the request.
+#include "decoder/drafts.cuh"
+
+struct Accepted {
+  int count;
+};
+
+// How many outcomes in the Run were reached, given for each whether the next was. A warp calls it.
+__device__ __forceinline__ int count_reached(const bool* confirmed) {
+  for (int first = 0;; first += 32)
+    if (const u32 lanes = __ballot_sync(~0u, !confirmed[first + lane()])) return first + __ffs(lanes);
+}
+
+__device__ __forceinline__ void copy_records(const VerifyArgs& args, int count) {
+  const DecoderState& s = args.state;
+  const Turn& turn = shared<Turn>();
+  const Records& found = args.scratch.records;
+  const i64 from = turn.slot * args.scratch.positions;
+  const i64 to = i64(turn.slot) * s.max_length + turn.generated;
+  if (threadIdx.x < count) s.records.logprobs[to + threadIdx.x] = found.logprobs[from + threadIdx.x];
+  for (int i = threadIdx.x; i < count * s.top_count; i += blockDim.x) {
+    s.records.top_tokens[to * s.top_count + i] = found.top_tokens[from * s.top_count + i];
+    s.records.top_logprobs[to * s.top_count + i] = found.top_logprobs[from * s.top_count + i];
+  }
+}
+
+__global__ void __launch_bounds__(256) accept(const GRID_CONSTANT VerifyArgs args) {
+  await_earlier_kernels();
+  struct Confirmed { bool at[128]; };
+  const DecoderState& s = args.state;
+  const int row = blockIdx.x, n = threadIdx.x, slot = slot_of(s, args.slots, row);
+  int* outcomes = shared<Run>().tokens;
+  bool confirmed = false;
+  if (n <= args.draft_count) {
+    int* found = args.scratch.outcomes + max(slot, 0) * args.scratch.positions + n;
+    const int outcome = slot < 0 ? SKIPPED : *found;
+    const int draft = n < args.draft_count ? draft_at(args, row, n) : -1;
+    if (slot >= 0) *found = PENDING;
+    outcomes[n] = outcome, confirmed = draft >= 0 && outcome == draft;
+  }
+  if (n < 128) shared<Confirmed>().at[n] = confirmed;
+  if (n == 0) prefetch(s.store.end_ids + max(slot, 0) * MAX_END_IDS);
+  load_turn(s, slot);
+  __syncthreads();
+
+  if (warp() == 0) {
+    int count = 0;
+    if (room_left(s) > 0) {
+      const int reached = count_reached(shared<Confirmed>().at), last = outcomes[reached - 1];
+      const Verdict verdict = judge(s, reached - (last < 0));
+      store_verdict(s, verdict, last < FAILED ? FAILED - last : STATUS_OK);
+      count = verdict.count;
+    }
+    if (n == 0) shared<Accepted>().count = args.counts.at<int>(row) = count;
+  }
+  __syncthreads();
+
+  const int count = shared<Accepted>().count;
+  if (n <= args.draft_count) args.tokens.at<i64>(row, n) = n < count ? outcomes[n] : s.pad_id;
+  if (!count) return;
+  if (shared<Turn>().request.logprobs) copy_records(args, count);
+  append(s, count);
+}

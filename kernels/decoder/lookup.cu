@@ -1,0 +1,40 @@
+// Drafts from a request's own ids, a block for each row: what followed its last ids before.
+#include "decoder/turn.cuh"
+
+struct LookupArgs {
+  DecoderState state;
+  Array slots, out;
+  int count, min_match, max_match;
+};
+
+__global__ void __launch_bounds__(512) lookup(const GRID_CONSTANT LookupArgs args) {
+  await_earlier_kernels();
+  const DecoderState& s = args.state;
+  const int row = blockIdx.x, slot = slot_of(s, args.slots, row);
+  const int last = s.last_tokens[max(slot, 0)];
+  const int* ids = s.store.ids + i64(max(slot, 0)) * s.store.id_capacity;
+  if (32 * threadIdx.x < s.store.id_capacity) prefetch(ids + 32 * threadIdx.x);
+  load_turn(s, slot);
+  __syncthreads();
+  const History history{ids, nullptr, room_left(s) > 0 ? shared<Turn>().length() : 0, 0};
+
+  // The longest match wins, then the one with most ids after it, then the latest.
+  u64 best = 0;
+  history.for_each_index_of(last, [&](int i) {
+    const int after = min(history.size() - 1 - i, args.count);
+    const int match = after ? history.echo(history, i + 1, args.max_match) : 0;
+    if (match >= args.min_match) best = max(best, u64(match << 8 | after) << 32 | (i + 1));
+  });
+  best = block_max(best);
+  if (warp()) return;
+
+  // A placeholder ends the drafts.
+  const int first = u32(best);
+  int length = u8(best >> 32);
+  for (int n = lane(); n - lane() < args.count; n += 32) {
+    const u32 id = n < length ? ids[first + n] : ~0u;
+    if (const u32 lanes = __ballot_sync(~0u, id >= s.vocab_size))
+      length = min(length, n - lane() + __ffs(lanes) - 1);
+    if (n < args.count) args.out.at<i64>(row, n) = n < length ? i64(id) : -1;
+  }
+}

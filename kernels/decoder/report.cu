@@ -1,0 +1,66 @@
+// Copies each slot's new tokens, end to end, into the host's memory. One block. It changes nothing
+// on the device: the host says how far it has read, and watches `arrived` in place of waiting.
+#include "decoder/state.cuh"
+
+// Host memory, laid out by cupydecode/_decoder/mailbox.py.
+struct ReportArgs {
+  DecoderState state;
+  int* arrived;        // becomes 1 if everything fitted, and 2 if not
+  const int* cursors;  // by slot: the tokens that were reported, or -1 if no more is wanted
+  int* ends;           // by slot: where its tokens end below
+  int* outcomes;       // by slot: Finish + 256 * Status, as of its last token below
+  int* tokens;
+  Records records;
+  int capacity;  // in tokens
+};
+
+constexpr int REPORT_THREADS = 1024;
+
+// A block's worth of slots.
+struct Reported {
+  int ends[REPORT_THREADS];
+  i64 shifts[REPORT_THREADS];  // from a token's index in the report to its cell in the state
+
+  __device__ i64 cell(int index) const {
+    int slot = 0;
+    for (int half = REPORT_THREADS / 2; half; half /= 2)
+      if (ends[slot + half - 1] <= index) slot += half;
+    return index + shifts[slot];
+  }
+};
+
+__global__ void __launch_bounds__(REPORT_THREADS) report(const GRID_CONSTANT ReportArgs args) {
+  await_earlier_kernels();
+  const DecoderState& s = args.state;
+  Reported& reported = shared<Reported>();
+  const auto fitted = [&](u64 index) { return int(min(index, u64(args.capacity))); };
+  u64 total = 0;
+  for (int slot = threadIdx.x; slot - threadIdx.x < s.batch_size; slot += REPORT_THREADS) {
+    const int cursor = slot < s.batch_size ? args.cursors[slot] : -1;
+    const int count = cursor < 0 ? 0 : max(s.lengths[slot] - cursor, 0);
+    const Prefix counts = block_prefix(count);
+    const u64 start = total + counts.before;
+    reported.ends[threadIdx.x] = fitted(start + count);
+    reported.shifts[threadIdx.x] = i64(slot) * s.max_length + cursor - start;
+    if (slot < s.batch_size) {
+      const bool whole = cursor >= 0 && start + count <= args.capacity;
+      args.ends[slot] = fitted(start + count);
+      args.outcomes[slot] = whole ? s.finish[slot] + 256 * s.status[slot] : FINISH_RUNNING;
+    }
+    __syncthreads();
+
+    const i64 first = fitted(total), end = fitted(total += counts.total), top = s.top_count;
+    for (int i = first + threadIdx.x; i < end; i += REPORT_THREADS) {
+      const i64 cell = reported.cell(i);
+      args.tokens[i] = s.tokens[cell], args.records.logprobs[i] = s.records.logprobs[cell];
+    }
+    for (i64 i = first * top + threadIdx.x; i < end * top; i += REPORT_THREADS) {
+      const i64 cell = reported.cell(i / top) * top + i % top;
+      args.records.top_tokens[i] = s.records.top_tokens[cell];
+      args.records.top_logprobs[i] = s.records.top_logprobs[cell];
+    }
+  }
+  __threadfence_system();
+  __syncthreads();
+  if (threadIdx.x == 0) *(volatile int*)args.arrived = total > args.capacity ? 2 : 1;
+}

@@ -1,0 +1,61 @@
+// A block's request. It is read into shared memory once, where it costs no register, and where all
+// threads see the same even while another stream starts or cancels it.
+#pragma once
+#include "decoder/state.cuh"
+
+struct Turn {
+  Request request;
+  int slot, generated, finish;
+  int forced;  // the next token, or -1
+
+  // The ids in prompt and output.
+  __device__ int length() const { return request.rules.prompt_length + generated; }
+};
+
+// Tokens that follow the slot's output: drafts, or what is being committed.
+struct Run {
+  int count;
+  int tokens[MAX_DRAFTS + 1];
+};
+
+// The row's slot, or -1 if it has none, or if an earlier row names the same one. The whole block
+// calls it. A map of over COMPARED_ROWS rows has been through `resolve_slots`.
+__device__ __forceinline__ int slot_of(const DecoderState& s, const Array& slots, int row) {
+  if (!slots.data) return row;
+  const i64 slot = slots.integer(row);
+  bool taken = slot < 0 || slot >= s.batch_size;
+#pragma unroll 1
+  for (int other = threadIdx.x; other < row && row < COMPARED_ROWS; other += blockDim.x)
+    taken |= slots.integer(other) == slot;
+  return __syncthreads_or(taken) ? -1 : slot;
+}
+
+// Starts to fill `shared<Turn>()`. The whole block calls it, and then passes a barrier.
+__device__ __forceinline__ void load_turn(const DecoderState& s, int slot) {
+  Turn& turn = shared<Turn>();
+  const int from = max(slot, 0);
+  if (threadIdx.x < sizeof(Request) / 4)
+    reinterpret_cast<u32*>(&turn.request)[threadIdx.x] =
+        load_global(reinterpret_cast<const u32*>(s.requests + from) + threadIdx.x);
+  if (threadIdx.x != 64) return;
+  const int generated = s.lengths[from], finish = s.finish[from];
+  turn.slot = from, turn.generated = generated, turn.finish = slot < 0 ? FINISH_IDLE : finish;
+  turn.forced = -1;
+}
+
+// How many more tokens the request may generate: 0 or fewer unless it is running.
+__device__ __forceinline__ int room_left(const DecoderState& s) {
+  const Turn& turn = shared<Turn>();
+  if (turn.finish != FINISH_RUNNING) return 0;
+  return min(turn.request.rules.max_new - turn.generated, s.max_length - turn.length());
+}
+
+__device__ __forceinline__ RuledRow assigned(const DecoderState& s) {
+  const Turn& turn = shared<Turn>();
+  return {turn.request.rules, s.store, turn.slot, turn.slot};
+}
+
+// With the first `count` tokens of the block's Run.
+__device__ __forceinline__ History history_with(const DecoderState& s, int count) {
+  return {assigned(s).ids(), shared<Run>().tokens, shared<Turn>().length(), count};
+}

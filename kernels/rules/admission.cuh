@@ -1,0 +1,91 @@
+// Taking in a request's rules, as `Upload` in cupydecode/_slots/gpu.py sends them.
+#pragma once
+#include "rules/rules.cuh"
+
+// All the requests of one launch. Block n takes header n, which points into the other two.
+struct Upload {
+  const char* headers;
+  const int* lists;
+  const int* ids;
+};
+
+// The part of a header that Decoder and BeamSearch share.
+struct Admission {
+  i64 ids_at, lists_at;
+  int slot, prompt_length, generated, min_new, max_new, ngram, table_capacity;
+  float repetition, frequency, presence;
+  bool may_raise, marked, confined;  // the last: there are `allowed_ids`
+};
+
+// The block's threads share the work of each method.
+struct List {
+  const int* values;
+  int count;
+
+  template <class F>
+  __device__ void for_each(F visit) const {
+#pragma unroll 1
+    for (int i = threadIdx.x; i < count; i += blockDim.x) visit(i, values[i]);
+  }
+
+  template <class T>
+  __device__ void copy_to(T* to) const {
+    for_each([&](int i, int value) { reinterpret_cast<int*>(to)[i] = value; });
+  }
+
+  // For a list of keys and then their values.
+  template <class F>
+  __device__ void for_each_pair(F visit) const {
+    List{values, count / 2}.for_each([&](int i, int key) { visit(key, values[count / 2 + i]); });
+  }
+};
+
+// Lists that lie end to end, each after its length.
+struct ListReader {
+  const int* at;
+
+  __device__ List next() {
+    const List list{at + 1, *at};
+    at += 1 + list.count;
+    return list;
+  }
+};
+
+// Fills the slot's part of the store, but for its rows. The whole block calls it.
+__device__ __forceinline__ Rules admit(const RuleStore& store, const Upload& upload,
+                                       const Admission& a) {
+  ListReader lists{upload.lists + a.lists_at};
+  const List end_ids = lists.next(), bad_words = lists.next(), bad_ids = lists.next();
+  const List allowed_ids = lists.next(), forced = lists.next(), bias = lists.next();
+
+  u32 forced_until = 0;
+  forced.for_each_pair([&](int n, int) {
+    if (n < a.max_new) forced_until = max(forced_until, u32(n + 1));
+  });
+  const Rules rules{a.prompt_length, a.min_new, a.max_new, a.ngram, end_ids.count, bad_words.count,
+                    forced.count ? int(block_max(forced_until)) : 0, a.table_capacity,
+                    {a.repetition, a.frequency, a.presence, a.may_raise},
+                    a.marked, bias.count > 0, a.confined || bad_ids.count};
+  const RuledRow ruled{rules, store, a.slot, 0};
+  int* output = ruled.ids() + a.prompt_length;
+
+  List{upload.ids + a.ids_at, a.prompt_length + a.generated}.copy_to(ruled.ids());
+  end_ids.copy_to(ruled.end_ids());
+  bad_words.copy_to(ruled.bad_words());
+#pragma unroll 1
+  for (int n = a.generated + threadIdx.x; n < rules.forced_until; n += blockDim.x) output[n] = -1;
+#pragma unroll 1
+  for (int i = threadIdx.x; i < a.table_capacity; i += blockDim.x) ruled.entries()[i].id = -1;
+  if (rules.restricted) fill_words(ruled.permitted().words, ruled.words(), a.confined ? 0 : ~0u);
+  __syncthreads();
+
+  forced.for_each_pair([&](int n, int id) {
+    if (n >= a.generated && n < a.max_new) output[n] = id;
+  });
+  bias.for_each_pair([&](int id, int bits) { ruled.table().insert({id, 0, __uint_as_float(bits)}); });
+  allowed_ids.for_each([&](int, int id) { ruled.permitted().allow(id); });
+  __syncthreads();
+  bad_ids.for_each([&](int, int id) { ruled.permitted().ban(id); });
+  __syncthreads();
+  return rules;
+}

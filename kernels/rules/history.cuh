@@ -1,0 +1,71 @@
+// A request's ids, prompt first, and how they are searched.
+#pragma once
+#include "core/block.cuh"
+
+// One id of some phrases that lie end to end. `joined` in cupydecode/_slots/gpu.py writes them.
+struct PhraseId {
+  int bits;
+
+  __device__ bool last() const { return bits < 0; }
+  __device__ int id() const { return u32(last() ? ~bits : bits) % (1u << ID_BITS); }
+  __device__ int before() const { return ~bits >> ID_BITS; }  // of a last id: its phrase's others
+};
+
+struct Phrases {
+  const int* ids;
+
+  __device__ PhraseId at(int i) const { return {ids[i]}; }
+  __device__ int operator[](int i) const { return at(i).id(); }
+};
+
+// The ids that a slot holds, then some that it does not: a beam's tokens, or drafts. A prompt may
+// have placeholders, so an id is checked before anything is indexed by it.
+struct History {
+  const int* held;  // aligned and padded to 16 bytes
+  const int* recent;
+  int held_count, recent_count;
+
+  __device__ int size() const { return held_count + recent_count; }
+  __device__ int operator[](int i) const {
+    return i < held_count ? load_global(held + i) : recent[i - held_count];
+  }
+
+  // How many of its last ids, up to `most`, are also those before `ids[end]`.
+  template <class Ids>
+  __device__ int echo(const Ids& ids, int end, int most) const {
+    most = min(most, min(end, size()));
+    int count = 0;
+#pragma unroll 1
+    while (count < most && (*this)[size() - 1 - count] == ids[end - 1 - count]) ++count;
+    return count;
+  }
+
+  // Whether it ends with the `count` ids before `ids[end]`.
+  template <class Ids>
+  __device__ bool ends_with(const Ids& ids, int end, int count) const {
+    return echo(ids, end, count) == count;
+  }
+
+  // Calls `visit(index)` wherever `id` is. The block's threads share the work.
+  template <class F>
+  __device__ __forceinline__ void for_each_index_of(int id, F visit) const {
+    const int vectors = (held_count + 3) / 4;
+#pragma unroll 1
+    for (int first = threadIdx.x; first < vectors; first += IN_FLIGHT * blockDim.x) {
+      u32 hits = 0;
+#pragma unroll
+      for (int i = 0; i < IN_FLIGHT; ++i) {
+        const int vector = min(first + i * int(blockDim.x), vectors - 1);
+        const uint4 v = load_global(reinterpret_cast<const uint4*>(held) + vector);
+        hits |= ((v.x == id) | (v.y == id) << 1 | (v.z == id) << 2 | (v.w == id) << 3) << 4 * i;
+      }
+      for (; hits; hits &= hits - 1) {
+        const int n = __ffs(hits) - 1, index = 4 * (first + n / 4 * blockDim.x) + n % 4;
+        if (index < held_count) visit(index);
+      }
+    }
+#pragma unroll 1
+    for (int i = threadIdx.x; i < recent_count; i += blockDim.x)
+      if (recent[i] == id) visit(held_count + i);
+  }
+};

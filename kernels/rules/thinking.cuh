@@ -1,0 +1,44 @@
+// The thinking budget: where the open block began, and what closes it when its time is up.
+#pragma once
+#include "rules/history.cuh"
+
+struct Thinking {
+  int budget;
+  int opener_count, closer_count;  // 0 without a budget
+  int opened_at;                   // the index after the opener of the open block, or 0
+};
+
+// A slot's opener, and from MAX_THINKING_IDS on its closer.
+struct Markers {
+  const int* ids;
+
+  __device__ const int* opener() const { return ids; }
+  __device__ const int* closer() const { return ids + MAX_THINKING_IDS; }
+
+  // `opened_at` for a history that is one id longer than the one that `thinking` is about.
+  __device__ int opened_at(const Thinking& thinking, const History& history) const {
+    if (history.ends_with(opener(), thinking.opener_count, thinking.opener_count))
+      return history.size();
+    const bool closed = history.ends_with(closer(), thinking.closer_count, thinking.closer_count);
+    return closed ? 0 : thinking.opened_at;
+  }
+
+  // The token that the budget forces next, or -1. The model may have begun the closer itself.
+  __device__ int forced(const Thinking& thinking, const History& history) const {
+    if (!thinking.opened_at || history.size() - thinking.opened_at < thinking.budget) return -1;
+    int begun = max(thinking.closer_count - 1, 0);
+#pragma unroll 1
+    while (!history.ends_with(closer(), begun, begun)) --begun;
+    return closer()[begun];
+  }
+};
+
+// The index after the last occurrence of a marker in the held ids, or 0. The whole block calls it.
+__device__ __forceinline__ int after_last(const History& history, const int* marker, int count) {
+  u32 end = 0;
+  history.for_each_index_of(marker[count - 1], [&](int i) {
+    if (History{history.held, nullptr, i + 1, 0}.ends_with(marker, count, count))
+      end = max(end, u32(i + 1));
+  });
+  return block_max(end);
+}
