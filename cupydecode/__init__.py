@@ -13,8 +13,11 @@ from ._blocks.set_stop_value_multi_ends import set_stop_value_multi_ends
 from ._constants import Status
 from ._decoder import Completion, Decoder, Update
 from ._params import BeamParams, SamplingParams
+from ._sample import Sample
 from ._sample.probabilities import probabilities
-from ._sample.sample import Sample, sample
+from ._sample.sample import sample
+from ._score import Score
+from ._score.score import score
 from ._trie import TokenTrie
 
 __version__ = "0.2.0"
@@ -28,6 +31,7 @@ __all__ = [
     "Hypothesis",
     "Sample",
     "SamplingParams",
+    "Score",
     "Status",
     "TokenTrie",
     "Update",
@@ -37,16 +41,18 @@ __all__ = [
     "reorder_beams",
     "sample",
     "save_output_dygraph",
+    "score",
     "set_stop_value_multi_ends",
 ]
 
 if _TYPE_CHECKING:
+    from . import distributed as distributed
     from . import hf as hf
     from . import plot as plot
 else:
 
     def __getattr__(name: str) -> object:
-        # These import transformers and matplotlib, which are optional and slow to load.
-        if name in ("hf", "plot"):
+        # These import torch, transformers and matplotlib, which are optional and slow to load.
+        if name in ("distributed", "hf", "plot"):
             return _importlib.import_module(f".{name}", __name__)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,6 +1,10 @@
 """The example scripts and the generation benchmark, on the GPU if there is one."""
 
+import os
+import re
 import runpy
+import socket
+import subprocess
 import sys
 from pathlib import Path
 
@@ -63,6 +67,27 @@ def test_a_served_request_equals_the_same_one_alone():
         ids = torch.tensor([prompts[number]], device=model.device)
         alone = model.generate(ids, max_new_tokens=limit, do_sample=False, eos_token_id=None)
         assert served[number].tokens == alone[0, -limit:].tolist()
+
+
+def test_policy_gradient(run):
+    printed = run("examples/policy_gradient.py", "--group", "3", "--max-new-tokens", "8")
+    before, after = re.search(r"objective from (\S+) to (\S+)\.", printed).groups()
+    assert "equals torch's" in printed and float(after) > float(before)
+
+
+def test_sharded():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = str(free.getsockname()[1])
+    torchrun = sys.executable, "-m", "torch.distributed.run", "--master-port", port
+    script = ROOT / "examples/sharded.py", "--model", folder(TEST_MODEL), "--max-new-tokens", "6"
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    done = subprocess.run(
+        [*torchrun, "--nproc-per-node", "2", *script],
+        env=os.environ | {"PYTHONPATH": path, "GLOO_SOCKET_IFNAME": "lo"},
+        capture_output=True,
+        text=True,
+    )
+    assert "On 2 ranks, the text equals one process's" in done.stdout, done.stderr[-3000:]
 
 
 def test_catalogue(run):

@@ -7,7 +7,17 @@ import re
 
 from .sources import ROOT
 
-KERNEL_LAYERS = ["core", "row", "sampling", "scoring", "rules", "decoder", "beam", "blocks"]
+KERNEL_LAYERS = [
+    "core",
+    "row",
+    "sampling",
+    "scoring",
+    "shards",
+    "rules",
+    "decoder",
+    "beam",
+    "blocks",
+]
 
 
 def module_name(path):

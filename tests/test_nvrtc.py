@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import pytest
 
-import cupydecode  # noqa: F401  (defines the kernels)
+import cupydecode._shards  # noqa: F401  (defines the kernels)
 from cupydecode._runtime import Kernel
 
 ARCHITECTURES = [90, 75, 80, 120]
@@ -25,6 +25,10 @@ SCAN_SHARED = 24 * 1024
 BUDGETS = {
     "sample": Budget(64, SCAN_SHARED, 8, 160),
     "probabilities": Budget(64, SCAN_SHARED),
+    "score": Budget(64, SCAN_SHARED),
+    "score_gradient": Budget(64, 8 * 1024),
+    "merge_scores": Budget(64, SCAN_SHARED),
+    "draw_from_shards": Budget(64, SCAN_SHARED),
     "decoder_start": Budget(64, 256),
     "decoder_step": Budget(64, SCAN_SHARED, 40, 240),
     "draw_ahead": Budget(64, SCAN_SHARED, 96, 240),

@@ -134,3 +134,33 @@ def test_bad_beams():
         with pytest.raises(error, match=message):
             cd.plot.beams(*arguments)
     assert not pyplot.get_fignums()
+
+
+def test_logprobs(backend):
+    values = backend.put([-np.inf, -10, 0, -5, -0.1], np.float32)
+    ax = cd.plot.logprobs(backend.put([[4, 3, 2, -100, 1, 0]]), values)
+    assert [text.get_text() for text in ax.texts] == ["4", "3", "2", "1", "0"]
+    unscored, impossible, lowest, middling, likely = (box.get_facecolor() for box in ax.patches)
+    assert impossible == lowest and sum(lowest) < sum(middling) < sum(likely)
+    assert max(unscored[:3]) - min(unscored[:3]) < 0.1  # grey
+
+
+def test_logprobs_keeps_text_as_text_and_in_its_boxes():
+    words = [*AWKWARD, "end\n", "x" * 30]
+    ax = cd.plot.logprobs(range(9), np.zeros(9), columns=20, to_text=words.__getitem__)
+    ax.figure.canvas.draw()
+    assert [text.get_text() for text in ax.texts] == [*SHOWN, "end\\n", "x" * 20, "x" * 10]
+    extents = [text.get_window_extent() for text in ax.texts]
+    assert not any(a.overlaps(b) for a, b in itertools.combinations(extents, 2))
+    for text, box in zip(extents, ax.patches, strict=True):
+        assert text.width == pytest.approx(box.get_window_extent().width, rel=0.15)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "values", "message"),
+    [([1, 2, 3], [0], "3 tokens need"), ([[1], [2]], [0], "one row"), ([-100], [0], "ids to show")],
+)
+def test_logprobs_refuses(tokens, values, message):
+    with pytest.raises(ValueError, match=message):
+        cd.plot.logprobs(tokens, values)
+    assert not pyplot.get_fignums()

@@ -1,12 +1,14 @@
 """One module a table. Each has an empty `table()`, and `cells(peers)`, which measures it."""
 
-from . import beams, blocks, cliffs, history, host, main
+from . import beams, blocks, cliffs, history, host, main, scoring, shards
 
 SECTIONS = {
     "main": main,
     "cliffs": cliffs,
     "beams": beams,
     "history": history,
+    "scoring": scoring,
+    "shards": shards,
     "blocks": blocks,
     "host": host,
 }

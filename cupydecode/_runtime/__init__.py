@@ -5,6 +5,7 @@ from .kernel import ClusterRefused, Gpu, Grid, Kernel, Launch
 from .layout import ROW_AXES, WORDS, Packed, pack, pack_array, size_of
 from .numpy_arrays import Host
 from .plans import Plans, planned
+from .row_launch import launch_rows
 from .rows import Numbering, row_batches
 from .tracing import untraced
 from .views import Place, Shape, View
@@ -25,6 +26,7 @@ __all__ = [
     "Shape",
     "View",
     "common_place",
+    "launch_rows",
     "pack",
     "pack_array",
     "place_like",

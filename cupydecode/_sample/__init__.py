@@ -1,5 +1,5 @@
 """`sample` and `probabilities`. Stored results name this module."""
 
-from .sample import Sample
+from .results import Sample
 
 __all__ = ["Sample"]

@@ -5,16 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from .._checks import logit_array
-from .._runtime import Kernel, untraced, view
-from .._scan import LOGIT_TYPES
-from ..reference.sampling import probabilities_row
-from .batch import Batch, read_batch
-from .launch import launch
-
-_KERNEL = Kernel("sampling/probabilities.cu", "probabilities", LOGIT_TYPES)
+from .._compile import compilable
+from .fill import distribution
 
 
-@untraced
+@compilable
 def probabilities(
     logits: Any,
     *,
@@ -39,14 +34,5 @@ def probabilities(
     >>> probabilities(np.log([0.6, 0.2, 0.1, 0.1]), top_k=2).round(2)
     array([0.75, 0.25, 0.  , 0.  ], dtype=float32)
     """
-    source = logit_array(logits)
-    arguments = read_batch(source, bitmask, (temperature, top_k, top_p, min_p))
-    out = view(source.place.empty(source.shape, "float32"), "out")
-    if source.place.on_gpu:
-        launch(_KERNEL, arguments | {"out": out}, vocab_size, columns=source.shape[-1])
-    else:
-        batch, rows = Batch(arguments, vocab_size), out.numpy()
-        rows[..., batch.vocab_size :] = 0
-        for index, _, scores, filters in batch.rows():
-            rows[index][: batch.vocab_size] = probabilities_row(scores, filters)
-    return out.array
+    filters = temperature, top_k, top_p, min_p
+    return distribution(logit_array(logits), bitmask, filters, vocab_size)

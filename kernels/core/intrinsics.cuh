@@ -46,6 +46,26 @@ __device__ __forceinline__ float half_to_float(unsigned short bits) {
   return value;
 }
 
+// Two floats, rounded to the nearest 16-bit ones.
+template <bool Bfloat>
+__device__ __forceinline__ unsigned narrow_pair(float low, float high) {
+  unsigned pair;
+#if __CUDA_ARCH__ >= 800
+  if (Bfloat) asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  else asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+#else
+  const auto narrow = [](float x) -> unsigned {
+    const unsigned bits = __float_as_uint(x);
+    if (Bfloat) return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    unsigned short half;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(x));
+    return half;
+  };
+  pair = narrow(low) | narrow(high) << 16;
+#endif
+  return pair;
+}
+
 __device__ __forceinline__ float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;

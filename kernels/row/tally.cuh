@@ -10,6 +10,12 @@ struct Tally {
   // Takes in `values[0]` to `values[N - 1]`, of which `top` is the largest.
   template <bool NanWins, int N, class Values>
   __device__ __forceinline__ void add(const Values& values, float top, float scale) {
+    add<NanWins, N>(values, top, scale, [](float, float) {});
+  }
+
+  // Also calls `visit(weight, its exponent)` for each value.
+  template <bool NanWins, int N, class Values, class F>
+  __device__ __forceinline__ void add(const Values& values, float top, float scale, F visit) {
     const Weights weights{larger<NanWins>(peak, top), scale};
     if (scale) {
       // With a finite base, saturating makes the weight of +inf 1, and that of NaN 0. Beside +inf,
@@ -19,7 +25,9 @@ struct Tally {
       float parts[2];
 #pragma unroll
       for (int i = 0; i < N; ++i) {
-        const float weight = __saturatef(fast_exp2(finite.exponent(values[i], offset)));
+        const float exponent = finite.exponent(values[i], offset);
+        const float weight = __saturatef(fast_exp2(exponent));
+        visit(weight, exponent);
         parts[i % 2] = i < 2 ? weight : parts[i % 2] + weight;
       }
       sum = fmaf(sum, weights.of(peak), N > 1 ? parts[0] + parts[1] : parts[0]);

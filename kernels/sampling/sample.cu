@@ -8,6 +8,7 @@ struct SampleArgs {
   Batch batch;
   Integer seed, step;
   Numbering stream;
+  u32 first_stream;  // not 0 if these are the later rows of a batch
   Array tokens, status, logprobs, ranks, top_tokens, top_logprobs;  // all but tokens are optional
 };
 
@@ -20,7 +21,8 @@ struct Targets {
 
 // One thread calls this. Out of line, it would read `args` by a chain of loads from global memory.
 __device__ __forceinline__ void prepare_job(const SampleArgs& args, RowIndex row, Filters filters) {
-  const Noise noise{value(args.seed, row), value(args.step, row), args.stream.of(row)};
+  const Noise noise{value(args.seed, row), value(args.step, row),
+                    args.first_stream + args.stream.of(row)};
   if (args.step.rows.kind == 'i' && i64(noise.step) < 0) filters.valid = false;
   shared<Targets>() = {&args.tokens.at<i64>(row),
                        args.status.data ? &args.status.at<int>(row) : nullptr, row};

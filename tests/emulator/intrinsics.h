@@ -24,6 +24,19 @@ inline float half_to_float(unsigned short bits) {
   return bits >> 15 ? -size : size;
 }
 
+template <bool Bfloat>
+unsigned narrow_pair(float low, float high) {
+  const auto narrow = [](float x) -> unsigned {
+    const unsigned bits = __float_as_uint(x);
+    if (x != x) return 0x7fff;
+    if (Bfloat) return (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    const float size = fminf(fabsf(x), 65536);
+    const int exponent = max(ilogbf(size), -14);
+    return (bits >> 16 & 0x8000) + (exponent + 14 << 10) + lrintf(ldexpf(size, 10 - exponent));
+  };
+  return narrow(low) | narrow(high) << 16;
+}
+
 inline float fast_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
 inline float ieee_add(float a, float b) { return a + b == a + b ? a + b : NAN; }  // never -NaN
 inline float ieee_mul(float a, float b) { return a * b; }

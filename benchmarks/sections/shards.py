@@ -1,0 +1,98 @@
+"""One rank's own work in `cupydecode.distributed`, and the bytes that it receives."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+import cupydecode
+from cupydecode import distributed
+
+from ..checks import require
+from ..inputs import DEVICE, VOCAB, Source
+from ..measure import measure
+from ..results import Cell, Table
+
+_RANKS = 8
+_SAMPLING = {
+    "greedy": {"temperature": 0},
+    "top-k 50, top-p 0.9": {"top_k": 50, "top_p": 0.9},
+    "top-p 0.9": {"top_p": 0.9},
+}
+
+
+class Recording:
+    """Stands in for torch.distributed: each collective is one copy of what the ranks would send."""
+
+    def __init__(self, function: Callable[[int], Any]) -> None:
+        """`function` makes a rank's call."""
+        self._function = function
+        self._given: dict[tuple[int, int], Tensor] = {}  # by a call's nth collective, and rank
+        self._answers: dict[int, Tensor] = {}  # the latest, by collective
+        self._settled, self._rank, self._turn, self.received = False, 0, 0, 0
+        for rank in [*range(_RANKS), *range(_RANKS), 0]:  # a second collective needs the first
+            self.call(rank)
+        self._settled = True
+
+    def call(self, rank: int = 0) -> Any:
+        self._rank = rank
+        self._turn = self.received = 0
+        with mock.patch.multiple(
+            torch.distributed,
+            get_rank=lambda _: rank,
+            get_world_size=lambda _: _RANKS,
+            all_gather_into_tensor=lambda out, mine, _: self._exchange(out, mine),
+            all_to_all_single=lambda out, mine, _, sent, __: self._exchange(out, mine, sent),
+        ):
+            return self._function(rank)
+
+    def _exchange(self, out: Tensor, mine: Tensor, sent: list[int] | None = None) -> None:
+        self._turn += 1
+        self.received += out.nbytes // _RANKS * (_RANKS - 1)
+        if not self._settled:
+            self._given[self._turn, self._rank] = mine.clone()
+            parts = [self._given.get((self._turn, rank), mine) for rank in range(_RANKS)]
+            self._answers[self._turn] = torch.cat(
+                [p.split(sent)[self._rank] if sent else p for p in parts]
+            )
+        out.copy_(self._answers[self._turn])
+
+
+def table() -> Table:
+    return Table(
+        "Shards",
+        f"Rank 0 of {_RANKS}, V = {VOCAB:,}, bfloat16, recorded logits, with one local copy for "
+        "each collective. The yardstick is the plain call on whole rows. Each job has its own "
+        "line, which names the bytes that the rank receives.",
+    )
+
+
+def cells(peers: bool) -> Iterator[Cell]:
+    step = torch.zeros((), dtype=torch.int64, device=DEVICE)
+    for batch in (1, 64, 1024):
+        logits = Source().logits(batch)[0]
+        tokens = logits.argmax(1)
+        yield _cell("score", logits, "score", "logprobs", {"tokens": tokens})
+        for name, filters in _SAMPLING.items():
+            yield _cell(name, logits, "sample", "tokens", filters | {"seed": 0, "step": step})
+
+
+def _cell(name: str, logits: Tensor, call: str, field: str, options: dict[str, Any]) -> Cell:
+    shards = [each.contiguous() for each in logits.chunk(_RANKS, 1)]
+    recording = Recording(lambda rank: getattr(distributed, call)(shards[rank], **options))
+
+    def plain(_: int) -> Any:
+        return getattr(cupydecode, call)(logits, **options)
+
+    def check(result: Any) -> None:
+        got, expected = (getattr(each, field).double() for each in (result, plain(0)))
+        require(torch.allclose(got, expected, rtol=0, atol=1e-5), "it differs from the plain call")
+
+    ours = measure(lambda _: recording.call(), check)
+    return Cell(
+        f"B={len(logits)}, {name}: {recording.received:,} bytes", "call", ours, measure(plain)
+    )

@@ -1,0 +1,30 @@
+"""Send the calls that torch.compile meets to their custom ops."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+from ._runtime import untraced
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def compilable(function: Callable[P, R]) -> Callable[P, R]:
+    """While torch traces a call on tensors, `function` gives way to its twin in `_traced`."""
+    eager, name, modules = untraced(function), function.__qualname__, sys.modules
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        if "torch._dynamo" in modules and modules["torch"].compiler.is_compiling():
+            from . import _traced
+
+            twin: Any = _traced.twin(name, args, kwargs)
+            if twin is not None:
+                return twin(*args, **kwargs)  # type: ignore[no-any-return]
+        return eager(*args, **kwargs)
+
+    return call

@@ -1,0 +1,161 @@
+// The gradient of `score` in the logits, in one read and one write. With p the softmax, H the
+// entropy, g the logprobs' weights and h the entropy's, it is
+//
+//   (g at each id  -  p * (sum(g) + h * (log p + H))) / temperature
+//
+// A block writes the second term over a piece of a row, and then rewrites the ids' own cells.
+#include "scoring/rows.cuh"
+
+struct GradientArgs {
+  ScoredRows rows;
+  Array softmax, weights, entropy_weights;  // the last two are optional
+  Array gradient;                           // contiguous along a row
+  i64 columns;                              // may exceed the vocabulary
+  i64 piece;                                // columns a block
+  int pieces;                               // blocks a row
+};
+
+// The term that every token has.
+struct Slope {
+  Weights weights;
+  float best_exponent;  // log2 p of the best token
+  float constant, per_exponent;
+
+  __device__ __forceinline__ float at(float x) const {
+    // The minimum drops the NaN of an infinite best, and the maximum keeps 0 * inf out.
+    const float exponent = fminf(weights.exponent(x, best_exponent), best_exponent);
+    return fast_exp2(exponent) * fmaf(fmaxf(exponent, -256), per_exponent, constant);
+  }
+};
+
+__device__ __forceinline__ float id_weight(const GradientArgs& args, RowIndex index, int n) {
+  return row_token(args.rows, index, n) < 0 ? 0 : args.weights.at<float>(index, n);
+}
+
+// Returns false if the row's gradient is zero, whatever its logits. A warp calls as one.
+__device__ __forceinline__ bool find_slope(const GradientArgs& args, RowIndex index,
+                                           Temperature temperature, Slope& slope) {
+  const RowSoftmax softmax = args.softmax.at<RowSoftmax>(index);
+  const float h = args.entropy_weights.data ? args.entropy_weights.at<float>(index) : 0;
+  float sum = 0;
+  bool weighted = h != 0;
+#pragma unroll 1
+  for (u32 n = lane(); args.weights.data && n < args.rows.count; n += 32) {
+    const float weight = id_weight(args, index, n);
+    sum += weight, weighted |= weight != 0;
+  }
+  // A bad row's entropy is NaN, and so then is all of its gradient.
+  slope = {{softmax.best, temperature.scale}, -softmax.log_total * LOG2_E,
+           -fmaf(h, softmax.entropy, warp_sum(sum)) / temperature.value,
+           -h * LN_2 / temperature.value};
+  return __ballot_sync(~0u, weighted) && !is_padding(args.rows, index);
+}
+
+template <class T>
+__device__ __forceinline__ u32 narrow_two(float low, float high) {
+  return narrow_pair<Words<T>::none == Words<bfloat16>::none>(low, high);
+}
+
+template <class T>
+__device__ __forceinline__ void store(T* to, float x) {
+  if constexpr (sizeof(T) == 2) to->bits = narrow_two<T>(x, 0);
+  else *to = x;
+}
+
+// To an address that is a multiple of 16.
+template <class T>
+__device__ __forceinline__ void store_chunk(T* to, const float (&x)[CHUNK]) {
+  if constexpr (sizeof(T) == 2) {
+    *(uint4*)to = {narrow_two<T>(x[0], x[1]), narrow_two<T>(x[2], x[3]),
+                   narrow_two<T>(x[4], x[5]), narrow_two<T>(x[6], x[7])};
+  } else if constexpr (sizeof(T) == 4) {
+    ((float4*)to)[0] = {x[0], x[1], x[2], x[3]}, ((float4*)to)[1] = {x[4], x[5], x[6], x[7]};
+  } else {
+    for (int n = 0; n < CHUNK; ++n) to[n] = x[n];
+  }
+}
+
+// Writes the whole chunks from `begin` to `end`. Ids from `row.logits.size` on are not read.
+template <class T>
+__device__ __forceinline__ void write_chunks(const ScoredRow<T>& row, Slope slope, T* out,
+                                             i64 begin, i64 end) {
+  using Slab = typename ScoredRow<T>::Slab;
+#pragma unroll 1
+  for (i64 first = begin + warp() * SLAB + lane() * CHUNK; first < end; first += warps() * SLAB) {
+    Slab slab;
+    if (first < row.logits.size)
+      row.read_slab(first, [](const Slab&) {}, [&](const Slab& x) { slab = x; }, [](float, u32) {});
+    else
+      for (u32& word : slab.words) word = Words<T>::none;
+#pragma unroll
+    for (int chunk = 0; chunk < CHUNKS; ++chunk) {
+      float x[CHUNK];
+#pragma unroll
+      for (int n = 0; n < CHUNK; ++n) x[n] = slope.at(slab[chunk * CHUNK + n]);
+      if (chunk * CHUNK_GAP < end - first) store_chunk(out + first + chunk * CHUNK_GAP, x);
+    }
+  }
+}
+
+constexpr int WINDOW = 2048;
+
+// Rewrites the cells from `begin` to `end` that the row's ids name. An id may come several times,
+// so the weights meet in shared memory, a window of cells at a time. The whole block calls this.
+template <class T>
+__device__ __forceinline__ void write_ids(const GradientArgs& args, RowIndex index, Slope slope,
+                                          float temperature, T* out, int begin, int end) {
+  struct Sums { float at[WINDOW]; };
+  Sums& sums = shared<Sums>();
+  const ScoredRow<T> row = scored_row<T>(args.rows, index);
+  const auto each_id = [&](auto visit) {
+#pragma unroll 1
+    for (u32 n = threadIdx.x; n < args.rows.count; n += blockDim.x)
+      if (const int id = row_token(args.rows, index, n) - args.rows.first; id >= begin && id < end)
+        visit(id, n);
+  };
+  const auto write = [&](int id, float weight) {
+    if (row.template fetch<1>(id - id % CHUNK).banned >> id % CHUNK & 1) return;
+    store(out + id, slope.at(row.logits.at(id)) + weight / temperature);
+  };
+  __syncthreads();
+  if (args.rows.count == 1)
+    return each_id([&](int id, int n) { write(id, args.weights.at<float>(index, n)); });
+  for (const int last = end; begin < last; begin = end) {
+    end = min(begin + WINDOW, last);
+    bool any = false;
+    each_id([&](int id, int) { atomicExch(&sums.at[id - begin], 0.f), any = true; });
+    if (!__syncthreads_or(any)) continue;
+    each_id([&](int id, int n) { atomicAdd(&sums.at[id - begin], args.weights.at<float>(index, n)); });
+    __syncthreads();
+    each_id([&](int id, int) { write(id, sums.at[id - begin]); });
+    __syncthreads();
+  }
+}
+
+template <class T>
+__global__ void __launch_bounds__(256) score_gradient(const GRID_CONSTANT GradientArgs args) {
+  await_earlier_kernels();
+  const RowIndex index = locate(args.rows.shape, blockIdx.x / args.pieces);
+  const int piece = blockIdx.x % args.pieces;
+  const Temperature temperature = row_temperature(args.rows, index);
+  Slope slope;
+  const bool needed = find_slope(args, index, temperature, slope);
+  if (!needed) slope = {{0, 1}};
+
+  // Chunks are counted from the first cell whose address is a multiple of 16, so that rows of any
+  // width move 16 bytes at a time. The first and last piece take the odd cells at each end.
+  T* out = &args.gradient.at<T>(index);
+  const int head = min(i64(-u64(out) % 16 / sizeof(T)), args.columns);
+  const i64 body = (args.columns - head) / CHUNK * CHUNK;
+  const i64 begin = min(i64(piece) * args.piece, body), end = min(begin + args.piece, body);
+  const i64 low = piece ? head + begin : 0, high = piece + 1 < args.pieces ? head + end : args.columns;
+  ScoredRow<T> row = scored_row<T>(args.rows, index, head);
+  if (!needed) row.logits.size = 0;
+  write_chunks(row, slope, out + head, begin, end);
+  if (const i64 id = threadIdx.x + (threadIdx.x < head ? 0 : body); id >= low && id < high && warp() == 0) {
+    const bool read = needed && id < args.rows.size;
+    store(out + id, slope.at(read ? scored_row<T>(args.rows, index).at(id) : -INF));
+  }
+  if (const i64 size = args.rows.size; needed && args.weights.data)
+    write_ids(args, index, slope, temperature.value, out, min(low, size), min(high, size));
+}

@@ -1,0 +1,72 @@
+// Log-probabilities and ranks of given tokens, and each row's entropy and best tokens.
+//
+// A partial launch, over a shard of the vocabulary, leaves what kernels/shards/ needs instead:
+// logits in place of log-probabilities, and the number of tokens ahead in place of a rank.
+#include "row/listing.cuh"
+#include "scoring/ranks.cuh"
+
+struct ScoreArgs {
+  ScoredRows rows;
+  ScoreArrays out;
+  bool partial;
+  int columns;
+  Array width;   // optional: gets `columns` in each row
+  Array picked;  // for partial ranks: each id's logit, or NaN if it has no rank
+};
+
+template <class T>
+__global__ void __launch_bounds__(512, 2) score(const GRID_CONSTANT ScoreArgs args) {
+  await_earlier_kernels();
+  using R = ScoredRow<T>;
+  const ScoredRows& rows = args.rows;
+  const ScoreArrays& out = args.out;
+  const Team team(rows.blocks);
+  const RowIndex index = locate(rows.shape, team.row());
+  const R row = scored_row<T>(rows, index);
+  team.meet();
+  if (team.blocks > 1) team.prefetch_row(row.logits);  // while the ids arrive
+  if (args.width.data && team.rank() == 0 && threadIdx.x == 0)
+    args.width.at<int>(index) = args.columns;
+  if (is_padding(rows, index)) {
+    if (team.rank() == 0) write_blanks(rows, out, index, STATUS_OK);
+    return team.leave();
+  }
+
+  const auto logit = [&](u32 token) { return row.at(min(token - rows.first, u32(rows.size))); };
+  const auto key = [&](int n) {
+    const int token = row_token(rows, index, n);
+    if (token < 0) return Key(0);
+    const float x = args.partial ? args.picked.at<float>(index, n) : logit(token);
+    return x == x ? rank_key(rows, token, x) : 0;
+  };
+  const Temperature temperature = row_temperature(rows, index);
+  const bool ranks = out.ranks.data, sums = !args.partial || out.softmax.data;
+  const Sought sought{sums ? temperature.scale : 0, out.entropy.data != nullptr,
+                      out.top_count || (ranks && rows.count > 1),
+                      ranks && rows.count == 1 ? key(0) : 0};
+  bool bad_id;
+  if (!scan_scored(rows, index, row, sought, team, bad_id)) return;
+
+  const u32 peak = row_peak(shared<Summary>().tiles);
+  if (const int status = scored_status(peak, bad_id || !temperature.scale))
+    return write_blanks(rows, out, index, status);
+  if (warp() && warp() * 32 >= rows.count && !sought.shares) return;
+  const RowSoftmax softmax = row_softmax(peak, sought);
+  const auto report = [&](float x) {
+    return args.partial ? x : logprob_of(x, softmax, temperature);
+  };
+  if (threadIdx.x == 0) out.set_row(index, STATUS_OK, softmax);
+#pragma unroll 1
+  for (u32 n = threadIdx.x; out.logprobs.data && n < rows.count; n += blockDim.x) {
+    const int token = row_token(rows, index, n);
+    out.logprobs.at<float>(index, n) = token < 0 ? 0 : report(logit(token));
+  }
+  if (ranks)
+    count_all_ahead(row, rows.count, key, [&](int n, u32 ahead) {
+      out.ranks.at<int>(index, n) = row_token(rows, index, n) < 0 ? 0 : ahead + !args.partial;
+    });
+  if (out.top_count) {
+    const int listed = list_best<R>(softmax.best, out.top_count, false);
+    out.set_top(index, short_list(), listed, rows.first, report);
+  }
+}

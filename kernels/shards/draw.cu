@@ -1,0 +1,35 @@
+// The token that `sample` draws with a small top-k, from each shard's best k. A block takes a row.
+#include "sampling/batch.cuh"
+#include "sampling/draw.cuh"
+#include "shards/summaries.cuh"
+
+struct ShardDrawArgs {
+  RowShape shape;
+  Summaries summaries;
+  int vocab_size;
+  i64 invalid_token;
+  Real temperature, top_p, min_p;
+  Integer seed, step;
+  Numbering stream;
+  Array tokens, status;  // the status is optional
+};
+
+__global__ void __launch_bounds__(512) draw_from_shards(const GRID_CONSTANT ShardDrawArgs args) {
+  await_earlier_kernels();
+  const RowIndex row = locate(args.shape, blockIdx.x);
+  const Noise noise{value(args.seed, row), value(args.step, row), args.stream.of(row)};
+  const Filters filters =
+      Filters::normalised(value(args.temperature, row), args.summaries.first.top_count,
+                          value(args.top_p, row), value(args.min_p, row), args.vocab_size);
+  const bool valid = filters.valid && !(args.step.rows.kind == 'i' && i64(noise.step) < 0);
+  const int status = valid ? args.summaries.status(row) : STATUS_BAD_PARAMETER;
+  Key drawn = 0;
+  if (!status) {
+    const int listed = merge_lists(shared<Summary>().selection, args.summaries, row);
+    drawn = filters.top_k == 1 ? short_list()[0] : draw_from_list(listed, filters, noise).key;
+  }
+  __syncthreads();  // a result may replace its row's parameter
+  if (threadIdx.x) return;
+  args.tokens.at<i64>(row) = status ? args.invalid_token : id_of(drawn);
+  if (args.status.data) args.status.at<int>(row) = status;
+}

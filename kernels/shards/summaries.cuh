@@ -1,0 +1,68 @@
+// What a partial launch of scoring/score.cu leaves for each shard of a row, gathered side by side.
+#pragma once
+#include "core/select.cuh"
+#include "scoring/rows.cuh"
+
+struct Summaries {
+  ScoreArrays first;  // shard 0's
+  Array width;
+  i64 gap;  // bytes from one shard's arrays to the next one's
+  int count;
+
+  template <class T>
+  __device__ T of(int shard, const Array& array, RowIndex row, int column = 0) const {
+    return *(const T*)(&array.at<char>(row, column) + shard * gap);
+  }
+
+  // The whole row's. A warp calls as one.
+  __device__ int status(RowIndex row) const {
+    bool bad = false, nan = false, any = false;
+    for (int shard = lane(); shard < count; shard += 32) {
+      const int code = of<int>(shard, first.status, row);
+      bad |= code == STATUS_BAD_PARAMETER || of<int>(shard, width, row) != of<int>(0, width, row);
+      nan |= code == STATUS_NAN_LOGITS, any |= code == STATUS_OK;
+    }
+    if (__ballot_sync(~0u, bad)) return STATUS_BAD_PARAMETER;
+    if (__ballot_sync(~0u, nan)) return STATUS_NAN_LOGITS;
+    return __ballot_sync(~0u, any) ? STATUS_OK : STATUS_NO_CANDIDATE;
+  }
+
+  // A shard's nth best token, or 0 if it has fewer.
+  __device__ Key key(int shard, RowIndex row, int n) const {
+    const int id = of<int>(shard, first.top_tokens, row, n);
+    const float x = of<float>(shard, first.top_logprobs, row, n);
+    return id < 0 ? 0 : make_key(level_of(x), id);
+  }
+};
+
+// How many keys of a sorted list come before `key`.
+__device__ __forceinline__ int count_before(const Key* list, int length, Key key) {
+  int past = 0;
+#pragma unroll
+  for (int step = SHORT_LIST; step; step /= 2)
+    if (past + step <= length && list[past + step - 1] > key) past += step;
+  return past;
+}
+
+// Merges the shards' lists into `s.sorted`, and returns its length. As many lists as fit are merged
+// at once with the best so far. The whole block calls this, with at least SHORT_LIST threads.
+__device__ __forceinline__ int merge_lists(Selection& s, const Summaries& summaries, RowIndex row) {
+  const int k = summaries.first.top_count, fit = LISTED / k - 1;
+  if (threadIdx.x < k) s.sorted[threadIdx.x] = 0;
+  for (int begin = 0; begin < summaries.count; begin += fit) {
+    const int keys = (1 + min(fit, summaries.count - begin)) * k;
+    for (int i = threadIdx.x; i < keys; i += blockDim.x)
+      s.list[i] = i < k ? s.sorted[i] : summaries.key(begin + i / k - 1, row, i % k);
+    __syncthreads();
+    for (int i = threadIdx.x; i < keys; i += blockDim.x) {
+      const Key key = s.list[i];
+      int place = 0;
+#pragma unroll 4
+      for (int list = begin ? 0 : k; list < keys; list += k)
+        place += count_before(s.list + list, k, key);
+      if (key && place < k) s.sorted[place] = key;
+    }
+    __syncthreads();
+  }
+  return __syncthreads_count(threadIdx.x < k && s.sorted[threadIdx.x]);
+}

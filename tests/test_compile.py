@@ -1,0 +1,107 @@
+"""The calls under torch.compile: whole graphs, any batch size, and CUDA graphs on a GPU."""
+
+import pytest
+
+import cupydecode as cd
+
+torch = pytest.importorskip("torch")
+
+
+@pytest.fixture(autouse=True)
+def _fresh():
+    torch.compiler.reset()
+    torch.manual_seed(0)
+
+
+def compiled(function, device):
+    """On the CPU without Inductor, whose C++ takes many seconds to build."""
+    how = {"mode": "reduce-overhead"} if device == "cuda" else {"backend": "aot_eager"}
+    return torch.compile(function, fullgraph=True, dynamic=True, **how)
+
+
+def assert_equal(got, expected):
+    torch.testing.assert_close(got, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def test_functions_give_what_they_give_eagerly(torch_device):
+    def calls(logits, top_p, mask, step):
+        x = logits * 2
+        options = {"top_k": 9, "top_p": top_p, "bitmask": mask, "vocab_size": 49}
+        drawn = cd.sample(x, seed=2**64 - 1, step=step, logprobs="raw", top_logprobs=2, **options)
+        scored = cd.score(x, drawn.tokens, temperature=0.5, ranks=True, top_logprobs=1)
+        return drawn, scored, cd.probabilities(logits=x, **options) + 1
+
+    function = compiled(calls, torch_device)
+    mask = torch.tensor([[-2, 0x7F0F]], dtype=torch.int32, device=torch_device)
+    for call, (rows, step) in enumerate([(3, 2)] * 3 + [(7, 2), (7, 5), (3, 2)]):
+        inputs = torch.randn(rows, 50).to(torch_device), torch.rand(rows).to(torch_device)
+        with torch.compiler.set_stance("fail_on_recompile" if call else "default"):
+            *results, shares = function(*inputs, mask, step)
+        *expected, eager_shares = calls(*inputs, mask, step)
+        assert_equal([*map(vars, results), shares], [*map(vars, expected), eager_shares])
+
+
+def test_lists_and_out(torch_device):
+    def calls(logits, history):
+        options = {"temperature": [0.1, 2], "top_k": (0, 3), "bitmask": [[0xFFFFFFFE]]}
+        cd.sample(logits, seed=[1, 2**63], out=cd.Sample(history[:, 1:2]), **options)
+        return cd.score(logits, [[1, -100], [2, 3]], temperature=[1, 2]).logprobs
+
+    logits = torch.randn(2, 20, device=torch_device)
+    ours, theirs = torch.zeros(2, 2, 3, dtype=torch.int64, device=torch_device)
+    assert_equal(compiled(calls, torch_device)(logits, ours), calls(logits, theirs))
+    assert_equal(ours, theirs)
+
+
+def test_no_seed_draws_anew_on_each_call(torch_device):
+    function = compiled(lambda x: [cd.sample(x).tokens for _ in range(2)], torch_device)
+    logits = torch.zeros(8, 1000, device=torch_device)
+    assert len({tuple(tokens.tolist()) for _ in range(5) for tokens in function(logits)}) == 10
+
+
+def test_the_gradient_is_the_eager_one(torch_device):
+    def loss(logits, tokens):
+        result = cd.score(logits[:, :-1] * 2, tokens, entropy=True)
+        return (result.logprobs + result.entropy).sum()
+
+    function = compiled(loss, torch_device)
+    for rows in (2, 2, 2, 5):
+        logits = torch.randn(rows, 4, 30, device=torch_device, requires_grad=True)
+        tokens = torch.randint(-9, 30, (rows, 3), device=torch_device)
+        ours, eager = (torch.autograd.grad(f(logits, tokens), logits) for f in (function, loss))
+        assert_equal(ours, eager)
+
+
+def test_a_bad_value_raises_as_it_does_eagerly(torch_device):
+    function = torch.compile(lambda x: cd.sample(x, top_p=1.5), fullgraph=True, backend="aot_eager")
+    with pytest.raises(ValueError, match="top_p must be from 0 to 1"):
+        function(torch.zeros(2, 3, device=torch_device))
+
+
+def traced_ops(function, *inputs):
+    """Each of our ops that `function` reaches under torch.compile, with its arguments."""
+    found = []
+
+    class Recorder(torch.fx.Interpreter):
+        def call_function(self, target, args, kwargs):
+            if getattr(target, "namespace", None) == "cupydecode":
+                found.append((target, args))
+            return super().call_function(target, args, kwargs)
+
+    torch.compile(function, fullgraph=True, backend=lambda graph, _: Recorder(graph).run)(*inputs)
+    return found
+
+
+def test_the_functions_pass_opcheck(torch_device):
+    def calls(logits, tokens):
+        return (
+            cd.sample(logits, top_k=tokens, seed=1, logprobs="filtered", top_logprobs=2).tokens,
+            cd.probabilities(logits, top_p=0.5),
+            cd.score(logits, tokens, ranks=True, entropy=True, top_logprobs=2).logprobs,
+        )
+
+    logits = torch.randn(20, 3, device=torch_device).T.requires_grad_()
+    ops = traced_ops(calls, logits, torch.tensor([1, -100, 3], device=torch_device))
+    assert len(ops) == 3
+    for op, arguments in ops:
+        torch.library.opcheck(op, arguments)

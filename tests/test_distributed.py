@@ -1,0 +1,279 @@
+"""`cupydecode.distributed` in real processes. The functions that take a group run on each rank."""
+
+import itertools
+import sys
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import cupydecode as cd
+
+from .backends import require
+from .logits import make_rows, pack_mask
+
+torch = pytest.importorskip("torch")
+if sys.platform != "linux":
+    pytest.skip("the ranks meet on Linux's loopback interface", allow_module_level=True)
+
+import torch.distributed as dist  # noqa: E402
+from torch.distributed.tensor import DeviceMesh, DTensor, Replicate, Shard  # noqa: E402
+
+from cupydecode import distributed  # noqa: E402
+
+from .ranks import Ranks  # noqa: E402
+
+SIZE = 2501  # no number of ranks divides it, and no shard starts at a word of the mask
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    pool = Ranks(
+        [2, 3, 4, 8], tmp_path_factory.mktemp("ranks") / "store", [__name__, "torch._dynamo"]
+    )
+    yield pool
+    pool.close()
+
+
+def rows_of(device, *shape, size=SIZE):
+    values = make_rows(np.random.default_rng(shape), int(np.prod(shape)), size, "peaked")
+    return torch.from_numpy(values).reshape(*shape, size).to(device, torch.bfloat16)
+
+
+def shard_of(logits, group):
+    """A strided view. The padding is NaN, which must not be read."""
+    padded = torch.nn.functional.pad(logits, (0, -logits.shape[-1] % group.size()), value=torch.nan)
+    return padded.chunk(group.size(), -1)[group.rank()]
+
+
+def mask_of(logits):
+    allowed = np.random.default_rng(0).random(logits.shape) < 0.4
+    return torch.from_numpy(pack_mask(allowed)).to(logits.device)
+
+
+def assert_same(got, expected, tolerance=0):
+    close = {"rtol": tolerance, "atol": tolerance, "equal_nan": True}
+    torch.testing.assert_close(vars(got), vars(expected), **close)
+
+
+def draws(group, device):
+    for shape in [(), (1,), (5,), (0,), (3, 2)]:
+        logits = rows_of(device, *shape)
+        if shape == (5,):
+            logits[1, -1], logits[3], logits[4, :-2] = torch.nan, -torch.inf, -torch.inf
+        each = torch.arange(shape[0] if shape else 1, device=device)
+        jobs = [
+            {"temperature": 0},
+            {"top_k": 50, "top_p": 0.9, "temperature": 3},
+            {"top_k": 128, "temperature": each % 3 * 2.0, "step": each, "invalid_token": 7},
+            {"top_k": 129, "temperature": 3},
+            {"top_p": 0.9, "temperature": 3, "step": 2**40},
+            {"top_k": each * 20, "min_p": [0.01] * len(each), "seed": each, "temperature": 3},
+            {"top_k": 5, "logprobs": "raw", "top_logprobs": 3, "step": each},
+            {"top_p": 0.5, "logprobs": "filtered"},
+        ]
+        for job, bitmask in itertools.product(jobs, [None, mask_of(logits)]):
+            job = {"seed": 2**64 - 5, "bitmask": bitmask, "vocab_size": SIZE} | job
+            got = distributed.sample(shard_of(logits, group), group=group, **job)
+            assert_same(got, cd.sample(logits, **job))
+
+
+def scores(group, device):
+    for shape, several in [((), ()), ((5,), (3,)), ((0,), ()), ((3, 2), ())]:
+        logits = rows_of(device, *shape).float()
+        if shape == (5,):
+            logits[1, -1], logits[4, :-200] = torch.nan, -torch.inf
+        tokens = torch.randint(-500, SIZE, shape + several, generator=torch.manual_seed(1))
+        job = {"bitmask": mask_of(logits), "vocab_size": SIZE, "temperature": 0.7}
+        job |= {"tokens": tokens.to(device), "ranks": True, "entropy": True, "top_logprobs": 4}
+        shard = shard_of(logits, group).requires_grad_()
+        results = (
+            distributed.score(shard, group=group, **job),
+            cd.score(logits.requires_grad_(), **job),
+        )
+        assert_same(*results, 1e-5)
+        for result in results:
+            (result.logprobs.sum() + 2 * result.entropy.sum()).backward()
+        width = min(shard.shape[-1], SIZE - group.rank() * shard.shape[-1])
+        expected = shard_of(logits.grad, group)[..., :width]
+        torch.testing.assert_close(shard.grad[..., :width], expected, equal_nan=True)
+        alone = distributed.score(shard.detach(), group=group, vocab_size=SIZE, entropy=True)
+        assert_same(alone, cd.score(logits.detach(), entropy=True), 1e-5)
+
+
+def owned_rows(group, device, rows):
+    logits = rows_of(device, rows, 2, size=24)
+    got, first = distributed.own_rows(shard_of(logits, group), group=group)
+    assert torch.equal(got, logits[first : first + len(got)])
+    return first, len(got)
+
+
+@pytest.mark.parametrize("size", [2, 3, 4])
+@pytest.mark.parametrize("check", [draws, scores])
+def test_every_rank_gets_what_one_process_gets(ranks, torch_device, check, size):
+    ranks.run(size, check, torch_device)
+
+
+def test_own_rows(ranks, torch_device):
+    assert ranks.run(3, owned_rows, torch_device, 7) == [(0, 3), (3, 3), (6, 1)]
+    assert ranks.run(4, owned_rows, torch_device, 2) == [(0, 1), (1, 1), (2, 0), (2, 0)]
+
+
+def unseeded(group, device, top_k):
+    shard = torch.zeros(16, 100, device=device)
+    return [distributed.sample(shard, group=group, top_k=top_k).tokens.tolist() for _ in range(2)]
+
+
+@pytest.mark.parametrize("top_k", [0, 100])
+def test_without_a_seed_the_ranks_agree_and_draw_anew(ranks, torch_device, top_k):
+    first, *others = ranks.run(3, unseeded, torch_device, top_k)
+    assert others == [first] * 2 and first[0] != first[1] and len(set(first[0])) > 1
+
+
+def filled(group, device):
+    logits, history = (
+        rows_of(device, 3, size=40),
+        torch.zeros(3, 4, dtype=torch.int64, device=device),
+    )
+    shard = shard_of(logits, group)
+    for column, top_k in enumerate([0, 5]):
+        out = cd.Sample(history[:, column : column + 1])
+        assert distributed.sample(shard, group=group, top_k=top_k, seed=1, out=out) is out
+        assert torch.equal(history[:, column], cd.sample(logits, top_k=top_k, seed=1).tokens)
+    expected = cd.score(logits, history[:, 0], ranks=True)
+    out = cd.Score(*[torch.empty_like(each) for each in list(vars(expected).values())[:3]])
+    assert distributed.score(shard, history[:, 0], group=group, ranks=True, out=out) is out
+    assert_same(out, expected, 1e-5)
+
+
+def test_out(ranks, torch_device):
+    ranks.run(2, filled, torch_device)
+
+
+def dtensors(group, device):
+    mesh = DeviceMesh.from_group(group, device)
+    for size in (5, 100):  # of four ranks, the last has no column of the first
+        logits = rows_of(device, 3, size=size).float()
+        local = (*logits.chunk(4, 1), logits[:, :0])[group.rank()].clone().requires_grad_()
+        shard = DTensor.from_local(local, mesh, [Shard(1)], shape=logits.shape, stride=(size, 1))
+        for job in ({"top_k": 3, "seed": 0}, {"seed": 0}):
+            assert_same(distributed.sample(shard, **job), cd.sample(logits, **job))
+        got, first = distributed.own_rows(shard)
+        assert torch.equal(got, logits[first : first + 1])
+        distributed.score(shard, [0, 4, 2]).logprobs.sum().backward()
+        cd.score(logits.requires_grad_(), [0, 4, 2]).logprobs.sum().backward()
+        torch.testing.assert_close(
+            local.grad, (*logits.grad.chunk(4, 1), logits[:, :0])[group.rank()]
+        )
+    with pytest.raises(TypeError, match=r"cupydecode\.distributed"):
+        cd.score(shard, [0, 0, 0])
+    with pytest.raises(ValueError, match="sharded once on its last axis"):
+        distributed.sample(DTensor.from_local(logits, mesh, [Replicate()]))
+
+
+def test_a_dtensor_stands_for_shard_and_group(ranks, torch_device):
+    ranks.run(4, dtensors, torch_device)
+
+
+class Traffic(torch.utils._python_dispatch.TorchDispatchMode):
+    """Counts the bytes that this rank receives, in whatever collectives run."""
+
+    def __init__(self, group):
+        super().__init__()
+        self.size, self.received = group.size(), 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "c10d":
+            # Of what a collective returns, all but one part in `size` comes from the others.
+            arrays = args[0] if isinstance(args[0], list) else [args[0]]
+            copies = self.size if "reduce" in op.name() else 1
+            self.received += copies * sum(a.nbytes for a in arrays) * (1 - 1 / self.size)
+        return op(*args, **kwargs or {})
+
+
+def refusals(group, device):
+    shard = torch.zeros(1, 4, device=device)  # so that some ranks own no row
+    cases = [
+        (distributed.sample, {"top_p": [2.0]}, "top_p must be"),
+        (distributed.sample, {"top_k": [1, 2]}, "top_k has shape"),
+        (distributed.sample, {"vocab_size": 13}, "vocab_size must be from 1 to 12"),
+        (distributed.sample, {"logprobs": "all"}, "logprobs must be"),
+        (distributed.sample, {"out": cd.Sample(shard)}, r"out\.tokens must be int64"),
+        (distributed.score, {"tokens": [12]}, "the id 12"),
+        (distributed.score, {"temperature": 0}, "temperature must be"),
+        (distributed.score, {"shard": shard.long()}, "must be float32"),
+        (distributed.own_rows, {"shard": shard[0]}, r"shape \[B, "),
+        (distributed.own_rows, {"shard": [[0.0]]}, "torch tensor"),
+    ]
+    with Traffic(group) as traffic:
+        for call, arguments, message in cases:
+            with pytest.raises((TypeError, ValueError), match=message):
+                call(**{"shard": shard, "group": group} | arguments)
+    return traffic.received
+
+
+def test_a_bad_argument_raises_on_every_rank_before_any_collective(ranks, torch_device):
+    assert ranks.run(3, refusals, torch_device) == [0, 0, 0]
+
+
+def shares_of_a_gather(group, device):
+    shard = torch.randn(64, 128256 // 8, device=device).bfloat16()
+    calls = [
+        lambda: distributed.score(shard, [0] * 64, group=group, entropy=True, ranks=True),
+        lambda: distributed.sample(shard, group=group, temperature=0),
+        lambda: distributed.sample(shard, group=group, top_k=50, top_p=0.9),
+        lambda: distributed.sample(shard, group=group, min_p=0.1, logprobs="raw"),
+    ]
+    shares = []
+    for call in calls:
+        with Traffic(group) as traffic:
+            call()
+        shares.append(traffic.received / (7 * shard.nbytes))
+    return shares
+
+
+def test_bytes_received(ranks, torch_device):
+    for *summaries, rows in ranks.run(8, shares_of_a_gather, torch_device):
+        assert all(0 < share < 0.03 for share in summaries)
+        assert rows == pytest.approx(1 / 8, rel=0.01)
+
+
+def test_with_nccl_nothing_waits_and_all_can_be_captured(tmp_path):
+    require("torch_cuda")
+    logits, step = rows_of("cuda", 4), torch.zeros((), dtype=torch.int64, device="cuda")
+    tokens = torch.arange(4, device="cuda")
+
+    def calls(library):
+        return [
+            library.sample(logits, top_k=50, temperature=3, seed=1, step=step),
+            library.sample(logits, top_p=0.9, temperature=3, seed=1, step=step, logprobs="raw"),
+            library.score(logits, tokens, ranks=True, entropy=True, top_logprobs=2),
+        ]
+
+    with mock.patch.dict("os.environ", NCCL_SOCKET_IFNAME="lo"):
+        dist.init_process_group("nccl", f"file://{tmp_path}/store", world_size=1, rank=0)
+        graph = torch.cuda.CUDAGraph()
+        try:
+            calls(distributed)
+            torch.cuda.set_sync_debug_mode("error")
+            calls(distributed)
+            torch.cuda.set_sync_debug_mode("default")
+            with torch.cuda.graph(graph):
+                results, (rows, _) = calls(distributed), distributed.own_rows(logits)
+                unseeded = distributed.sample(logits, top_k=99, temperature=99, step=step)
+                with pytest.raises(RuntimeError, match="repeat one draw"):
+                    distributed.sample(logits, top_k=5)
+            seen = set()
+            for _ in range(3):
+                step += 1
+                logits.copy_(logits.roll(1, 1))
+                graph.replay()
+                for got, expected in zip(results, calls(cd), strict=True):
+                    assert_same(got, expected, 1e-5)
+                assert torch.equal(rows, logits)
+                seen.add(tuple((unseeded.tokens - step).tolist()))
+            assert len(seen) == 3
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+            graph.reset()  # NCCL waits for its graphs to go
+            dist.destroy_process_group()
