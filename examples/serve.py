@@ -1,7 +1,8 @@
-"""Continuous batching: serve more prompts than there are slots, each with its own parameters."""
+"""Stream more requests than there are slots, with preemption, in a loop that never waits."""
 
 from collections import deque
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from models import argument_parser, load, positive
 from transformers import DynamicCache
 
 import cupydecode as cd
+from cupydecode.hf import token_bytes
 
 PROMPTS = [
     "The lighthouse keeper opened the door and",
@@ -20,9 +22,18 @@ PROMPTS = [
     "She had never seen the sea, so",
     "A good loaf of bread needs",
 ]
-POLL = 4  # steps between two looks for finished requests; each look waits for the GPU
+POLL = 4  # steps between two polls
 
-Request = tuple[list[int], cd.SamplingParams]
+
+@dataclass
+class Request:
+    number: int
+    prompt: list[int]
+    params: cd.SamplingParams
+    output: list[int] = field(default_factory=list)  # as far as it has been reported
+    text: str = ""
+    finish_reason: str | None = None
+    turns: int = 0  # how often it was given a slot
 
 
 class SlotModel:
@@ -30,75 +41,108 @@ class SlotModel:
 
     def __init__(self, model: Any, slots: int, width: int) -> None:
         self.model, self.cache = model, DynamicCache()
-        self.mask = torch.zeros((slots, width), dtype=torch.long, device=model.device)
+        self.mask = torch.zeros((slots, width), dtype=torch.bool, device=model.device)
         # One token shows the shapes of the cache and the logits.
-        self.vocab_size = model(self.mask[:, :1], past_key_values=self.cache).logits.shape[-1]
+        logits = model(self.mask[:, :1].long(), past_key_values=self.cache).logits
+        self.vocab_size = logits.shape[-1]
         for layer in self.cache.layers:
             layer.keys = layer.keys.repeat(1, 1, width, 1)
             layer.values = layer.values.repeat(1, 1, width, 1)
 
-    def prefill(self, slot: int, prompt: list[int]) -> torch.Tensor:
-        """Put a prompt in the slot's row of the cache. Returns its logits, `[1, V]`."""
-        alone = DynamicCache()
-        logits = self.model(self.mask.new_tensor([prompt]), past_key_values=alone).logits
+    def prefill(self, slot: int, ids: list[int]) -> torch.Tensor:
+        """Put ids in the slot's row of the cache. Returns the next one's logits, `[1, V]`."""
+        alone, device = DynamicCache(), self.mask.device
+        # A copy from pinned memory does not wait.
+        given = torch.tensor([ids], pin_memory=device.type == "cuda").to(device, non_blocking=True)
+        causal = self.mask.new_ones((1, len(ids), len(ids))).tril()
+        logits = self._forward(given, causal, alone)
         for layer, filled in zip(self.cache.layers, alone.layers, strict=True):
-            layer.keys[slot, :, -len(prompt) :] = filled.keys[0]
-            layer.values[slot, :, -len(prompt) :] = filled.values[0]
-        self.mask[slot] = 0
-        self.mask[slot, -len(prompt) :] = 1
-        return logits[:, -1]
+            layer.keys[slot, :, -len(ids) :] = filled.keys[0]
+            layer.values[slot, :, -len(ids) :] = filled.values[0]
+        self.mask[slot].zero_()[-len(ids) :].fill_(True)
+        return logits
 
     def step(self, tokens: torch.Tensor) -> torch.Tensor:
         """Add a token to every slot. Returns the logits, `[slots, V]`."""
-        mask = torch.nn.functional.pad(self.mask, (0, 1), value=1)
-        logits = self.model(
-            tokens[:, None],
-            attention_mask=mask,
-            position_ids=self.mask.sum(dim=1, keepdim=True),
-            past_key_values=self.cache,
-        ).logits
+        mask = torch.nn.functional.pad(self.mask, (0, 1), value=True)
+        logits = self._forward(tokens[:, None], mask[:, None], self.cache)
         self.mask = mask[:, 1:]
         for layer in self.cache.layers:
             layer.keys, layer.values = layer.keys[:, :, 1:], layer.values[:, :, 1:]
-        return logits[:, -1]
+        return logits
+
+    def _forward(self, ids: torch.Tensor, sees: torch.Tensor, cache: Any) -> torch.Tensor:
+        """transformers takes a 4-D mask as it is, but waits for the GPU to look at a 2-D one."""
+        bias = sees[:, None].to(self.model.dtype).log()
+        inputs = {"attention_mask": bias, "position_ids": sees.sum(dim=2) - 1}
+        return self.model(ids, past_key_values=cache, **inputs).logits[:, -1]
+
+
+class Server:
+    def __init__(self, model: Any, tokenizer: Any, slots: int, max_length: int) -> None:
+        self.model = SlotModel(model, slots, max_length)
+        self.decoder = cd.Decoder(
+            slots,
+            vocab_size=self.model.vocab_size,
+            max_length=max_length,
+            token_bytes=token_bytes(tokenizer),
+            like=self.model.mask,
+        )
+        self.slots = slots
+
+    def stream(self, requests: list[Request], turn: int | None) -> Iterator[tuple[Request, str]]:
+        """Yields new text. After `turn` more tokens, a request makes way for one that waits."""
+        decoder, waiting = self.decoder, deque(requests)
+        serving: dict[int, Request] = {}
+        while waiting or serving:
+            free = [slot for slot in range(self.slots) if slot not in serving]
+            serving |= self._admit({slot: waiting.popleft() for slot in free[: len(waiting)]})
+            for _ in range(POLL):  # a slot that is idle or has ended ignores its logits
+                decoder.step(self.model.step(decoder.state.last_tokens))
+            for update in decoder.poll():
+                request = serving[update.slot]
+                request.output += update.tokens
+                request.text += update.text
+                request.finish_reason = update.finish_reason
+                yield request, update.text
+                if update.finish_reason:
+                    del serving[update.slot]
+                elif turn and waiting and len(request.output) >= request.turns * turn:
+                    decoder.cancel(update.slot)  # what it had not reported is drawn again later
+                    waiting.append(serving.pop(update.slot))
+
+    def _admit(self, new: dict[int, Request]) -> dict[int, Request]:
+        requests = list(new.values())
+        self.decoder.start_many(
+            list(new),
+            [request.prompt for request in requests],
+            [request.params for request in requests],
+            output_ids=[request.output for request in requests],
+        )
+        for slot, request in new.items():
+            self.decoder.step(
+                self.model.prefill(slot, request.prompt + request.output), slots=[slot]
+            )
+            request.turns += 1
+        return new
 
 
 @torch.no_grad()
-def serve(
-    model: Any, requests: list[Request], slots: int, max_length: int
-) -> Iterator[tuple[int, cd.Completion]]:
-    """Yields each request's number and its completion, in the order in which they finish."""
-    batched = SlotModel(model, slots, max_length)
-    decoder = cd.Decoder(
-        slots, vocab_size=batched.vocab_size, max_length=max_length, like=batched.mask
-    )
-    waiting = deque(enumerate(requests))
-    serving: dict[int, int] = {}  # each busy slot's request
-
-    while waiting or serving:
-        for slot in range(slots):
-            if waiting and slot not in serving:
-                serving[slot], (prompt, params) = waiting.popleft()
-                decoder.start(slot, prompt, params)
-                decoder.step(batched.prefill(slot, prompt), slots=[slot])
-        for _ in range(POLL):  # a slot that is idle or has ended ignores its logits
-            decoder.step(batched.step(decoder.state.last_tokens))
-        for slot in decoder.finished():
-            yield serving.pop(slot), decoder.result(slot)
-            decoder.cancel(slot)  # takes it off the finished list
-
-
 def main() -> None:
     parser = argument_parser(__doc__, PROMPTS)
     parser.add_argument("--slots", type=positive, default=3)
     parser.add_argument("--max-new-tokens", type=positive, default=40)
+    parser.add_argument("--turn", type=positive, default=8, help="tokens before a preemption")
+    parser.add_argument("--stop", nargs="*", default=[".", "\n\n"], help="stop strings")
     options = parser.parse_args()
 
     model, tokenizer = load(options.model)
-    full_stop = tokenizer.encode("end.", add_special_tokens=False)[-1:]
     prompts = [tokenizer.encode(text) for text in options.prompts]
-    requests = []
-    for number, prompt in enumerate(prompts):
+    server = Server(
+        model, tokenizer, options.slots, max(map(len, prompts)) + options.max_new_tokens
+    )
+
+    def request(number: int) -> Request:
         params = cd.SamplingParams(
             temperature=0.8 if number % 2 else 0.0,  # greedy and sampled requests share a step
             top_p=0.9,
@@ -106,14 +150,23 @@ def main() -> None:
             repetition_penalty=1.2,
             max_new_tokens=options.max_new_tokens,
             end_ids=tokenizer.eos_token_id,
-            stop_sequences=[full_stop],
+            stop_strings=options.stop,
         )
-        requests.append((prompt, params))
+        return Request(number, prompts[number], params)
 
-    max_length = max(map(len, prompts)) + options.max_new_tokens
-    for number, completion in serve(model, requests, options.slots, max_length):
-        text = options.prompts[number] + tokenizer.decode(completion.tokens)
-        print(f"request {number} ({completion.finish_reason}): {text!r}")
+    requests, unbroken = ([request(n) for n in range(len(prompts))] for _ in range(2))
+    for each, text in server.stream(requests, options.turn):
+        print(f"[{each.number}] {text!r}", flush=True)
+    deque(server.stream(unbroken, turn=None), maxlen=0)
+
+    print()
+    for each, plain in zip(requests, unbroken, strict=True):
+        same = (
+            "the same" if (each.output, each.text) == (plain.output, plain.text) else "not the same"
+        )
+        whole = options.prompts[each.number] + each.text
+        print(f"request {each.number} ({each.finish_reason}): {whole!r}")
+        print(f"  preemptions: {each.turns - 1}; {same} as without any")
 
 
 if __name__ == "__main__":

@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 from hypothesis import strategies as st
 
+from cupydecode import Decoder, SamplingParams
+
 from .backends import Backend
 from .graphs import capture
 
@@ -20,6 +22,27 @@ VOCAB_SIZES = st.sampled_from([33, 2, 3, 7, 31, 64, 257, 1024, 1025, 3001, 40_00
 def assert_close(actual, expected):
     """A kernel's log-sum-exp differs from NumPy's in the last bits."""
     np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-5)
+
+
+def greedy(**fields):
+    return SamplingParams(temperature=0, **fields)
+
+
+def complete(backend, rows, params, prompt=(), *, bitmask=None, output_ids=(), **options):
+    """One request's result after a step for each of `rows`."""
+    rows = backend.put(rows, np.float32)
+    options = {"vocab_size": rows.shape[1], "max_length": len(prompt) + 999} | options
+    decoder = Decoder(1, like=rows, **options)
+    decoder.start(0, prompt, params, output_ids=output_ids)
+    bitmask = None if bitmask is None else backend.put(bitmask)
+    for step in range(len(rows)):
+        decoder.step(rows[step : step + 1], bitmask=bitmask)
+    return decoder.result(0)
+
+
+def spelling(tokens, vocab_size=10):
+    """Rows of logits whose best ids are `tokens`."""
+    return np.eye(vocab_size)[tokens]
 
 
 def laid_out(backend, logits, layout):

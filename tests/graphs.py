@@ -42,17 +42,23 @@ def synchronize():
     cupy.cuda.runtime.deviceSynchronize()
 
 
-@contextlib.contextmanager
-def side_stream(backend):
-    """Make current a stream that the default stream does not order."""
+def other_stream(backend):
+    """A function that gives a context, in which one new stream is current."""
     if backend.name == "cupy":
         import cupy
 
-        context = cupy.cuda.Stream(non_blocking=True)
-    else:
-        import torch
+        stream = cupy.cuda.Stream(non_blocking=True)
+        return lambda: stream
 
-        context = torch.cuda.stream(torch.cuda.Stream())
+    import torch
+
+    return functools.partial(torch.cuda.stream, torch.cuda.Stream())
+
+
+@contextlib.contextmanager
+def side_stream(backend):
+    """Make current a stream that the default stream does not order."""
+    context = other_stream(backend)()
     synchronize()
     with context:
         yield

@@ -255,3 +255,34 @@ def test_repr():
     assert repr(started(HOST, 2, 5, None)) == (
         "BeamSearch(1, beam_width=2, vocab_size=5, max_length=10, device='cpu')"
     )
+
+
+@pytest.mark.parametrize(
+    ("normalize", "logprobs"),
+    [("before", [0.3, 0.1]), ("after", [0.75, 0.25]), ("never", [3, 1])],
+)
+def test_normalize(backend, normalize, logprobs):
+    search = started(backend, 3, 3, BeamParams(bad_words=[[0]], normalize=normalize))
+    step(backend, search, np.log([[6, 3, 1]]))
+    assert_close([found.cum_logprob for found in search.result(0)], np.log(logprobs))
+
+
+def test_normalising_again_recovers_from_a_banned_giant(backend):
+    row = np.random.default_rng(0).normal(-300, 1, 5000)
+    row[7] = 0
+    params = BeamParams(bad_words=[[7]], repetition_penalty=1.01, normalize="after")
+    search = started(backend, 2, 5000, params, range(0, 5000, 9))
+    step(backend, search, [row])
+    row[::9] *= 1.01
+    row[7] = -np.inf
+    expected = np.sort(row - np.logaddexp.reduce(row))[:-3:-1]
+    np.testing.assert_allclose([each.cum_logprob for each in search.result(0)], expected, atol=1e-4)
+
+
+def test_a_forced_token_adds_nothing(backend):
+    params = BeamParams(forced_tokens={1: 2}, allowed_ids=[0, 1], max_new_tokens=2)
+    search = started(backend, 2, 3, params)
+    step(backend, search, np.log([[0.3, 0.2, 0.5]]))
+    step(backend, search, [[0, 0, -np.inf], [-np.inf] * 3])
+    assert sequences(search.result(0)) == [[0, 2], [1, 2]]
+    assert_close([found.logprobs for found in search.result(0)], np.log([[0.3, 1], [0.2, 1]]))

@@ -1,7 +1,6 @@
 """Decoder's rules, one at a time, and against independent oracles."""
 
 import dataclasses
-import re
 
 import numpy as np
 import pytest
@@ -9,28 +8,16 @@ import pytest
 import cupydecode
 from cupydecode import Decoder, SamplingParams, Status
 
-from .decoding import HOST, TableModel, assert_close, bitmask_of, params_like_transformers
-
-
-def greedy(**fields):
-    return SamplingParams(temperature=0, **fields)
-
-
-def complete(backend, rows, params, prompt=(), *, bitmask=None, **options):
-    """One request's result after a step for each of `rows`."""
-    rows = backend.put(rows, np.float32)
-    options = {"vocab_size": rows.shape[1], "max_length": len(prompt) + 999} | options
-    decoder = Decoder(1, like=rows, **options)
-    decoder.start(0, prompt, params)
-    bitmask = None if bitmask is None else backend.put(bitmask)
-    for step in range(len(rows)):
-        decoder.step(rows[step : step + 1], bitmask=bitmask)
-    return decoder.result(0)
-
-
-def spelling(tokens, vocab_size=10):
-    """Rows of logits whose best ids are `tokens`."""
-    return np.eye(vocab_size)[tokens]
+from .decoding import (
+    HOST,
+    TableModel,
+    assert_close,
+    bitmask_of,
+    complete,
+    greedy,
+    params_like_transformers,
+    spelling,
+)
 
 
 @pytest.mark.parametrize(
@@ -304,36 +291,6 @@ def test_greedy_output_equals_transformers(backend):
         while not decoder.done():
             history += backend.get(decoder.step(backend.put(model([history])))).tolist()
         assert history == expected, params
-
-
-def test_llguidance_bitmasks_yield_text_in_the_grammar(backend):
-    llguidance = pytest.importorskip("llguidance")
-    masks = pytest.importorskip("llguidance.numpy")
-
-    class Tokenizer:
-        tokens = (*(bytes([byte]) for byte in range(256)), b'{"', b'":', b"42", b"ab", b"<end>")
-        eos_token_id, bos_token_id, special_token_ids = 260, None, (260,)
-
-        def __call__(self, text):
-            return list(text)
-
-    pattern = r'\{"[a-c]{1,4}":[0-9]{2,3}\}'
-    tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(Tokenizer()))
-    grammar = llguidance.LLMatcher.grammar_from_regex(pattern)
-    matchers = {slot: llguidance.LLMatcher(tokenizer, grammar) for slot in range(3)}
-    decoder = Decoder(3, vocab_size=261, max_length=20, like=backend.like)
-    for slot in matchers:
-        decoder.start(slot, [], SamplingParams(seed=slot, end_ids=260))
-    bitmask, logits = masks.allocate_token_bitmask(3, 261), backend.put(np.zeros((3, 261)))
-    while matchers:
-        for slot, matcher in matchers.items():
-            masks.fill_next_token_bitmask(matcher, bitmask, slot)
-        tokens = backend.get(decoder.step(logits, bitmask=backend.put(bitmask))).tolist()
-        assert all(matcher.consume_token(tokens[slot]) for slot, matcher in matchers.items())
-        matchers = {slot: m for slot, m in matchers.items() if slot not in decoder.finished()}
-    for result in map(decoder.result, range(3)):
-        text = b"".join(Tokenizer.tokens[token] for token in result.tokens[:-1]).decode()
-        assert result.finish_reason == "end" and re.fullmatch(pattern, text)
 
 
 def test_reprs():

@@ -179,6 +179,7 @@ def test_only_step_may_be_captured(device):
     def attempts():
         assert_not_capturable(
             decoder,
+            decoder.poll,
             lambda: decoder.step(logits, slots=[0, 1, 2]),
             lambda: Decoder(1, vocab_size=5, max_length=8, like=logits),
         )

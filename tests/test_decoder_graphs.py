@@ -4,11 +4,20 @@ import dataclasses
 import gc
 
 import numpy as np
+import pytest
 
-from cupydecode import Decoder, SamplingParams
+from cupydecode import BeamParams, BeamSearch, Decoder, SamplingParams
 
 from .decoding import bitmask_of
-from .graphs import allocated_bytes, bystanders, capture, side_stream, written_late
+from .graphs import (
+    allocated_bytes,
+    bystanders,
+    capture,
+    other_stream,
+    side_stream,
+    synchronize,
+    written_late,
+)
 
 VOCAB = 20_011  # enough for a row to be split over blocks
 ROW = np.random.default_rng(0).normal(0, 2, VOCAB).astype(np.float32)
@@ -24,13 +33,21 @@ REQUESTS = [
             ([5], {"min_p": 0.01, "stop_sequences": [[n, n] for n in range(12)]}),
             ([6], {"logit_bias": {VOCAB - 1: 14.0}, "bad_words": [[0], [VOCAB - 1] * 2]}),
             ([7], {"temperature": 1.5, "top_k": 1000, "max_new_tokens": 70}),
+            ([8], {"stop_strings": ["aa", "bcd"], "allowed_ids": range(9), "min_new_tokens": 40}),
+            ([9], {"thinking_start": 9, "thinking_end": [20, 21], "thinking_budget": 5}),
+            ([], {"forced_tokens": {3: 77, 90: 78}, "end_ids": 78, "logprobs": "raw"}),
         ]
     )
 ]
 
 
 def new_decoder(gpu, slots, max_length):
-    return Decoder(slots, vocab_size=VOCAB, max_length=max_length, top_logprobs=2, like=gpu.like)
+    options = {
+        "top_logprobs": 2,
+        "max_drafts": 3,
+        "token_bytes": [b"a", b"b", b"cd", b"\xc3", b"\xa9"],
+    }
+    return Decoder(slots, vocab_size=VOCAB, max_length=max_length, like=gpu.like, **options)
 
 
 def captured(gpu, decoder, logits, **options):
@@ -140,3 +157,101 @@ def test_soak(gpu):
             gc.collect()
             memory.append(allocated_bytes(gpu))
     assert served > 1000 and memory[1] <= memory[0]
+
+
+def speculating(gpu, decoder, slots):
+    """A captured round: two drafts from a rough model, one from `lookup`, and `verify`."""
+    rough = gpu.put(ROW + np.random.default_rng(3).normal(0, 0.5, (slots, VOCAB)), np.float32)
+    logits, drafts = gpu.put([[ROW] * 4] * slots), gpu.put(np.zeros((slots, 3), np.int64))
+
+    def one_round():
+        for j in range(2):
+            decoder.draft(rough, drafts[:, :j], out=drafts[:, j])
+        decoder.lookup(1, out=drafts[:, 2:])
+        return decoder.verify(logits, drafts), rough, logits, drafts
+
+    one_round()
+    return capture(gpu, one_round)
+
+
+@pytest.mark.parametrize("speculate", [False, True])
+@pytest.mark.parametrize("slots", [4, 150])
+def test_soak_with_polling_and_preemption(gpu, speculate, slots):
+    """Nothing in the loop waits. Every request streams what it gives alone in plain steps."""
+    max_length = 200
+    expected = [alone(gpu, request, max_length) for request in REQUESTS]
+    decoder, logits = new_decoder(gpu, slots, max_length), gpu.put([ROW] * slots)
+    _kept, replay = (
+        speculating(gpu, decoder, slots) if speculate else captured(gpu, decoder, logits)
+    )
+    rng, held, preempted, served = np.random.default_rng(4), {}, [], 0
+    while served < 400:
+        free = sorted(set(range(slots)) - held.keys())
+        for slot in free:
+            held[slot] = preempted.pop() if preempted else (rng.integers(len(REQUESTS)), [], [])
+        if free:
+            prompts, params = zip(*(REQUESTS[held[slot][0]] for slot in free), strict=True)
+            decoder.start_many(free, prompts, params, output_ids=[held[slot][1] for slot in free])
+        for _ in range(rng.integers(1, 12)):
+            replay()
+        for update in decoder.poll():
+            number, tokens, texts = held[update.slot]
+            want, new = expected[number], slice(len(tokens), len(tokens) + len(update.tokens))
+            assert update.tokens == want.tokens[new]
+            assert update.logprobs == (want.logprobs and want.logprobs[new])
+            assert update.top_logprobs == (want.top_logprobs and want.top_logprobs[new])
+            tokens += update.tokens
+            texts.append(update.text)
+            if update.finish_reason:
+                assert (tokens, "".join(texts)) == (want.tokens, want.text)
+                assert update.finish_reason == want.finish_reason
+                del held[update.slot]
+                served += 1
+            elif rng.random() < 0.1:
+                decoder.cancel(update.slot)
+                preempted.append(held.pop(update.slot))
+
+
+def test_poll_does_not_wait(gpu):
+    decoder = new_decoder(gpu, 1, 9)
+    decoder.start(0, *REQUESTS[0])
+    decoder.step(gpu.put([ROW]))
+    decoder.poll(wait=True)
+    with side_stream(gpu):
+        decoder.step(written_late(gpu, ROW[None]))
+        assert decoder.poll() == []
+    (update,) = decoder.poll()
+    assert update.tokens == decoder.result(0).tokens[1:]
+
+
+@pytest.mark.parametrize("kind", ["step", "verify", "beams"])
+@pytest.mark.parametrize("slots", [3, 150])
+def test_starts_on_another_stream_harm_no_other_slot(gpu, kind, slots):
+    logits, requests = gpu.put([ROW] * slots), REQUESTS
+    if kind == "beams":
+        shared = [vars(BeamParams()).keys() & vars(params).keys() for _, params in REQUESTS]
+        requests = [
+            (prompt, BeamParams(normalize="after", **{name: vars(params)[name] for name in names}))
+            for (prompt, params), names in zip(REQUESTS, shared, strict=True)
+        ]
+        owner = BeamSearch(slots, beam_width=3, vocab_size=VOCAB, max_length=200, like=gpu.like)
+    else:
+        owner = new_decoder(gpu, slots, 200)
+    _kept, replay = (
+        speculating(gpu, owner, slots) if kind == "verify" else captured(gpu, owner, logits)
+    )
+    other, rng, results = other_stream(gpu), np.random.default_rng(5), []
+    for disturbed in [False] + [True] * 6:
+        synchronize()
+        with side_stream(gpu):
+            owner.start(0, *requests[0])
+            for _ in range(20):
+                for _ in range(10):
+                    replay()
+                with other():
+                    for slot in [1, 2] * 2 * disturbed:
+                        owner.start(slot, *requests[rng.integers(len(requests))])
+                        if rng.random() < 0.2:
+                            owner.cancel(slot)
+        results.append(owner.result(0))
+    assert all(result == results[0] for result in results)

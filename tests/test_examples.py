@@ -1,5 +1,6 @@
 """The example scripts and the generation benchmark, on the GPU if there is one."""
 
+import contextlib
 import os
 import re
 import runpy
@@ -34,6 +35,19 @@ def run(monkeypatch, capsys):
     return run
 
 
+@contextlib.contextmanager
+def never_waiting(device):
+    """On a GPU, torch raises at any call of its own that would wait."""
+    on_gpu = device.type == "cuda"
+    if on_gpu:
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        if on_gpu:
+            torch.cuda.set_sync_debug_mode("default")
+
+
 def example(name):
     """A script's globals, and the model and tokenizer that it would load."""
     names = runpy.run_path(str(ROOT / "examples" / name))
@@ -53,20 +67,36 @@ def test_generate_equals_transformers(run):
 
 
 def test_serve(run):
-    printed = run("examples/serve.py", "--max-new-tokens", "6")
+    printed = run("examples/serve.py", "--max-new-tokens", "14", "--turn", "4")
     assert all(printed.count(f"request {number} (") == 1 for number in range(8))
+    assert printed.count("; the same as") == 8 and "(stop)" in printed
+    assert printed.count("preemptions: 0") < 8
 
 
 def test_a_served_request_equals_the_same_one_alone():
     names, model, tokenizer = example("serve.py")
-    prompts = [tokenizer.encode(text) for text in names["PROMPTS"]]
     limits = [12, 1, 6, 3, 9]  # so that slots change hands while others are running
-    params = [SamplingParams(temperature=0, max_new_tokens=limit) for limit in limits]
-    served = dict(names["serve"](model, list(zip(prompts, params, strict=False)), 2, 24))
-    for number, limit in enumerate(limits):
-        ids = torch.tensor([prompts[number]], device=model.device)
+    requests = [
+        names["Request"](0, tokenizer.encode(text), SamplingParams(temperature=0, max_new_tokens=n))
+        for text, n in zip(names["PROMPTS"], limits, strict=False)
+    ]
+    with torch.no_grad():
+        server = names["Server"](model, tokenizer, 2, 24)
+        with never_waiting(model.device):
+            assert len(list(server.stream(requests, turn=4))) > len(limits)
+    for request, limit in zip(requests, limits, strict=True):
+        ids = torch.tensor([request.prompt], device=model.device)
         alone = model.generate(ids, max_new_tokens=limit, do_sample=False, eos_token_id=None)
-        assert served[number].tokens == alone[0, -limit:].tolist()
+        assert request.output == alone[0, -limit:].tolist()
+        assert request.text == tokenizer.decode(request.output, skip_special_tokens=True)
+
+
+def test_speculate(run):
+    """A model that drafts for itself is always accepted."""
+    printed = run(
+        "examples/speculate.py", "--drafter", folder(TEST_MODEL), "--max-new-tokens", "10"
+    )
+    assert printed.count("the text equals") == 2 and "draft model: 5.00 tokens" in printed
 
 
 def test_policy_gradient(run):

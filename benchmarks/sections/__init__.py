@@ -1,6 +1,6 @@
 """One module a table. Each has an empty `table()`, and `cells(peers)`, which measures it."""
 
-from . import beams, blocks, cliffs, history, host, main, scoring, shards
+from . import beams, blocks, cliffs, history, host, main, scoring, serving, shards, speculation
 
 SECTIONS = {
     "main": main,
@@ -9,6 +9,8 @@ SECTIONS = {
     "history": history,
     "scoring": scoring,
     "shards": shards,
+    "serving": serving,
+    "speculation": speculation,
     "blocks": blocks,
     "host": host,
 }

@@ -50,7 +50,7 @@ class GpuDecoder:
             stop_sequences=memory.numbers(slots * MAX_PHRASE_IDS, "int32"),
             markers=memory.numbers(slots * 2 * MAX_THINKING_IDS, "int32"),
             automata=memory.numbers(slots * AUTOMATON_BYTES, "uint8")
-            if config.token_bytes
+            if config.token_bytes is not None
             else None,
             text=_token_bytes(memory, config.token_bytes),
             records=pack("Records", **{name: arrays[name] for name in _RECORDS}),
