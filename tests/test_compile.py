@@ -11,6 +11,10 @@ torch = pytest.importorskip("torch")
 def _fresh():
     torch.compiler.reset()
     torch.manual_seed(0)
+    counters = torch._dynamo.utils.counters
+    counters.clear()
+    yield
+    assert not counters["inductor"]["cudagraph_skips"]
 
 
 def compiled(function, device):
@@ -102,6 +106,80 @@ def test_the_functions_pass_opcheck(torch_device):
 
     logits = torch.randn(20, 3, device=torch_device).T.requires_grad_()
     ops = traced_ops(calls, logits, torch.tensor([1, -100, 3], device=torch_device))
+    assert len(ops) == 3
+    for op, arguments in ops:
+        torch.library.opcheck(op, arguments)
+
+
+def decoders(table, count):
+    """That hold the same requests."""
+    made = [
+        cd.Decoder(5, vocab_size=30, max_length=64, max_drafts=2, like=table) for _ in range(count)
+    ]
+    for decoder in made:
+        for slot in range(5):
+            decoder.start(slot, [slot], cd.SamplingParams(frequency_penalty=1, seed=slot))
+    return made
+
+
+def test_steps_are_neither_dropped_nor_reordered(torch_device):
+    table = 3 * torch.randn(30, 30, device=torch_device)
+
+    def steps(decoder, slots, drafts):
+        state = decoder.state
+        before = state.last_tokens + 0
+        decoder.step(table[state.last_tokens])  # whose result is not used
+        decoder.step(table[slots], slots=slots)  # and which does not read the state
+        tokens, counts = decoder.verify(table[drafts], drafts[:, 1:], slots=slots)
+        last = decoder.step(table[before], out=before.new_empty(5, 1))
+        return before, tokens, counts, last, state.lengths * 2
+
+    function = compiled(steps, torch_device)
+    for _ in range(2):  # another decoder must not replay the first one's graph
+        ours, eager = decoders(table, 2)
+        for rows in (2, 2, 2, 2, 4, 4):
+            slots = torch.randperm(5, device=torch_device)[:rows].clone()
+            inputs = slots, torch.randint(30, (rows, 3), device=torch_device)
+            assert_equal(function(ours, *inputs), steps(eager, *inputs))
+        assert list(map(ours.result, range(5))) == list(map(eager.result, range(5)))
+        assert_equal(vars(ours.state), vars(eager.state))
+
+
+def test_a_beam_search(torch_device):
+    table = 3 * torch.randn(30, 30, device=torch_device)
+    searches = [
+        cd.BeamSearch(2, beam_width=3, vocab_size=30, max_length=8, like=table) for _ in "ab"
+    ]
+
+    def step(search, tokens):
+        tokens, parents = search.step(table[tokens])
+        return tokens, parents, search.hypotheses.is_done.all()
+
+    function, tokens = compiled(step, torch_device), torch.arange(2, device=torch_device)
+    for search in searches:
+        search.start_many([0, 1], [[0], [1]], cd.BeamParams(end_ids=5, no_repeat_ngram_size=2))
+    while not searches[1].done():
+        expected = step(searches[1], tokens)
+        assert_equal(function(searches[0], tokens), expected)
+        tokens = expected[0]
+    assert searches[0].result(1) == searches[1].result(1)
+
+
+def test_the_steps_pass_opcheck(torch_device):
+    """opcheck compares one call with the next, so these requests repeat themselves."""
+    logits = 9 * torch.eye(2, 4, device=torch_device)
+    decoder = cd.Decoder(2, vocab_size=4, max_length=64, max_drafts=1, like=logits)
+    decoder.start_many([0, 1], [[0], [1]], cd.SamplingParams(temperature=0))
+    search = cd.BeamSearch(1, beam_width=2, vocab_size=4, max_length=64, like=logits)
+    search.start(0, [0])
+    search.step(logits.sum(0, keepdim=True))
+
+    def calls(logits):
+        decoder.step(logits)
+        decoder.verify(logits[:, None].expand(2, 2, 4), [[0], [3]])
+        search.step(logits)
+
+    ops = traced_ops(calls, logits)
     assert len(ops) == 3
     for op, arguments in ops:
         torch.library.opcheck(op, arguments)

@@ -6,6 +6,7 @@ from typing import Any
 
 from .._beam_hypotheses import BeamHypotheses
 from .._checks import apart, integer
+from .._compile import compilable
 from .._constants import MAX_BEAM_WIDTH, MAX_LENGTH, Finish
 from .._params import BeamParams
 from .._runtime import View, untraced
@@ -86,7 +87,7 @@ class BeamSearch(Slots[BeamParams]):
         self._hypotheses = pool = BeamHypotheses.empty(like=self._arrays["finish"].array)
         pool.reshape(self._batch_size, self._width, self._length)
         pool.init(self._pad_id)
-        self._exposed = [getattr(pool, name) for name in BeamHypotheses.__annotations__]
+        self._expose([getattr(pool, name) for name in BeamHypotheses.__annotations__])
 
         engine = GpuBeamSearch if self._place.on_gpu else HostBeamSearch
         self._engine = engine(
@@ -125,7 +126,7 @@ class BeamSearch(Slots[BeamParams]):
         """
         self._start_many(slots, prompts, params, None)
 
-    @untraced
+    @compilable
     def step(self, logits: Any, *, bitmask: Any = None, out: Any = None) -> tuple[Any, Any]:
         """Extend every running search by a token. Never waits for the GPU, and can be captured.
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from .._checks import apart, beside, integer, integers, per_row
+from .._compile import compilable
 from .._constants import MAX_DRAFTS, MAX_MATCH, MAX_TOP_LOGPROBS, Status
 from .._params import SamplingParams
 from .._runtime import Place, View, untraced
@@ -88,7 +89,7 @@ class Decoder(Slots[SamplingParams]):
         self._allocate("running", "bool")
         self._allocate("top_tokens", "int32", length, top, fill=-1)
         self._allocate("top_logprobs", "float32", length, top, fill=-np.inf)
-        self._exposed = [self._arrays[name].array for name in DecoderState.__annotations__]
+        self._expose([self._arrays[name].array for name in DecoderState.__annotations__])
         self._state = DecoderState(*self._exposed)
         self._updates = Updates(slots, table)
         self._engine = (GpuDecoder if self._place.on_gpu else HostDecoder)(
@@ -141,7 +142,7 @@ class Decoder(Slots[SamplingParams]):
         """
         self._start_many(slots, prompts, params, output_ids)
 
-    @untraced
+    @compilable
     def step(self, logits: Any, *, slots: Any = None, bitmask: Any = None, out: Any = None) -> Any:
         """Generate one token for each running slot. Never waits for the GPU, and can be captured.
 
@@ -173,7 +174,7 @@ class Decoder(Slots[SamplingParams]):
         self._engine.step(source, slots, bitmask, tokens)
         return tokens.array
 
-    @untraced
+    @compilable
     def verify(
         self,
         logits: Any,

@@ -30,6 +30,12 @@ class Tensors(Place):
         # So that autograd raises if it has saved one of them for the backward pass.
         torch.autograd.graph.increment_version(arrays)
 
+    def note_state(self, arrays: Sequence[Any]) -> None:
+        # Otherwise torch.compile makes no CUDA graph that writes them. This is all that
+        # `torch._dynamo.mark_static_address` does, and importing that takes seconds.
+        for array in arrays:
+            array._dynamo_static_input_type = "unguarded"
+
 
 class TorchHost(Tensors, Host):
     _torch_device = torch.device("cpu")  # on the class, since a stored instance has no fields

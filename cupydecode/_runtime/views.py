@@ -55,6 +55,9 @@ class Place(abc.ABC):
     def note_writes(self, arrays: Sequence[Any]) -> None:  # noqa: B027
         """Tell this place's library that a call changes these arrays behind its back."""
 
+    def note_state(self, arrays: Sequence[Any]) -> None:  # noqa: B027
+        """Tell this place's library that an object will keep changing these arrays in place."""
+
     def capturing(self) -> bool:
         return False
 

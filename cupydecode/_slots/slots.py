@@ -12,6 +12,7 @@ from .._checks import beside, integer, integers, logit_array, mask_words, per_ro
 from .._constants import MAX_LENGTH, MAX_SLOTS, MAX_VOCAB, Finish
 from .._params import P, Params, for_vocabulary
 from .._runtime import View, place_like, untraced, view
+from .handles import new_handle
 from .interrupts import wholly
 from .requests import Request, Requests, check_prompt, id_row, joined_ids, one_each, output_row
 
@@ -27,7 +28,6 @@ class Slots(Generic[P]):
 
     _engine: Engine
     _defaults: P
-    _exposed: Sequence[Any]  # the arrays that users hold and the engine writes
 
     def __init__(
         self, batch_size: int, vocab_size: int, max_length: int, pad_id: int, like: Any
@@ -70,6 +70,11 @@ class Slots(Generic[P]):
     def __getstate__(self) -> object:
         # An engine holds the arrays' addresses, which a copy of the arrays would not change.
         raise TypeError(f"a {type(self).__name__} cannot be copied or pickled")
+
+    def _expose(self, arrays: list[Any]) -> None:
+        """These are the arrays that users hold and the engine writes."""
+        self._exposed, self._handle = arrays, new_handle(self)
+        self._place.note_state(arrays)
 
     def _allocate(self, name: str, dtype: str, *axes: int, fill: float = 0) -> None:
         array = self._place.full((self._batch_size, *axes), dtype, fill)

@@ -17,6 +17,11 @@ def tensor(value: Any, logits: Tensor, dtype: Any = None) -> Any:
     return torch.as_tensor(value).detach().to(logits.device)
 
 
+def mask(bitmask: Any, logits: Tensor) -> Any:
+    words = tensor(bitmask, logits)
+    return words.to(torch.int32) if isinstance(bitmask, (list, tuple)) else words
+
+
 def real(value: Any, logits: Tensor) -> tuple[Tensor | None, float]:
     """A parameter as a tensor, or else as a number."""
     if isinstance(value, (int, float)):

@@ -1,0 +1,106 @@
+"""The twins of the methods that advance a Decoder or a BeamSearch.
+
+Each op declares that it changes the state that users can read. That keeps a step whose result is
+unused, and orders it among other steps and among reads of that state.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._slots.handles import OWNERS
+from .._slots.slots import out_pair
+from .arguments import delivered, mask, tensor
+
+
+def decoder_step(
+    self: Any, logits: Tensor, *, slots: Any = None, bitmask: Any = None, out: Any = None
+) -> Any:
+    tokens = _step_op(*_common(self, logits, bitmask), tensor(slots, logits))
+    return delivered(tokens, out, "out")
+
+
+def decoder_verify(
+    self: Any,
+    logits: Tensor,
+    drafts: Any,
+    *,
+    slots: Any = None,
+    offsets: Any = None,
+    bitmask: Any = None,
+    out: Any = None,
+) -> Any:
+    rows = [tensor(each, logits, torch.int64) for each in (slots, drafts, offsets)]
+    return _pair(_verify_op(*_common(self, logits, bitmask), *rows), out, "tokens, counts")
+
+
+def beam_step(self: Any, logits: Tensor, *, bitmask: Any = None, out: Any = None) -> Any:
+    results = _beam_op(*_common(self, logits, bitmask), self._batch_size * self._width)
+    return _pair(results, out, "tokens, parents")
+
+
+def _common(owner: Any, logits: Tensor, bitmask: Any) -> tuple[Any, ...]:
+    return owner._exposed, owner._handle, logits.detach(), mask(bitmask, logits)
+
+
+def _pair(results: Any, out: Any, names: str) -> tuple[Tensor, Tensor]:
+    first, second = (None, None) if out is None else out_pair(out, names)
+    return delivered(results[0], first, "out[0]"), delivered(results[1], second, "out[1]")
+
+
+def _op(name: str, signature: str, call: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """`call` takes the owner, the logits, the bitmask and the rest; `fake` has no owner or mask."""
+
+    def run(state: list[Tensor], handle: int, *arguments: Any) -> Any:
+        owner = OWNERS[handle]
+        # A graph may pass a copy of an array, and still read the original as it was. Inductor
+        # seldom does. The kernels know only the original, so that stands in for the copy.
+        pairs = zip(owner._exposed, state, strict=True)
+        copies = [
+            (own, given, own.clone()) for own, given in pairs if own.data_ptr() != given.data_ptr()
+        ]
+        for own, given, _ in copies:
+            own.copy_(given)
+        try:
+            return call(owner, *arguments)
+        finally:
+            for own, given, before in copies:
+                given.copy_(own)
+                own.copy_(before)
+
+    schema = f"(Tensor(a!)[] state, SymInt handle, Tensor logits, Tensor? bitmask, {signature}"
+    op = torch.library.custom_op(f"cupydecode::{name}", run, mutates_args=["state"], schema=schema)
+    op.register_fake(lambda _, __, logits, ___, *rest: fake(logits, *rest))
+    return op
+
+
+def _fake_verify(logits: Tensor, _: Any, drafts: Tensor, __: Any) -> tuple[Tensor, Tensor]:
+    rows, positions = drafts.shape[0], drafts.shape[-1] + 1
+    tokens = logits.new_empty((rows, positions), dtype=torch.int64)
+    return tokens, logits.new_empty(rows, dtype=torch.int32)
+
+
+_step_op = _op(
+    "decoder_step",
+    "Tensor? slots) -> Tensor",
+    lambda decoder, logits, bitmask, slots: decoder.step(logits, slots=slots, bitmask=bitmask),
+    lambda logits, _: logits.new_empty(logits.shape[0], dtype=torch.int64),
+)
+_verify_op = _op(
+    "decoder_verify",
+    "Tensor? slots, Tensor drafts, Tensor? offsets) -> (Tensor, Tensor)",
+    lambda decoder, logits, bitmask, slots, drafts, offsets: decoder.verify(
+        logits, drafts, slots=slots, offsets=offsets, bitmask=bitmask
+    ),
+    _fake_verify,
+)
+_beam_op = _op(
+    "beam_step",
+    "SymInt beams) -> (Tensor, Tensor)",
+    lambda search, logits, bitmask, _: search.step(logits, bitmask=bitmask),
+    lambda logits, beams: tuple(logits.new_empty(beams, dtype=torch.int64) for _ in range(2)),
+)
