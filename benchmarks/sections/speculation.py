@@ -35,8 +35,8 @@ def table() -> Table:
     return Table(
         "Speculation",
         f"`verify` with {DRAFTS} drafts that are all accepted; the yardstick is `Decoder.step` on "
-        f"{DRAFTS + 1}B rows. Where each draft is accepted 70% of the time, it is one read of those "
-        f"rows. `lookup` searches {LOOKUP_LENGTH:,} ids for matches of 2 to 8.",
+        f"{DRAFTS + 1}B rows. Where each draft is accepted 70% of the time, it is one read of "
+        f"those rows. `lookup` searches {LOOKUP_LENGTH:,} ids for matches of 2 to 8.",
     )
 
 
