@@ -43,7 +43,7 @@ def _section(table: Table) -> str:
             if tried
         )
         for library in libraries:
-            texts = (_peer_text(c, library, routes) if c else "" for c in cells)
+            texts = (_peer_text(c, library, routes) if c and c.peers else "" for c in cells)
             lines.append([f"↳ {library or 'fastest peer'}", *texts])
     parts = [
         f"## {table.title}",

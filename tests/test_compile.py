@@ -53,6 +53,7 @@ def test_lists_and_out(torch_device):
 
     logits = torch.randn(2, 20, device=torch_device)
     ours, theirs = torch.zeros(2, 2, 3, dtype=torch.int64, device=torch_device)
+    torch._dynamo.mark_static_address(ours)
     assert_equal(compiled(calls, torch_device)(logits, ours), calls(logits, theirs))
     assert_equal(ours, theirs)
 

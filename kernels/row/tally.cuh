@@ -10,23 +10,24 @@ struct Tally {
   // Takes in `values[0]` to `values[N - 1]`, of which `top` is the largest.
   template <bool NanWins, int N, class Values>
   __device__ __forceinline__ void add(const Values& values, float top, float scale) {
-    add<NanWins, N>(values, top, scale, [](float, float) {});
+    add<NanWins, N, false>(values, top, scale, [](float, float) {});
   }
 
-  // Also calls `visit(weight, its exponent)` for each value.
-  template <bool NanWins, int N, class Values, class F>
+  // Also calls `visit(weight, its exponent)` for each value. `Tame` promises that the peak is
+  // neither +inf nor NaN, which saves an instruction a value and changes no bit.
+  template <bool NanWins, int N, bool Tame, class Values, class F>
   __device__ __forceinline__ void add(const Values& values, float top, float scale, F visit) {
     const Weights weights{larger<NanWins>(peak, top), scale};
     if (scale) {
       // With a finite base, saturating makes the weight of +inf 1, and that of NaN 0. Beside +inf,
       // the offset leaves no weight to a finite value.
       const Weights finite{clamp_finite(weights.best), scale};
-      const float offset = weights.best == INF ? -256 : 0;
+      const float offset = !Tame && weights.best == INF ? -256 : 0;
       float parts[2];
 #pragma unroll
       for (int i = 0; i < N; ++i) {
         const float exponent = finite.exponent(values[i], offset);
-        const float weight = __saturatef(fast_exp2(exponent));
+        const float weight = Tame ? fast_exp2(exponent) : __saturatef(fast_exp2(exponent));
         visit(weight, exponent);
         parts[i % 2] = i < 2 ? weight : parts[i % 2] + weight;
       }

@@ -42,6 +42,28 @@ __device__ __forceinline__ u32 count_ahead(const Slab& slab, int first, Key key)
   return count;
 }
 
+// Adds a slab, whose peak is `top`, to a lane's tally and, if that is sought, to its spread.
+// The scan is bound by its instructions, so only a slab with an infinity guards against one.
+template <class Slab>
+__device__ __forceinline__ void add_slab(const Slab& slab, float top, const Sought& sought,
+                                         Tally& tally, float& spread) {
+  const Weights higher{larger<true>(tally.peak, top), sought.scale};
+  if (!sought.spread && higher.best < INF)
+    return tally.add<true, 32, true>(slab, top, sought.scale, [](float, float) {});
+  const Tally before = tally;
+  float part = 0;
+  tally.add<true, 32, true>(slab, top, sought.scale, [&](float weight, float exponent) {
+    part = fmaf(weight, -exponent, part);
+  });
+  if (!(part >= 0 && higher.best < INF)) {
+    tally = before, part = 0;
+    tally.add<true, 32, false>(slab, top, sought.scale, [&](float weight, float exponent) {
+      part += spread_of(weight, exponent);
+    });
+  }
+  spread = lowered(spread, before.sum, before.peak, higher) + part;
+}
+
 // A Scanner (row/team.cuh).
 template <class R>
 struct Scorer {
@@ -62,14 +84,7 @@ struct Scorer {
     for (int first = tile * SLAB + lane() * CHUNK; first < row.logits.size; first += FOLD) {
       const auto take = [&](const Slab& slab) {
         const float top = slab.template peak<true>();
-        if (sought.spread) {
-          spread = lowered(spread, tally.sum, tally.peak, {larger<true>(tally.peak, top), sought.scale});
-          tally.add<true, 32>(slab, top, sought.scale, [&](float weight, float exponent) {
-            spread += spread_of(weight, exponent);
-          });
-        } else {
-          tally.add<true, 32>(slab, top, sought.scale);
-        }
+        add_slab(slab, top, sought, tally, spread);
         if (sought.ranked && ieee_at_least(top, value_of(sought.ranked)))
           ahead += count_ahead(slab, first, sought.ranked);
       };
@@ -99,15 +114,20 @@ template <class R>
 __device__ __forceinline__ bool scan_scored(const ScoredRows& rows, RowIndex index, const R& row,
                                             Sought sought, Team team, bool& bad_id) {
   if (sought.shares && threadIdx.x == 0) shared<R>() = row;
+  // The last warp has the fewest tiles. It fetches ahead the logits that the results start from.
+  bool bad = false;
+#pragma unroll 1
+  for (u32 n = blockDim.x - 1 - threadIdx.x; !team.rank() && n < rows.count; n += blockDim.x) {
+    const int token = row_token(rows, index, n);
+    bad |= token == rows.vocab_size;
+    if (const u32 id = token - rows.first; id < row.logits.size)
+      prefetch(row.logits.data + id * row.logits.step);
+  }
   if (!scan_tiles(Scorer<R>{row, sought}, row.logits.size, team)) return false;
   if (const int tile = threadIdx.x; tile >= count_tiles(row.logits.size) && tile < TILES) {
     shared<Summary>().tiles.clear(tile);
     shared<TileExtras>().spread[tile] = 0, shared<TileExtras>().ahead[tile] = 0;
   }
-  bool bad = false;
-#pragma unroll 1
-  for (u32 n = threadIdx.x; n < rows.count; n += blockDim.x)
-    bad |= row_token(rows, index, n) == rows.vocab_size;
   bad_id = __syncthreads_or(bad);
   team.await_summary();
   return true;
