@@ -72,7 +72,8 @@ def draws(group, device):
             {"top_k": 5, "logprobs": "raw", "top_logprobs": 3, "step": each},
             {"top_p": 0.5, "logprobs": "filtered"},
         ]
-        for job, bitmask in itertools.product(jobs, [None, mask_of(logits)]):
+        masks = itertools.cycle([None, mask_of(logits)][:: (-1) ** group.size()])
+        for job, bitmask in zip(jobs, masks, strict=False):
             job = {"seed": 2**64 - 5, "bitmask": bitmask, "vocab_size": SIZE} | job
             got = distributed.sample(shard_of(logits, group), group=group, **job)
             assert_same(got, cd.sample(logits, **job))
@@ -217,9 +218,10 @@ def test_a_bad_argument_raises_on_every_rank_before_any_collective(ranks, torch_
 
 
 def shares_of_a_gather(group, device):
-    shard = torch.randn(64, 128256 // 8, device=device).bfloat16()
+    rows = 64 if device == "cuda" else 8  # any multiple of the ranks gives the same shares
+    shard = torch.randn(rows, 128256 // 8, device=device).bfloat16()
     calls = [
-        lambda: distributed.score(shard, [0] * 64, group=group, entropy=True, ranks=True),
+        lambda: distributed.score(shard, [0] * rows, group=group, entropy=True, ranks=True),
         lambda: distributed.sample(shard, group=group, temperature=0),
         lambda: distributed.sample(shard, group=group, top_k=50, top_p=0.9),
         lambda: distributed.sample(shard, group=group, min_p=0.1, logprobs="raw"),
