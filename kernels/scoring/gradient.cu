@@ -97,6 +97,16 @@ __device__ __forceinline__ void write_chunks(const ScoredRow<T>& row, Slope slop
   }
 }
 
+// Calls `visit(its column, n)` for each of the row's ids from `begin` to `end`, on some thread.
+template <class F>
+__device__ __forceinline__ void each_id(const ScoredRows& rows, RowIndex index, int begin, int end,
+                                        F visit) {
+#pragma unroll 1
+  for (u32 n = threadIdx.x; n < rows.count; n += blockDim.x)
+    if (const int id = row_token(rows, index, n) - rows.first; id >= begin && id < end)
+      visit(id, n);
+}
+
 constexpr int WINDOW = 2048;
 
 // Rewrites the cells from `begin` to `end` that the row's ids name. An id may come several times,
@@ -107,27 +117,24 @@ __device__ __forceinline__ void write_ids(const GradientArgs& args, RowIndex ind
   struct Sums { float at[WINDOW]; };
   Sums& sums = shared<Sums>();
   const ScoredRow<T> row = scored_row<T>(args.rows, index);
-  const auto each_id = [&](auto visit) {
-#pragma unroll 1
-    for (u32 n = threadIdx.x; n < args.rows.count; n += blockDim.x)
-      if (const int id = row_token(args.rows, index, n) - args.rows.first; id >= begin && id < end)
-        visit(id, n);
-  };
   const auto write = [&](int id, float weight) {
     if (row.template fetch<1>(id - id % CHUNK).banned >> id % CHUNK & 1) return;
     store(out + id, slope.at(row.logits.at(id)) + weight / temperature);
   };
   __syncthreads();
-  if (args.rows.count == 1)
-    return each_id([&](int id, int n) { write(id, args.weights.at<float>(index, n)); });
+  const ScoredRows& rows = args.rows;
+  const auto weight = [&](int n) { return args.weights.at<float>(index, n); };
+  if (rows.count == 1)
+    return each_id(rows, index, begin, end, [&](int id, int n) { write(id, weight(n)); });
   for (const int last = end; begin < last; begin = end) {
     end = min(begin + WINDOW, last);
+    const auto sum = [&](int id) { return &sums.at[id - begin]; };
     bool any = false;
-    each_id([&](int id, int) { atomicExch(&sums.at[id - begin], 0.f), any = true; });
+    each_id(rows, index, begin, end, [&](int id, int) { atomicExch(sum(id), 0.f), any = true; });
     if (!__syncthreads_or(any)) continue;
-    each_id([&](int id, int n) { atomicAdd(&sums.at[id - begin], args.weights.at<float>(index, n)); });
+    each_id(rows, index, begin, end, [&](int id, int n) { atomicAdd(sum(id), weight(n)); });
     __syncthreads();
-    each_id([&](int id, int) { write(id, sums.at[id - begin]); });
+    each_id(rows, index, begin, end, [&](int id, int) { write(id, *sum(id)); });
     __syncthreads();
   }
 }
@@ -148,11 +155,13 @@ __global__ void __launch_bounds__(256) score_gradient(const GRID_CONSTANT Gradie
   const int head = min(i64(-u64(out) % 16 / sizeof(T)), args.columns);
   const i64 body = (args.columns - head) / CHUNK * CHUNK;
   const i64 begin = min(i64(piece) * args.piece, body), end = min(begin + args.piece, body);
-  const i64 low = piece ? head + begin : 0, high = piece + 1 < args.pieces ? head + end : args.columns;
+  const i64 low = piece ? head + begin : 0;
+  const i64 high = piece + 1 < args.pieces ? head + end : args.columns;
   ScoredRow<T> row = scored_row<T>(args.rows, index, head);
   if (!needed) row.logits.size = 0;
   write_chunks(row, slope, out + head, begin, end);
-  if (const i64 id = threadIdx.x + (threadIdx.x < head ? 0 : body); id >= low && id < high && warp() == 0) {
+  const i64 id = threadIdx.x + (threadIdx.x < head ? 0 : body);
+  if (id >= low && id < high && warp() == 0) {
     const bool read = needed && id < args.rows.size;
     store(out + id, slope.at(read ? scored_row<T>(args.rows, index).at(id) : -INF));
   }

@@ -32,7 +32,8 @@ __device__ __noinline__ u32 count_ahead_of_each(Key mine, int count) {
   __syncthreads();
   int place = 0;
   if (threadIdx.x < count) {
-    for (int i = 0; i < count; ++i) place += given[i] > mine || (given[i] == mine && i < threadIdx.x);
+    for (int i = 0; i < count; ++i)
+      place += given[i] > mine || (given[i] == mine && i < threadIdx.x);
     sorted[place] = mine;
   }
   __syncthreads();
