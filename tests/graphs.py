@@ -42,6 +42,13 @@ def synchronize():
     cupy.cuda.runtime.deviceSynchronize()
 
 
+def is_busy(backend):
+    """Whether the current stream has work left."""
+    import cupy
+
+    return cupy.cuda.runtime.streamQuery(backend.place.stream()) != 0
+
+
 def other_stream(backend):
     """A function that gives a context, in which one new stream is current."""
     if backend.name == "cupy":

@@ -13,6 +13,7 @@ from .graphs import (
     allocated_bytes,
     bystanders,
     capture,
+    is_busy,
     other_stream,
     side_stream,
     synchronize,
@@ -212,16 +213,21 @@ def test_soak_with_polling_and_preemption(gpu, speculate, slots):
                 preempted.append(held.pop(update.slot))
 
 
-def test_poll_does_not_wait(gpu):
-    decoder = new_decoder(gpu, 1, 9)
-    decoder.start(0, *REQUESTS[0])
-    decoder.step(gpu.put([ROW]))
-    decoder.poll(wait=True)
+@pytest.mark.parametrize("length", [1, 16_000, 50_000])
+def test_start_and_poll_do_not_wait(gpu, length):
+    """The prompt is overwritten while the GPU is still busy with earlier work."""
+    decoder, prompt = new_decoder(gpu, 1, length + 1), np.full(length, 7, np.int32)
+    ballast = gpu.place.zeros((2**27,), "float32")
     with side_stream(gpu):
-        decoder.step(written_late(gpu, ROW[None]))
-        assert decoder.poll() == []
-    (update,) = decoder.poll()
-    assert update.tokens == decoder.result(0).tokens[1:]
+        for busy in (False, True):  # the first round loads kernels and fills the memory pools
+            decoder.poll(wait=True)
+            for _ in range(300 if busy else 1):
+                ballast += 1
+            decoder.start(0, prompt)
+            prompt += 1
+            assert decoder.poll() == []
+        assert is_busy(gpu)
+    assert gpu.get(decoder.state.last_tokens).tolist() == [8]
 
 
 @pytest.mark.parametrize("kind", ["step", "verify", "beams"])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from .results import REASONS, Report, Update, alternatives
 from .text import Text
 
 NO_MORE = -1  # the cursor of a slot that has nothing to report
+_REASONS, _STATUSES = np.array(REASONS, object), np.array(list(Status), object)
 
 
 class Updates:
@@ -22,6 +24,7 @@ class Updates:
         self._token_bytes = token_bytes
         self._cursors = np.full(slots, NO_MORE, np.int32)
         self._stale = np.zeros(slots, bool)  # started or cancelled since a report was asked for
+        self._scored = np.zeros(slots, bool)  # whether it has logprobs
         self._texts: list[Text | None] = [None] * slots
         self.requests: list[Request[SamplingParams] | None] = [None] * slots
 
@@ -29,6 +32,7 @@ class Updates:
         slot = request.slot
         self.requests[slot], self._texts[slot] = request, None
         self._cursors[slot], self._stale[slot] = len(request.output), True
+        self._scored[slot] = request.params.logprobs is not None
 
     def cancel(self, slot: int) -> None:
         self._cursors[slot], self._stale[slot] = NO_MORE, True
@@ -45,30 +49,32 @@ class Updates:
         return updates
 
     def _read(self, report: Report) -> list[Update]:
-        ends, outcomes = report.ends, report.outcomes
-        counts = ends.copy()
-        counts[1:] -= ends[:-1]
-        over = outcomes > Finish.RUNNING.value
-        slots = np.flatnonzero(((counts > 0) | over) & ~self._stale)
-        tokens, logprobs = report.tokens[: ends[-1]].tolist(), report.logprobs[: ends[-1]].tolist()
-        has_top, has_text = report.top_tokens.shape[1] > 0, self._token_bytes is not None
-        requests, texts, updates = self.requests, self._texts, []
-        rows = zip(
-            *(a.tolist() for a in (slots, counts[slots], ends[slots], outcomes[slots])), strict=True
-        )
-        for slot, count, end, outcome in rows:
-            finish, reason, status = _OUTCOMES[outcome]
-            new, logs, top, text = tokens[end - count : end], None, None, None
-            if requests[slot].params.logprobs:
-                own = slice(end - count, end)
-                logs = logprobs[own]
+        """A column at a time, since a Python loop over the slots would take longer than a step."""
+        counts = report.ends.copy()
+        counts[1:] -= report.ends[:-1]
+        over = report.outcomes > Finish.RUNNING.value
+        news = np.flatnonzero(((counts > 0) | over) & ~self._stale)
+        if not news.size:
+            return []
+        counts, ends, outcomes = counts[news], report.ends[news], report.outcomes[news]
+        slots, spans = news.tolist(), list(map(slice, (ends - counts).tolist(), ends.tolist()))
+        tokens = list(map(report.tokens[: ends[-1]].tolist().__getitem__, spans))
+        finishes = outcomes % 256
+
+        logprobs: list[Any] = [None] * len(slots)
+        tops, texts = logprobs.copy(), logprobs.copy()
+        if scored := np.flatnonzero(self._scored[news]).tolist():
+            flat, has_top = report.logprobs[: ends[-1]].tolist(), report.top_tokens.size
+            for i in scored:
+                logprobs[i] = flat[span := spans[i]]
                 if has_top:
-                    top = alternatives(report.top_tokens[own], report.top_logprobs[own])
-            if has_text:
-                text = (texts[slot] or self._new_text(slot)).take(new, finish)
-            updates.append(Update(slot, new, logs, top, text, reason, status))
-        self._cursors[slots] = np.where(over[slots], NO_MORE, self._cursors[slots] + counts[slots])
-        return updates
+                    tops[i] = alternatives(report.top_tokens[span], report.top_logprobs[span])
+        if self._token_bytes is not None:
+            readers = [self._texts[slot] or self._new_text(slot) for slot in slots]
+            texts = list(map(Text.take, readers, tokens, finishes.tolist()))
+        self._cursors[news] = np.where(over[news], NO_MORE, self._cursors[news] + counts)
+        endings = _REASONS[finishes].tolist(), _STATUSES[outcomes // 256].tolist()
+        return list(map(Update, slots, tokens, logprobs, tops, texts, *endings))
 
     def _new_text(self, slot: int) -> Text:
         request = self.requests[slot]
@@ -77,10 +83,3 @@ class Updates:
         if len(request.output):
             text.take(request.output.tolist(), Finish.RUNNING)
         return text
-
-
-_OUTCOMES = {
-    finish + 256 * status: (finish.value, REASONS[finish], status)
-    for finish in Finish
-    for status in Status
-}

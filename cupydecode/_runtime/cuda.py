@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .kernel import ClusterRefused, Gpu, Grid, Kernel
+from .numpy_arrays import dtype_name
 
 T = TypeVar("T")
 
@@ -34,6 +35,8 @@ _ATTRIBUTES = {
 }
 _INVALID_CLUSTER_SIZE = 912
 _RELAXED_CAPTURE = 2
+_HOST_TO_DEVICE = 1
+_QUEUED_WHOLE = 2**16  # bytes, up to which CUDA copies from ordinary memory without waiting
 
 _current_context = cupy.cuda.driver.ctxGetCurrent
 
@@ -73,6 +76,19 @@ class CudaGpu(Gpu):
     def capturing(self) -> bool:
         stream = self.stream()  # 0 is the default one, which cannot be captured
         return bool(stream and self.inside(cupy.cuda.runtime.streamIsCapturing, stream))
+
+    def upload(self, values: NDArray[Any]) -> Any:
+        values = np.asarray(values, order="C")
+        if values.nbytes > _QUEUED_WHOLE:
+            return self._upload_through_pinned(values)
+        array = self.empty(values.shape, dtype_name(values.dtype))
+        copy = self.address(array), values.ctypes.data, values.nbytes, _HOST_TO_DEVICE
+        self.inside(cupy.cuda.runtime.memcpyAsync, *copy, self.stream())
+        return array
+
+    @abc.abstractmethod
+    def _upload_through_pinned(self, values: NDArray[Any]) -> Any:
+        """As `upload`, of contiguous values, which the caller may reuse at once."""
 
     def pinned(self, count: int) -> NDArray[np.int32]:
         memory = self.inside(cupy.cuda.alloc_pinned_memory, 4 * count)

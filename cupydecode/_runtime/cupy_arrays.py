@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from .cuda import CudaGpu, cupy, current_device, relaxed_capture
@@ -40,9 +39,9 @@ class CupyGpu(CudaGpu):
         itemsize, strides = dense(shape, dtype)
         return View(name, array, self, array.data.ptr, dtype, itemsize, shape, strides)
 
-    def upload(self, values: NDArray[Any]) -> Any:
-        # The copy is taken from pinned memory later, so the caller may reuse `values` now.
-        return self.inside(cupy.array, np.array(values, order="C"))
+    def _upload_through_pinned(self, values: NDArray[Any]) -> Any:
+        # CuPy would read later from values that are themselves pinned.
+        return self.inside(cupy.array, values.copy())
 
     def download(self, array: Any) -> NDArray[Any]:
         self.refuse_capture("reading an array waits for the GPU")

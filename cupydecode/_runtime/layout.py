@@ -70,7 +70,7 @@ class Layout:
     def __init__(self, name: str) -> None:
         self.name = name
         self.alignment = 1
-        self._fields: list[tuple[str, Callable[[Any], Any] | None]] = []
+        self._checks: list[tuple[int, Callable[[Any], Any]]] = []  # by the field's index
         self._members: dict[str, tuple[int, str]] = {}  # offset and C type
         codes = "="
         for field, c_type in _declared_fields(name):
@@ -78,7 +78,8 @@ class Layout:
             codes += f"{-struct.calcsize(codes) % alignment}x{code}"
             self._members[field] = struct.calcsize(codes) - struct.calcsize(f"={code}"), c_type
             self.alignment = max(self.alignment, alignment)
-            self._fields.append((field, convert))
+            if convert:
+                self._checks.append((len(self._members) - 1, convert))
         self._struct = struct.Struct(f"{codes}{-struct.calcsize(codes) % self.alignment}x")
         self.size = self._struct.size
 
@@ -86,7 +87,9 @@ class Layout:
         if fields.keys() != self._members.keys():
             odd = sorted(self._members.keys() ^ fields.keys())
             raise TypeError(f"struct {self.name} and its caller disagree on the fields {odd}")
-        values = [check(fields[name]) if check else fields[name] for name, check in self._fields]
+        values = list(map(fields.__getitem__, self._members))
+        for index, check in self._checks:
+            values[index] = check(values[index])
         try:
             return self._struct.pack(*values)
         except (struct.error, OverflowError):

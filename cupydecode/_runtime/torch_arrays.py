@@ -65,8 +65,8 @@ def _cuda_place(device: Any) -> Place:
             # torch.cuda.current_stream builds an object, which takes as long as the launch.
             return int(torch._C._cuda_getCurrentRawStream(self.index))
 
-        def upload(self, values: NDArray[Any]) -> Any:
-            pinned = self.inside(torch.from_numpy(np.array(values, order="C")).pin_memory)
+        def _upload_through_pinned(self, values: NDArray[Any]) -> Any:
+            pinned = self.inside(torch.from_numpy(values.copy()).pin_memory)
             return pinned.to(device, non_blocking=True)
 
         def download(self, array: Any) -> NDArray[Any]:

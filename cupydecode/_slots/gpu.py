@@ -89,12 +89,13 @@ class Upload:
 
     def lists(self, *lists: Sequence[int]) -> int:
         """Adds lists for a `ListReader`, and returns where they start."""
-        words = self.words
-        start = len(words)
+        start, words = len(self.words), self.words
+        if not any(lists):
+            words.frombytes(bytes(4 * len(lists)))
+            return start
         for each in lists:
             words.append(len(each))
-            if each:
-                words.extend(each)
+            words.extend(each)
         return start
 
     def admission(
@@ -109,14 +110,14 @@ class Upload:
         params: Params = request.params
         bias, repetition = params.logit_bias, params.repetition_penalty
         if (lists_at := self._shared.get(id(params))) is None:
-            words = params.bad_words
+            words, forced = params.bad_words, params.forced_tokens
             phrases = joined([word for word in words if len(word) > 1]) if words else ()
             lists_at = self._shared[id(params)] = self.lists(
                 params.end_ids if with_end_ids else (),
                 phrases,
                 [word[0] for word in words if len(word) == 1] if words else (),
                 params.allowed_ids or (),
-                [*params.forced_tokens, *params.forced_tokens.values()],
+                [*forced, *forced.values()] if forced else (),
                 [*bias, *float_bits(list(bias.values()))] if bias else (),
             )
         lowers = 1 <= repetition < _MILD and 0 <= frequency < _MILD and 0 <= presence < _MILD

@@ -13,23 +13,24 @@ struct BeamStepArgs {
 // The Edits (row/row.cuh) that turn a logit into a sum of logprobs.
 struct Scores {
   Penalties penalties;
-  Normaliser normaliser;
-  float cum_logprob;
+  float best, log_total, offset, cum_logprob;
 
   template <int Chunks>
   __device__ __forceinline__ Edit fetch(u32 first) const { return penalties.fetch<Chunks>(first); }
 
-  __device__ float sum_with(float edited) const {
-    return ieee_add(cum_logprob, normaliser.twice ? normaliser.after.of(edited) : edited);
+  __device__ float logprob(float x) const {
+    return ieee_add(x == best ? 0 : ieee_add(x, -best), -log_total);
   }
 
-  __device__ float plain(float x) const {
-    return sum_with(normaliser.forced ? 0 : normaliser.before.of(x));
+  __device__ float sum_with(float edited) const {
+    return ieee_add(cum_logprob, ieee_add(edited, offset));
   }
+
+  __device__ float plain(float x) const { return sum_with(logprob(x)); }
   __device__ bool may_raise() const { return penalties.may_raise(); }
 
   __device__ float adjusted(float x, u32 mark, int id) const {
-    return sum_with(penalties.adjusted(normaliser.before.of(x), mark, id));
+    return sum_with(penalties.adjusted(logprob(x), mark, id));
   }
 };
 
@@ -39,15 +40,20 @@ __device__ __forceinline__ Logits<T> beam_logits(const BeamStepArgs& args, int s
           args.state.vocab_size};
 }
 
+// At a forced step, a row reads as this for every id.
+__device__ const double ZERO_LOGIT = 0;
+
 template <class T>
 __device__ __forceinline__ Row<T, Scores> beam_row(const BeamStepArgs& args, const Search& search,
-                                                   int slot, int row, const Normaliser& normaliser,
+                                                   int slot, int row, Normaliser normaliser,
                                                    float cum_logprob) {
-  const RuledRow ruled{search.rules, args.state.store, slot, row};
+  const Rules rules = search.rules;
+  const RuledRow ruled{rules, args.state.store, slot, row};
   const Bitmask mask = row_mask(args.bitmask, args.mask_words, args.row_a_beam ? row : slot);
-  const bool own_bans = args.state.trie.tokens || normaliser.forced;
-  const u32* bans = own_bans ? ruled.allowed().words : ruled.bans(search.length);
-  Scores scores{ruled.penalties(mask, bans), normaliser, cum_logprob};
-  if (normaliser.forced) scores.penalties.mask.count = -1, scores.penalties.marks = {};
-  return {beam_logits<T>(args, slot, row), scores, scores.penalties.active()};
+  const u32* bans = args.state.trie.tokens ? ruled.allowed().words : ruled.bans(search.length);
+  Scores scores{ruled.penalties(mask, bans), normaliser.best, normaliser.log_total,
+                normaliser.offset, cum_logprob};
+  if (normaliser.forced < 0) return {beam_logits<T>(args, slot, row), scores, scores.penalties.active()};
+  scores.penalties = {{nullptr, 0, -1}, ruled.allowed().words};
+  return {{(const char*)&ZERO_LOGIT, 0, args.state.vocab_size}, scores, true};
 }

@@ -7,10 +7,6 @@
 
 constexpr u32 STALE = ~0u;
 
-struct Forced {
-  int token;  // or -1
-};
-
 // Writes the row's marks and bans. `forced` is its next token or -1. The whole block calls it.
 __device__ __forceinline__ void apply_rules(const BeamState& s, const RuledRow& ruled,
                                             const History& history, int node, int forced) {
@@ -80,8 +76,8 @@ __device__ __noinline__ void normalise_again(float cum_logprob) {
 
   Scores& scores = row.edits;
   if (threadIdx.x == 0) {
-    scores.normaliser.after = {weights.best, logf(Weights::to_weight(mass))};
-    scores.normaliser.twice = true, scores.cum_logprob = cum_logprob;
+    const float offset = clamp_finite(-weights.best - logf(Weights::to_weight(mass)));
+    shared<Normaliser>().offset = scores.offset = offset, scores.cum_logprob = cum_logprob;
   }
   __syncthreads();
   for (int share = threadIdx.x; share < shares; share += blockDim.x)
@@ -107,7 +103,8 @@ __global__ void __launch_bounds__(512, 2) beam_scan(const GRID_CONSTANT BeamStep
   bool live = false;
   if (threadIdx.x == 0) {
     search = s.searches[slot], beam = s.beams[row];
-    live = goes_on(s, slot, search) && row % s.width < search.live;
+    live = goes_on(s, slot, search) & (row % s.width < search.live);
+    shared<Normaliser>().forced = RuledRow{search.rules, s.store, slot, row}.forced(search.length);
   }
   if (!__syncthreads_or(live)) return team.leave();
   if (!scan_row(Row<T, Bitmask>{logits, {}, false}, {LOG2_E, false, false, true}, team)) return;
@@ -118,23 +115,24 @@ __global__ void __launch_bounds__(512, 2) beam_scan(const GRID_CONSTANT BeamStep
   const Tiles& raw = shared<Summary>().tiles;
   const u32 peak = row_peak(raw);
   const RuledRow ruled{search.rules, s.store, slot, row};
-  int& forced = shared<Forced>().token;
+  Normaliser& normaliser = shared<Normaliser>();
+  const int forced = normaliser.forced, normalize = forced < 0 ? search.normalize : NORMALIZE_NEVER;
   if (warp() == 0) {
-    const Shift shift{value_at(peak), logf(row_weight(raw, {value_at(peak), LOG2_E}))};
+    const float log_total = logf(row_weight(raw, {value_at(peak), LOG2_E}));
     if (lane() == 0) {
-      forced = ruled.forced(search.length);
-      const Normaliser normaliser{search.normalize == NORMALIZE_NEVER ? Shift{} : shift, {}, false,
-                                  forced >= 0};
-      shared<R>() = beam_row<T>(args, search, slot, row, normaliser, beam.cum_logprob);
-      if (search.normalize == NORMALIZE_AFTER && forced < 0 && shared<R>().edited)
-        shared<R>().edits.cum_logprob = 0;
+      Normaliser found{0, 0, 0, forced};
+      if (normalize != NORMALIZE_NEVER) found.best = value_at(peak), found.log_total = log_total;
+      R own_row = beam_row<T>(args, search, slot, row, found, beam.cum_logprob);
+      if ((normalize == NORMALIZE_AFTER) & own_row.edited) own_row.edits.cum_logprob = 0;
+      shared<R>() = own_row;
+      normaliser.best = found.best, normaliser.log_total = found.log_total, normaliser.offset = 0;
     }
   }
   __syncthreads();
 
-  const Scores& scores = shared<R>().edits;
-  const bool scored = (peak > ABSENT || forced >= 0) && peak <= level_of(INF);
-  const bool edited = scored && shared<R>().edited;
+  const Scores scores = shared<R>().edits;
+  const bool scored = ((peak > ABSENT) | (forced >= 0)) & (peak <= level_of(INF));
+  const bool edited = scored & scores.penalties.active();
   if (edited) {
     const History history{ruled.ids(), s.tokens + own, search.rules.prompt_length, search.length};
     apply_rules(s, ruled, history, beam.node, forced);
@@ -144,9 +142,8 @@ __global__ void __launch_bounds__(512, 2) beam_scan(const GRID_CONSTANT BeamStep
     share_peaks()[share] = scored ? converted_peak(scores, share, s.vocab_size) : peak;
   __syncthreads();
   if (edited) refresh_peaks<R>(STALE);
-  if (edited && search.normalize == NORMALIZE_AFTER && forced < 0)
-    normalise_again<R>(beam.cum_logprob);
-  if (threadIdx.x == 0) s.normalisers[row] = scores.normaliser;
+  if (edited & (normalize == NORMALIZE_AFTER)) normalise_again<R>(beam.cum_logprob);
+  if (threadIdx.x == 0) s.normalisers[row] = normaliser;
 
   for (int tile = warp(); tile < tiles; tile += warps()) {
     const i64 index = i64(row) * tiles + tile;

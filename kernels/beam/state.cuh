@@ -20,20 +20,11 @@ struct Beam {
   float logprob, cum_logprob;
 };
 
-// A log-softmax at temperature 1. With both fields 0 it changes nothing.
-struct Shift {
-  float best, log_total;
-
-  __device__ float of(float x) const {
-    return ieee_add(x == best ? 0 : ieee_add(x, -best), -log_total);
-  }
-};
-
 // How a beam's present row becomes logprobs. beam_scan finds it.
 struct Normaliser {
-  Shift before, after;  // the edits
-  bool twice;           // whether `after` applies
-  bool forced;          // one token is allowed, and its logprob is 0
+  float best, log_total;  // for the log-softmax before the edits; 0 and 0 for none
+  float offset;           // what the one after them adds
+  int forced;             // the one token that is allowed, or -1
 };
 
 // Nodes in breadth-first order, with siblings by token. Both pointers are null without a trie.
@@ -102,5 +93,5 @@ __device__ __forceinline__ float score_of(const BeamState& s, i64 slot, float cu
 
 // Whether a step extends the search. Only a start on another stream can fail the second test.
 __device__ __forceinline__ bool goes_on(const BeamState& s, int slot, const Search& search) {
-  return s.finish[slot] == FINISH_RUNNING && search.length < search.rules.max_new;
+  return (s.finish[slot] == FINISH_RUNNING) & (search.length < search.rules.max_new);
 }

@@ -44,12 +44,13 @@ __global__ void __launch_bounds__(256) accept(const GRID_CONSTANT VerifyArgs arg
   load_turn(s, slot);
   __syncthreads();
 
+  const Turn turn = shared<Turn>();
   if (warp() == 0) {
     int count = 0;
-    if (room_left(s) > 0) {
+    if (turn.room() > 0) {
       const int reached = count_reached(shared<Confirmed>().at), last = outcomes[reached - 1];
-      const Verdict verdict = judge(s, reached - (last < 0));
-      store_verdict(s, verdict, last < FAILED ? FAILED - last : STATUS_OK);
+      const Verdict verdict = judge(s, turn, reached - (last < 0));
+      store_verdict(s, turn, verdict, last < FAILED ? FAILED - last : STATUS_OK);
       count = verdict.count;
     }
     if (n == 0) shared<Accepted>().count = args.counts.at<int>(row) = count;
@@ -59,6 +60,6 @@ __global__ void __launch_bounds__(256) accept(const GRID_CONSTANT VerifyArgs arg
   const int count = shared<Accepted>().count;
   if (n <= args.draft_count) args.tokens.at<i64>(row, n) = n < count ? outcomes[n] : s.pad_id;
   if (!count) return;
-  if (shared<Turn>().request.logprobs) copy_records(args, count);
-  append(s, count);
+  if (turn.request.logprobs) copy_records(args, count);
+  append(s, turn, count);
 }

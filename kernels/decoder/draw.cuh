@@ -5,9 +5,9 @@
 #include "sampling/sampler.cuh"
 
 // The token that must follow the first `drafted` ones of the Run, or -1.
-__device__ __noinline__ int forced_token(const DecoderState& s, int drafted) {
+__device__ __forceinline__ int forced_token(const DecoderState& s, int drafted) {
   const Turn& turn = shared<Turn>();
-  if (const int token = assigned(s).forced(turn.generated + drafted); token >= 0) return token;
+  if (const int token = turn.ruled(s).forced(turn.generated + drafted); token >= 0) return token;
   Thinking thinking = turn.request.thinking;
   if (!thinking.opener_count) return -1;
   const Markers markers{s.markers_of(turn.slot)};
@@ -18,33 +18,52 @@ __device__ __noinline__ int forced_token(const DecoderState& s, int drafted) {
   return token < s.vocab_size ? int(token) : -1;
 }
 
-// Scans the row for the token after `drafted` drafts, which Edits must take into account. `bans` is
-// that token's bitmap or null. Every thread of the team calls it; it returns as `scan_row` does.
-template <class Edits, class T>
-__device__ __forceinline__ bool scan_turn(const DecoderState& s, const Logits<T>& logits,
-                                          Bitmask mask, const u32* bans, int drafted, Team team) {
+// Finds whether that token is forced. If so, the Turn becomes that of a greedy request without
+// edits, since the scan is needed only for a raw logprob. The whole block calls it.
+__device__ __noinline__ void find_forced(const DecoderState& s, int drafted) {
   Turn& turn = shared<Turn>();
+  __syncthreads();
+  if (threadIdx.x == 0 && (turn.forced = forced_token(s, drafted)) >= 0)
+    turn.request.filters = Filters::normalised(0, 0, 1, 0, 1), turn.request.high_peaks = false;
+  __syncthreads();
+}
+
+// The Turn for the token after `drafted` drafts. The whole block calls it, after a barrier.
+__device__ __forceinline__ Turn turn_after(const DecoderState& s, int drafted) {
+  const Turn turn = shared<Turn>();
+  const Request& request = turn.request;
+  const bool may_force = turn.generated + drafted < request.rules.forced_until;
+  if (!((may_force | (request.thinking.opener_count > 0)) & (turn.room() > drafted))) return turn;
+  find_forced(s, drafted);
+  return shared<Turn>();
+}
+
+// Scans the row for the token after `drafted` drafts, which Edits must take into account.
+// `own_bans` is a bitmap in place of the slot's, or null. Every thread of the team calls this; it
+// returns as `scan_row` does.
+template <class Edits, class T>
+__device__ __forceinline__ bool scan_turn(const DecoderState& s, const Turn& turn, int drafted,
+                                          const Logits<T>& logits, Bitmask mask,
+                                          const u32* own_bans, Team team) {
   const Request& request = turn.request;
   const Rules& rules = request.rules;
   const int step = turn.generated + drafted, logprobs = request.logprobs;
-  bool forced = step < rules.forced_until || request.thinking.opener_count;
-  if (forced)
-    forced = __syncthreads_or(threadIdx.x == 0 && (turn.forced = forced_token(s, drafted)) >= 0);
-
-  // A forced token needs the scan only for its raw logprob.
-  const Filters filters = forced ? Filters::normalised(0, 0, 1, 0, 1) : request.filters;
-  const bool high_peaks = !forced && rules.marked && !rules.fines.may_raise && filters.short_list();
-  const bool edit_scan = !forced && (mask.count >= 0 || bans || (rules.marked && !high_peaks));
+  const bool free = turn.forced < 0, high_peaks = request.high_peaks;
+  const bool bans = (mask.count >= 0) | rules.bans_for_now(step) | rules.restricted;
+  const bool edit_scan = free & (bans | (rules.marked & !high_peaks));
   Edits& scanned = shared<Edits>();
   if (threadIdx.x == blockDim.x - 1) {
+    const RuledRow ruled = turn.ruled(s);
+    const Edits edits{ruled.penalties(mask, own_bans ? own_bans : ruled.bans(step))};
     const Noise noise{request.seed, u64(step), 0};
-    shared<Job>() = {filters, noise, logprobs, logprobs ? s.top_count : 0, false, high_peaks};
-    scanned = Edits{assigned(s).penalties(mask, bans)};
-    shared<Row<T, Edits>>() = {logits, scanned, !forced && scanned.active()};
+    const int top = logprobs ? s.top_count : 0;
+    shared<Job>() = {request.filters, noise, logprobs, top, false, high_peaks};
+    shared<Row<T, Edits>>() = {logits, edits, free && edits.active()};
+    scanned = edits;
     if (high_peaks) scanned.marks = {};
   }
-  if (edit_scan) __syncthreads(), assigned(s).prefetch_state();
-  const Wanted wanted = wanted_for(filters, logprobs, high_peaks);
+  if (edit_scan) __syncthreads(), turn.ruled(s).prefetch_state();
+  const Wanted wanted = wanted_for(request.filters, logprobs, high_peaks);
   return scan_row(Row<T, const Edits&>{logits, scanned, edit_scan}, wanted, team);
 }
 
@@ -67,22 +86,24 @@ __device__ __noinline__ Drawn take_forced(Team team) {
 // The whole first block calls this after `scan_turn`.
 template <class R>
 __device__ __forceinline__ Drawn draw_turn(const DecoderState& s, Team team) {
-  assigned(s).prefetch_state();
-  const Drawn drawn = shared<Turn>().forced >= 0 ? take_forced<R>(team) : sample_row<R>(team);
+  const Turn turn = shared<Turn>();
+  turn.ruled(s).prefetch_state();
+  const Drawn drawn = turn.forced >= 0 ? take_forced<R>(team) : sample_row<R>(team);
   // A team whose blocks saw different requests may have found anything.
-  return drawn.status() || u32(drawn.token()) < s.vocab_size ? drawn : Drawn{STATUS_NO_CANDIDATE};
+  return {(drawn.key < WORST) | (u32(drawn.token()) < s.vocab_size) ? drawn.key : 0};
 }
 
 // Writes what the request asks to know about a token that was found. The whole block calls it.
 template <class R>
-__device__ __forceinline__ void write_records(const Records& to, i64 cell, Drawn drawn) {
+__device__ __forceinline__ void write_records(const Turn& turn, const Records& to, i64 cell,
+                                              Drawn drawn) {
   const Job& job = shared<Job>();
-  if (!job.logprobs || warp() > job.top_logprobs / 32) return;
+  if (!turn.request.logprobs || warp() > job.top_logprobs / 32) return;
+  const bool unchecked = (turn.forced >= 0) & (turn.request.logprobs == LOGPROBS_RAW);
   write_logprobs<R>(
       job, drawn,
       [&](float logprob) {
-        const bool absent = shared<Turn>().forced >= 0 && job.logprobs == LOGPROBS_RAW &&
-                            !(Tokens<R>::row().logits.at(drawn.token()) > -INF);
+        const bool absent = unchecked && !(Tokens<R>::row().logits.at(drawn.token()) > -INF);
         to.logprobs[cell] = absent ? -INF : logprob;
       },
       [&](int index, int token, float logprob) {

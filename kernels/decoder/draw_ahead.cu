@@ -23,24 +23,74 @@ __device__ __forceinline__ bool load_drafts(const VerifyArgs& args, int row, int
 
 // Whether the drafts end the request. The whole block calls it.
 __device__ __noinline__ bool ended_by_drafts(const DecoderState& s) {
-  return __syncthreads_or(warp() == 0 && judge(s, shared<Run>().count).finish != FINISH_RUNNING);
+  const int count = shared<Run>().count;
+  return __syncthreads_or(warp() == 0 && judge(s, shared<Turn>(), count).finish != FINISH_RUNNING);
 }
 
-// One block of the team writes the bans for a position, for all of them to read.
-__device__ __noinline__ void write_own_bans(const DecoderState& s, Allowed to) {
-  assigned(s).write_bans(history_with(s, shared<Run>().count), to);
-  __threadfence();
-  __syncthreads();
-}
-
-// Kept in shared memory, where it costs no register during the scan and the draw.
+// Which position a team draws.
 struct Ahead {
-  int row, cell;  // the second in the Scratch
+  int row, position;
+  i64 first;  // of its row's Span
+
+  __device__ RowIndex index() const { return {first + position, u32(row)}; }
+  __device__ int cell(const Scratch& scratch, int slot) const {
+    return slot * scratch.positions + position;
+  }
+
+  // The first position has no bitmap of its own.
+  __device__ Allowed bans(const VerifyArgs& args, const Turn& turn) const {
+    const int index = cell(args.scratch, turn.slot) - turn.slot - 1;
+    return turn.ruled(args.state).bitmap(args.scratch.allowed, index);
+  }
+
+  __device__ void leave(const VerifyArgs& args, int slot, int outcome) const {
+    if (args.drafting) args.tokens.at<i64>(row) = max(outcome, -1);
+    else if (slot >= 0) args.scratch.outcomes[cell(args.scratch, slot)] = outcome;
+  }
+
+  template <class T>
+  __device__ Logits<T> logits(const VerifyArgs& args) const {
+    return {&args.logits.at<char>(index()), args.logits.step, args.state.vocab_size};
+  }
 };
 
-__device__ __forceinline__ void leave_outcome(const VerifyArgs& args, Ahead at, int outcome) {
-  if (args.drafting) args.tokens.at<i64>(at.row) = max(outcome, -1);
-  else if (at.cell >= 0) args.scratch.outcomes[at.cell] = outcome;
+// Fills the block's Turn, Run and Ahead, and writes the position's bans if it has its own. Returns
+// whether it is to be drawn, and otherwise leaves its outcome. Every thread of the team calls it.
+template <class T>
+__device__ __forceinline__ bool prepare(const VerifyArgs& args, Team team) {
+  const DecoderState& s = args.state;
+  const int row = u32(team.row()) % args.rows;
+  const int position = args.drafting ? args.draft_count : u32(team.row()) / args.rows;
+  const Span span = span_of(args, row);
+  const Ahead at{row, position, span.first};
+  const bool held = position < span.count;
+  if (held & (team.blocks > 1 || !position)) team.prefetch_row(at.logits<T>(args));
+  if (threadIdx.x == 0) shared<Ahead>() = at;
+
+  const int slot = slot_of(s, args.slots, row);
+  load_turn(s, slot);
+  const bool refused = load_drafts(args, row, slot, position);
+  const Turn turn = shared<Turn>();
+  bool wanted = held & !refused & (position < turn.room());
+  const bool writes_bans = (position > 0) & turn.request.rules.bans_by_history() & !team.rank();
+  if (wanted & args.drafting & (position > 0)) wanted = !ended_by_drafts(s);
+  if (wanted & writes_bans) {
+    write_bans_after(s, position, shared<Ahead>().bans(args, shared<Turn>()));
+    __threadfence();
+    __syncthreads();
+  }
+  if (!wanted & (team.rank() == 0) & (threadIdx.x == 0)) shared<Ahead>().leave(args, slot, SKIPPED);
+  return wanted;
+}
+
+template <class R>
+__device__ __forceinline__ void conclude(const VerifyArgs& args, Drawn drawn) {
+  const Turn turn = shared<Turn>();
+  const Ahead at = shared<Ahead>();
+  const int status = drawn.status();
+  if (threadIdx.x == 32) at.leave(args, turn.slot, status ? FAILED - status : drawn.token());
+  if (!args.drafting & !status)
+    write_records<R>(turn, args.scratch.records, at.cell(args.scratch, turn.slot), drawn);
 }
 
 template <class T>
@@ -50,40 +100,16 @@ __global__ void __launch_bounds__(512, 2) draw_ahead(const GRID_CONSTANT VerifyA
   using R = Row<T, Drafted>;
   const DecoderState& s = args.state;
   const Team team(args.blocks);
-  const int row = u32(team.row()) % args.rows;
-  const int position = args.drafting ? args.draft_count : u32(team.row()) / args.rows;
-  const Span span = span_of(args, row);
-  const RowIndex index(span.first + position, row);
-  const Logits<T> logits{&args.logits.at<char>(index), args.logits.step, s.vocab_size};
-  if (position < span.count && (team.blocks > 1 || !position)) team.prefetch_row(logits);
-
-  const int slot = slot_of(s, args.slots, row);
-  const Ahead at{row, slot < 0 ? -1 : slot * args.scratch.positions + position};
-  load_turn(s, slot);
-  bool skipped = load_drafts(args, row, slot, position);
-  skipped |= position >= min(span.count, room_left(s));
-  if (args.drafting && position && !skipped) skipped = ended_by_drafts(s);
-
-  const RuledRow ruled = assigned(s);
-  const u32* bans = ruled.bans(shared<Turn>().generated + position);
-  if (position && !skipped && ruled.rules.bans_by_history()) {
-    const Allowed own = ruled.bitmap(args.scratch.allowed, at.cell - slot - 1);
-    if (team.rank() == 0) write_own_bans(s, own);
-    bans = own.words;
-  }
+  const bool wanted = prepare<T>(args, team);
   team.meet();
   team.meet_again();
-  if (skipped) {
-    if (team.rank() == 0 && threadIdx.x == 0) leave_outcome(args, at, SKIPPED);
-    return team.leave();
-  }
+  if (!wanted) return team.leave();
 
-  if (threadIdx.x == 0) shared<Ahead>() = at;
-  const Bitmask mask = row_mask(args.bitmask, args.mask_words, index);
-  if (!scan_turn<Drafted>(s, logits, mask, bans, position, team)) return;
-  const Drawn drawn = draw_turn<R>(s, team);
-  if (threadIdx.x == 0)
-    leave_outcome(args, shared<Ahead>(), drawn.status() ? FAILED - drawn.status() : drawn.token());
-  if (!args.drafting && !drawn.status())
-    write_records<R>(args.scratch.records, shared<Ahead>().cell, drawn);
+  const Turn turn = turn_after(s, shared<Ahead>().position);
+  const Ahead at = shared<Ahead>();
+  const bool own_bans = (at.position > 0) & turn.request.rules.bans_by_history();
+  const Bitmask mask = row_mask(args.bitmask, args.mask_words, at.index());
+  if (scan_turn<Drafted>(s, turn, at.position, at.logits<T>(args), mask,
+                         own_bans ? at.bans(args, turn).words : nullptr, team))
+    conclude<R>(args, draw_turn<R>(s, team));
 }

@@ -16,7 +16,8 @@ __global__ void __launch_bounds__(512) lookup(const GRID_CONSTANT LookupArgs arg
   if (32 * threadIdx.x < s.store.id_capacity) prefetch(ids + 32 * threadIdx.x);
   load_turn(s, slot);
   __syncthreads();
-  const History history{ids, nullptr, room_left(s) > 0 ? shared<Turn>().length() : 0, 0};
+  const Turn turn = shared<Turn>();
+  const History history{ids, nullptr, turn.room() > 0 ? turn.length(s) : 0, 0};
 
   // The longest match wins, then the one with most ids after it, then the latest.
   u64 best = 0;

@@ -68,8 +68,10 @@ __global__ void __launch_bounds__(512, 2)
   if (threadIdx.x) return;
   const Filters filters = Filters::normalised(header.temperature, header.top_k, header.top_p,
                                               header.min_p, s.vocab_size);
-  s.requests[slot] = {header.seed,     rules,       filters,            thinking,
-                      header.logprobs, stops.count, automaton.count > 0};
+  const bool has_strings = automaton.count, watched = stops.count || has_strings || opener.count;
+  const bool high_peaks = rules.marked && !rules.fines.may_raise && filters.short_list();
+  s.requests[slot] = {header.seed, rules,       filters, thinking,  header.logprobs,
+                      stops.count, has_strings, watched, high_peaks};
   s.lengths[slot] = a.generated;
   s.last_tokens[slot] = history.size() ? history[history.size() - 1] : s.pad_id;
   s.running[slot] = true, s.finish[slot] = FINISH_RUNNING, s.status[slot] = STATUS_OK;

@@ -14,6 +14,9 @@ struct Request {
   int logprobs;
   int stop_count;  // ids in the slot's stop sequences
   bool has_strings;
+  // These follow from the fields above, and save a step the time to work them out.
+  bool watched;     // there are stop sequences, stop strings or a thinking budget
+  bool high_peaks;  // as in Job
 };
 
 // What is recorded about each token besides its id.

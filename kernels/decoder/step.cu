@@ -13,16 +13,15 @@ struct DecoderStepArgs {
 template <class R>
 __device__ __forceinline__ void conclude(const DecoderStepArgs& args, int row, Drawn drawn) {
   const DecoderState& s = args.state;
-  const Turn& turn = shared<Turn>();
-  if (threadIdx.x == 0) {
-    shared<Run>().tokens[0] = drawn.token();
-    args.out.at<i64>(row) = drawn.status() ? s.pad_id : drawn.token();
-  }
+  const Turn turn = shared<Turn>();
+  const int status = drawn.status();
+  if (threadIdx.x == 0) shared<Run>().tokens[0] = drawn.token();
   __syncthreads();  // the marks and bans are about to change
-  if (warp() == 3) store_verdict(s, judge(s, !drawn.status()), drawn.status());
-  if (drawn.status()) return;
-  write_records<R>(s.records, i64(turn.slot) * s.max_length + turn.generated, drawn);
-  append(s, 1);
+  if (threadIdx.x == 64) args.out.at<i64>(row) = status ? s.pad_id : drawn.token();
+  if (warp() == 3) store_verdict(s, turn, judge(s, turn, !status), status);
+  if (status) return;
+  write_records<R>(turn, s.records, i64(turn.slot) * s.max_length + turn.generated, drawn);
+  append(s, turn, 1);
 }
 
 template <class T>
@@ -38,12 +37,12 @@ __global__ void __launch_bounds__(512, 2) decoder_step(const GRID_CONSTANT Decod
   team.meet();
   __syncthreads();
 
-  if (room_left(s) <= 0) {
+  const Turn turn = turn_after(s, 0);
+  if (turn.room() <= 0) {
     if (team.rank() == 0 && threadIdx.x == 0) args.out.at<i64>(row) = s.pad_id;
     return team.leave();
   }
   const Bitmask mask = row_mask(args.bitmask, args.mask_words, row);
-  const u32* bans = assigned(s).bans(shared<Turn>().generated);
-  if (scan_turn<Penalties>(s, logits, mask, bans, 0, team))
+  if (scan_turn<Penalties>(s, turn, 0, logits, mask, nullptr, team))
     conclude<R>(args, team.row(), draw_turn<R>(s, team));
 }

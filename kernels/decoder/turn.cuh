@@ -1,15 +1,29 @@
 // A block's request. It is read into shared memory once, where it costs no register, and where all
 // threads see the same even while another stream starts or cancels it.
+//
+// Code that every step runs works on a copy of the Turn. The fields that it uses are then loaded
+// together, where each test of a shared one would add a load's latency.
 #pragma once
 #include "decoder/state.cuh"
 
-struct Turn {
+struct alignas(16) Turn {
   Request request;
   int slot, generated, finish;
   int forced;  // the next token, or -1
 
-  // The ids in prompt and output.
-  __device__ int length() const { return request.rules.prompt_length + generated; }
+  // How many more tokens the request may generate: 0 or fewer unless it is running.
+  __device__ int room() const {
+    return (finish == FINISH_RUNNING) * (request.rules.max_new - generated);
+  }
+
+  // The ids in prompt and output. The bound holds even if the two are of different requests.
+  __device__ int length(const DecoderState& s) const {
+    return min(request.rules.prompt_length + generated, s.max_length);
+  }
+
+  __device__ RuledRow ruled(const DecoderState& s) const {
+    return {request.rules, s.store, slot, slot};
+  }
 };
 
 // Tokens that follow the slot's output: drafts, or what is being committed.
@@ -43,19 +57,8 @@ __device__ __forceinline__ void load_turn(const DecoderState& s, int slot) {
   turn.forced = -1;
 }
 
-// How many more tokens the request may generate: 0 or fewer unless it is running.
-__device__ __forceinline__ int room_left(const DecoderState& s) {
-  const Turn& turn = shared<Turn>();
-  if (turn.finish != FINISH_RUNNING) return 0;
-  return min(turn.request.rules.max_new - turn.generated, s.max_length - turn.length());
-}
-
-__device__ __forceinline__ RuledRow assigned(const DecoderState& s) {
-  const Turn& turn = shared<Turn>();
-  return {turn.request.rules, s.store, turn.slot, turn.slot};
-}
-
 // With the first `count` tokens of the block's Run.
 __device__ __forceinline__ History history_with(const DecoderState& s, int count) {
-  return {assigned(s).ids(), shared<Run>().tokens, shared<Turn>().length(), count};
+  const Turn& turn = shared<Turn>();
+  return {turn.ruled(s).ids(), shared<Run>().tokens, turn.length(s), count};
 }

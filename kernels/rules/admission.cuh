@@ -62,8 +62,9 @@ __device__ __forceinline__ Rules admit(const RuleStore& store, const Upload& upl
   forced.for_each_pair([&](int n, int) {
     if (n < a.max_new) forced_until = max(forced_until, u32(n + 1));
   });
+  const int bans_until = a.ngram || bad_words.count ? FOREVER : end_ids.count ? a.min_new : 0;
   const Rules rules{a.prompt_length, a.min_new, a.max_new, a.ngram, end_ids.count, bad_words.count,
-                    forced.count ? int(block_max(forced_until)) : 0, a.table_capacity,
+                    forced.count ? int(block_max(forced_until)) : 0, bans_until, a.table_capacity,
                     {a.repetition, a.frequency, a.presence, a.may_raise},
                     a.marked, bias.count > 0, a.confined || bad_ids.count};
   const RuledRow ruled{rules, store, a.slot, 0};

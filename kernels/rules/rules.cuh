@@ -3,20 +3,21 @@
 #include "rules/bans.cuh"
 #include "rules/penalties.cuh"
 
+constexpr int FOREVER = 2 * MAX_LENGTH;  // tokens
+
 // Each field is safe to use beside any other request's, which a start on another stream may cause.
 struct Rules {
   int prompt_length, min_new, max_new, ngram;
   int end_count, bad_count;  // ids in the slot's `end_ids` and `bad_words`
-  int forced_until;          // no generated token from this one on is forced
+  // From these generated tokens on, none is forced, and no id is banned only for now.
+  int forced_until, bans_until;
   int table_capacity;  // no more than this request can need, so that the table stays in cache
   Fines fines;
   bool marked, biased;  // there is a bias or a penalty; a bias
   bool restricted;      // some ids are banned for good
 
-  __device__ bool bans_by_history() const { return ngram || bad_count; }
-  __device__ bool bans_for_now(int generated) const {
-    return bans_by_history() || (end_count && generated < min_new);
-  }
+  __device__ bool bans_by_history() const { return bans_until == FOREVER; }
+  __device__ bool bans_for_now(int generated) const { return generated < bans_until; }
 };
 
 // The memory behind the rules. A row is a slot of a Decoder, or a beam of a BeamSearch.
@@ -63,11 +64,9 @@ struct RuledRow {
     if (threadIdx.x == 0) prefetch(end_ids());
   }
 
-  // Lanes `first`, `first + stride`... may share the search.
-  __device__ bool ends(int token, int first = 0, int stride = 1) const {
+  __device__ bool ends(int token) const {
     bool found = false;
-#pragma unroll 1
-    for (int i = first; i < rules.end_count; i += stride) found |= end_ids()[i] == token;
+    for (int i = 0; i < rules.end_count; ++i) found |= end_ids()[i] == token;
     return found;
   }
 
@@ -117,10 +116,13 @@ struct RuledRow {
 
   // The whole bitmap for the token after `history`.
   __device__ void write_bans(const History& history, Allowed to) const {
-    const uint4* from = reinterpret_cast<const uint4*>(permitted().words);
+    if (rules.restricted) {
 #pragma unroll 1
-    for (int i = threadIdx.x; i < words() / 4; i += blockDim.x)
-      reinterpret_cast<uint4*>(to.words)[i] = rules.restricted ? from[i] : uint4{~0u, ~0u, ~0u, ~0u};
+      for (int i = threadIdx.x; i < words() / 4; i += blockDim.x)
+        reinterpret_cast<uint4*>(to.words)[i] = reinterpret_cast<uint4*>(permitted().words)[i];
+    } else {
+      fill_words(to.words, words(), ~0u);
+    }
     __syncthreads();
     add_bans(history, to);
   }

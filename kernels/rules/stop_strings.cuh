@@ -25,8 +25,8 @@ struct StringMatch {
 };
 
 // Moves a lane's `state` past a token. A warp calls as one.
-__device__ __noinline__ StringMatch match_token(const Automaton& automaton, u32 state,
-                                                TokenBytes text, int token) {
+__device__ __forceinline__ StringMatch match_token(const Automaton& automaton, u32 state,
+                                                   TokenBytes text, int token) {
   u32 planes[8], completed = 0;
 #pragma unroll
   for (int n = 0; n < 8; ++n) planes[n] = automaton.planes[n][lane()];
