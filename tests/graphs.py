@@ -44,9 +44,14 @@ def synchronize():
 
 def is_busy(backend):
     """Whether the current stream has work left."""
-    import cupy
+    if backend.name == "cupy":
+        import cupy
 
-    return cupy.cuda.runtime.streamQuery(backend.place.stream()) != 0
+        return not cupy.cuda.get_current_stream().done
+
+    import torch
+
+    return not torch.cuda.current_stream().query()
 
 
 def other_stream(backend):

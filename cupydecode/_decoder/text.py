@@ -43,15 +43,14 @@ class Stops:
     def __init__(self, strings: Sequence[str]) -> None:
         self._strings = [string.encode() for string in strings]
         self._prefixes = {each[:n] for each in self._strings for n in range(1, len(each))}
-        self._last_bytes = {prefix[-1] for prefix in self._prefixes}
+        self.inner_bytes = {prefix[-1] for prefix in self._prefixes}
         self._longest = max(map(len, self._strings)) - 1
 
     def undecided(self, data: bytes) -> int:
         """How many bytes at the end of `data` may yet become a stop string."""
-        if data and data[-1] in self._last_bytes:
-            for count in range(min(len(data), self._longest), 0, -1):
-                if data[-count:] in self._prefixes:
-                    return count
+        for count in range(min(len(data), self._longest), 0, -1):
+            if data[-count:] in self._prefixes:
+                return count
         return 0
 
     def cut(self, data: bytes, newest: int) -> bytes:
@@ -99,9 +98,15 @@ class Text:
 
     def take(self, tokens: list[int], finish: int) -> str:
         """What `tokens` settle. `finish` is how the request stands after them."""
-        data, stops = self._held + spelled(self._table, tokens, self._end_ids), self._stops
+        data, stops = self._held, self._stops
+        if len(tokens) == 1 and tokens[0] not in self._end_ids:  # as at most polls
+            data += self._table[tokens[0]]
+        else:
+            data += spelled(self._table, tokens, self._end_ids)
         if finish == _RUNNING:
-            settled = data[: len(data) - stops.undecided(data)] if stops else data
+            settled = data
+            if stops and data and data[-1] in stops.inner_bytes:
+                settled = data[: len(data) - stops.undecided(data)]
             text, used = codecs.utf_8_decode(settled, "replace")
             self._held = data[used:]
             return text

@@ -7,6 +7,7 @@ so a wrapper that disagrees with its kernel raises instead of launching.
 from __future__ import annotations
 
 import functools
+import operator
 import re
 import struct
 from collections.abc import Callable, Mapping, Sequence
@@ -82,12 +83,16 @@ class Layout:
                 self._checks.append((len(self._members) - 1, convert))
         self._struct = struct.Struct(f"{codes}{-struct.calcsize(codes) % self.alignment}x")
         self.size = self._struct.size
+        self._in_order = operator.itemgetter(*self._members, field)  # a tuple even for one field
 
     def pack(self, fields: Mapping[str, Any]) -> bytes:
-        if fields.keys() != self._members.keys():
+        try:
+            *values, _ = self._in_order(fields)
+        except KeyError:
+            values = []
+        if not len(values) == len(fields) == len(self._members):
             odd = sorted(self._members.keys() ^ fields.keys())
             raise TypeError(f"struct {self.name} and its caller disagree on the fields {odd}")
-        values = list(map(fields.__getitem__, self._members))
         for index, check in self._checks:
             values[index] = check(values[index])
         try:

@@ -85,7 +85,7 @@ class Upload:
         self._vocab_size = vocab_size
         self.headers: list[bytes] = []
         self.words = array.array("i")
-        self._shared: dict[int, int] = {}  # where the lists of each Params object lie
+        self._shared: dict[object, int] = {}  # where the lists lie that requests may share
 
     def lists(self, *lists: Sequence[int]) -> int:
         """Adds lists for a `ListReader`, and returns where they start."""
@@ -109,15 +109,16 @@ class Upload:
     ) -> Packed:
         params: Params = request.params
         bias, repetition = params.logit_bias, params.repetition_penalty
-        if (lists_at := self._shared.get(id(params))) is None:
-            words, forced = params.bad_words, params.forced_tokens
-            phrases = joined([word for word in words if len(word) > 1]) if words else ()
-            lists_at = self._shared[id(params)] = self.lists(
-                params.end_ids if with_end_ids else (),
-                phrases,
+        words, forced, allowed = params.bad_words, params.forced_tokens, params.allowed_ids
+        end_ids = params.end_ids if with_end_ids else ()
+        key = id(params) if words or forced or allowed or bias else end_ids
+        if (lists_at := self._shared.get(key)) is None:
+            lists_at = self._shared[key] = self.lists(
+                end_ids,
+                joined([word for word in words if len(word) > 1]) if words else (),
                 [word[0] for word in words if len(word) == 1] if words else (),
-                params.allowed_ids or (),
-                [*forced, *forced.values()] if forced else (),
+                allowed or (),
+                [*forced, *forced.values()],
                 [*bias, *float_bits(list(bias.values()))] if bias else (),
             )
         lowers = 1 <= repetition < _MILD and 0 <= frequency < _MILD and 0 <= presence < _MILD
@@ -137,7 +138,7 @@ class Upload:
             presence=presence,
             may_raise=not lowers or (bias and not all(-_MILD < b <= 0 for b in bias.values())),
             marked=bias or frequency or presence or repetition != 1,
-            confined=params.allowed_ids is not None,
+            confined=allowed is not None,
         )
 
     def add(self, header: Packed) -> None:

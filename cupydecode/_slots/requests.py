@@ -60,7 +60,7 @@ def output_row(value: Any, vocab_size: int) -> NDArray[Any]:
 
 def joined_ids(rows: list[NDArray[Any]]) -> NDArray[np.int32] | None:
     """The rows end to end, or None if an id does not fit. One test serves all the requests."""
-    wide = np.concatenate(rows, dtype=np.int64, casting="unsafe")
+    wide = np.concatenate(rows, dtype=np.int64, casting="unsafe") if rows[1:] else rows[0]
     ids = wide.astype(np.int32)
     return None if np.count_nonzero(ids != wide) else ids
 
