@@ -130,13 +130,13 @@ __global__ void __launch_bounds__(512, 2) beam_scan(const GRID_CONSTANT BeamStep
   }
   __syncthreads();
 
-  const Scores scores = shared<R>().edits;
   const bool scored = ((peak > ABSENT) | (forced >= 0)) & (peak <= level_of(INF));
-  const bool edited = scored & scores.penalties.active();
+  const bool edited = scored & shared<R>().edited;
   if (edited) {
     const History history{ruled.ids(), s.tokens + own, search.rules.prompt_length, search.length};
     apply_rules(s, ruled, history, beam.node, forced);
   }
+  const Scores scores = shared<R>().edits;
   // A row of NaN or of -inf passes its peak on as it is.
   for (int share = threadIdx.x; share < 32 * tiles; share += blockDim.x)
     share_peaks()[share] = scored ? converted_peak(scores, share, s.vocab_size) : peak;

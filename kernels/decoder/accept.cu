@@ -62,4 +62,5 @@ __global__ void __launch_bounds__(256) accept(const GRID_CONSTANT VerifyArgs arg
   if (!count) return;
   if (turn.request.logprobs) copy_records(args, count);
   append(s, turn, count);
+  if (turn.request.rules.bans_by_history()) renew_bans(s, count);
 }

@@ -87,9 +87,13 @@ __device__ __noinline__ void write_bans_after(const DecoderState& s, int count, 
   shared<Turn>().ruled(s).write_bans(history_with(s, count), to);
 }
 
-// Appends `count` tokens of the Run, at least one, and prepares the next one's marks and bans. The
-// whole block calls it. Counting and storing start in warps of their own, so that their latencies
-// overlap.
+// The slot's own, for its next step.
+__device__ __forceinline__ void renew_bans(const DecoderState& s, int count) {
+  write_bans_after(s, count, shared<Turn>().ruled(s).allowed());
+}
+
+// Appends `count` tokens of the Run, and counts them in the marks. The whole block calls it.
+// Counting and storing start in warps of their own, so that their latencies overlap.
 __device__ __forceinline__ void append(const DecoderState& s, const Turn& turn, int count) {
   const RuledRow ruled = turn.ruled(s);
   const int* tokens = shared<Run>().tokens;
@@ -106,6 +110,5 @@ __device__ __forceinline__ void append(const DecoderState& s, const Turn& turn, 
     ruled.ids()[min(turn.length(s) + int(n), s.max_length - 1)] = token;
     if (n == count - 1) s.last_tokens[turn.slot] = token, s.lengths[turn.slot] = turn.generated + count;
   }
-  if (ruled.rules.bans_by_history()) write_bans_after(s, count, ruled.allowed());
 }
 static_assert(32 + MAX_DRAFTS < 128, "the smallest block has 128 threads");

@@ -18,10 +18,13 @@ __device__ __forceinline__ void conclude(const DecoderStepArgs& args, int row, D
   if (threadIdx.x == 0) shared<Run>().tokens[0] = drawn.token();
   __syncthreads();  // the marks and bans are about to change
   if (threadIdx.x == 64) args.out.at<i64>(row) = status ? s.pad_id : drawn.token();
+  if (!status) {
+    write_records<R>(turn, s.records, i64(turn.slot) * s.max_length + turn.generated, drawn);
+    append(s, turn, 1);
+  }
+  const bool renews = !status & turn.request.rules.bans_by_history();
   if (warp() == 3) store_verdict(s, turn, judge(s, turn, !status), status);
-  if (status) return;
-  write_records<R>(turn, s.records, i64(turn.slot) * s.max_length + turn.generated, drawn);
-  append(s, turn, 1);
+  if (renews) renew_bans(s, 1);
 }
 
 template <class T>
