@@ -1,84 +1,249 @@
-"""Whole-call tokens a second of transformers' generate, plain and with cupydecode.hf.decode."""
+"""A whole call of transformers' generate, plain and after cupydecode.hf.enable.
+
+Weights are random and in bfloat16, and no row may end early.
+"""
 
 import argparse
 import statistics
 import time
+from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
-import transformers
+import transformers as tf
 
-import cupydecode
+from cupydecode import hf
+from cupydecode.hf import _cache, _enable, _graphs
 
-JOBS: dict[str, dict[str, Any]] = {
-    "greedy": {},
-    "sampling with penalties": {
-        "do_sample": True,
-        "temperature": 0.8,
-        "top_k": 50,
-        "top_p": 0.9,
-        "repetition_penalty": 1.2,
-        "no_repeat_ngram_size": 3,
-    },
-    "4 beams": {"num_beams": 4},
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+IDS = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
+
+
+def llama(width: int, inner: int, layers: int, **more: Any) -> Any:
+    sizes = {"hidden_size": width, "intermediate_size": inner, "num_hidden_layers": layers}
+    sizes |= {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128256}
+    return tf.LlamaConfig(**sizes, max_position_embeddings=131072, **more)
+
+
+def whisper_small() -> Any:
+    sizes = {"layers": 12, "attention_heads": 12, "ffn_dim": 3072}
+    sizes = {f"{half}_{k}": v for half in ("encoder", "decoder") for k, v in sizes.items()}
+    return tf.WhisperConfig(**sizes, d_model=768)
+
+
+SHAPES: dict[str, Callable[[], Any]] = {
+    "Llama 3.2 1B": lambda: llama(2048, 8192, 16, tie_word_embeddings=True),
+    "GPT-2": tf.GPT2Config,
+    "T5 small": tf.T5Config,
+    "Whisper small": whisper_small,
+    "Llama 3.1 8B": lambda: llama(4096, 14336, 32),
 }
-PROMPT_LENGTH = 32
+BATCHES = [(1, 1), (32, 1), (1, 4), (8, 4)]  # prompts, and beams for each
+PROMPT_LENGTH = 128
+LONG_PROMPTS = [(32, 4096), (1, 32768)]
 
 
-def timed(model: Any, new_tokens: int, **options: Any) -> tuple[float, torch.Tensor]:
-    """Seconds for one call that may not end early, and its sequences."""
-    start = time.perf_counter()
-    sequences = model.generate(**options, min_new_tokens=new_tokens, max_new_tokens=new_tokens)
-    sequences = sequences.cpu()  # waits for the GPU
-    return time.perf_counter() - start, sequences
+class Streamer:
+    def put(self, ids: Any) -> None:
+        ids.tolist()
+
+    def end(self) -> None:
+        pass
 
 
-def measure(model: Any, job: str, batch: int, new_tokens: int, repeats: int) -> list[str]:
-    """A row of the table."""
-    vocab_size = model.config.get_text_config().vocab_size
-    ids = torch.randint(vocab_size, (batch, PROMPT_LENGTH)).to(model.device)
-    plain = JOBS[job] | {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-    contenders = [plain, plain | {"custom_generate": cupydecode.hf.decode}]
-    # The first calls compile kernels, and meet each shape for the first time.
-    theirs, ours = (timed(model, new_tokens, **options)[1] for options in contenders)
-    equal = f"{int((theirs == ours).all(dim=1).sum())} of {batch}"
-    # Taking turns spreads any drift of the machine over both.
-    rounds = [[timed(model, new_tokens, **each)[0] for each in contenders] for _ in range(repeats)]
-    before, after = (batch * new_tokens / statistics.median(s) for s in zip(*rounds, strict=True))
-    rates = [f"{before:,.0f}", f"{after:,.0f}", f"{after / before:.2f}"]
-    return [job, str(batch), *rates, "random" if "do_sample" in plain else equal]
+SAMPLING = {"do_sample": True, "temperature": 0.8, "top_k": 50, "top_p": 0.9}
+LOOKUP = {"prompt_lookup_num_tokens": 4}
+OPTIONS: dict[str, dict[str, Any]] = {
+    "sampling with a penalty": SAMPLING | {"repetition_penalty": 1.2},
+    "a streamer": {"streamer": Streamer()},
+    "a processor of your own": {"logits_processor": [lambda ids, scores: scores * 2]},
+    "`output_scores`": {"output_scores": True, "return_dict_in_generate": True},
+    "lookup, every draft right": LOOKUP | {"sequence_bias": [[[5], 1e3]]},
+    "lookup, every draft wrong": LOOKUP | {"no_repeat_ngram_size": 2},
+}
 
 
+def build(shape: str) -> Any:
+    config = SHAPES[shape]()
+    config.update(IDS | {"decoder_start_token_id": 1})
+    auto = tf.AutoModelForSeq2SeqLM if config.is_encoder_decoder else tf.AutoModelForCausalLM
+    if config.model_type == "whisper":
+        auto = tf.AutoModelForSpeechSeq2Seq
+    torch.manual_seed(0)
+    with torch.device(DEVICE):
+        model = auto.from_config(config, dtype=torch.bfloat16).eval()
+    model.generation_config = tf.GenerationConfig(**IDS, decoder_start_token_id=1)
+    return model
+
+
+def prompts(model: Any, rows: int, length: int) -> dict[str, Any]:
+    if model.config.model_type == "whisper":
+        return {"input_features": torch.randn(rows, 80, 3000, device=DEVICE, dtype=model.dtype)}
+    ids = torch.randint(3, model.config.vocab_size, (rows, length), device=DEVICE)
+    return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+
+
+def seconds(call: Callable[[], Any], repeats: int) -> float:
+    def now() -> float:
+        if DEVICE == "cuda":
+            torch.cuda.synchronize()
+        return time.perf_counter()
+
+    times = []
+    for _ in range(repeats):
+        start = now()
+        call()
+        times.append(now() - start)
+    return statistics.median(times)
+
+
+class Job:
+    """One call of generate."""
+
+    def __init__(self, model: Any, run: argparse.Namespace, **options: Any) -> None:
+        self.model, self.options, self._run = model, options, run
+
+    def __call__(self, count: int | None = None) -> None:
+        count = count or self._run.new_tokens
+        self.model.generate(**self.options, min_new_tokens=count, max_new_tokens=count)
+
+    def plain(self, warm_up: int | None = 4) -> float:
+        hf.disable(self.model)
+        self(warm_up)
+        return seconds(self, self._run.plain_repeats)
+
+    def enabled(self, **how: bool) -> tuple[float, float]:
+        """A first call, with compiled kernels but no graph, and a later one."""
+        hf.enable(self.model, **how)
+        self(4)
+        hf.enable(self.model, **how)  # drops the graphs
+        return seconds(self, 1), seconds(self, self._run.repeats)
+
+
+def model_alone(job: Job, inputs: dict[str, Any], beams: int, steps: int) -> float:
+    """Seconds for the prefill, and for `steps` replays of the job's forward pass and no more."""
+    model, space = job.model, _enable._STATES[job.model].replays._idle[-1]
+    ids = torch.ones((space.shape.rows, 1), dtype=torch.int64, device=DEVICE)
+
+    def prefill() -> None:
+        if model.config.is_encoder_decoder:
+            encoded = model.get_encoder()(**inputs)[0].repeat_interleave(beams, 0)
+            model(encoder_outputs=(encoded,), decoder_input_ids=ids)
+        else:
+            model(inputs["input_ids"].repeat_interleave(beams, 0), logits_to_keep=1)
+
+    space.move_on(-1)
+    replay = _graphs.capture(lambda: space.forward(ids), space.device)
+    return seconds(prefill, 3) + seconds(lambda: [replay() for _ in range(steps)], 3)
+
+
+def reordering(job: Job) -> float:
+    """Seconds that the GPU spends on making the caches follow their beams."""
+    events, reorder = [], _cache.FixedCache.reorder
+
+    def timed(*args: Any) -> None:
+        events.append([torch.cuda.Event(enable_timing=True) for _ in range(2)])
+        events[-1][0].record()
+        reorder(*args)
+        events[-1][1].record()
+
+    with mock.patch.object(_cache.FixedCache, "reorder", timed):
+        seconds(job, 1)
+    return sum(start.elapsed_time(end) for start, end in events) / 1e3
+
+
+def compared(job: Job, tokens: int) -> tuple[list[str], float]:
+    plain, (first, later) = job.plain(), job.enabled()
+    rates = [f"{tokens / each:,.0f}" for each in (plain, later)]
+    return [*rates, f"{plain / later:.1f}", f"{plain / first:.1f}"], later
+
+
+COMPARED = ["`generate`", "Enabled", "Speed-up", "First call"]
+
+
+def shapes(run: argparse.Namespace) -> Iterator[list[str]]:
+    yield ["Shape", "Prompts x beams", *COMPARED, "Over the model alone", "Reordering"]
+    for shape in list(SHAPES)[:-1]:
+        model = build(shape)
+        for rows, beams in BATCHES:
+            inputs = prompts(model, rows, PROMPT_LENGTH)
+            job = Job(model, run, **inputs, num_beams=beams)
+            cells, whole = compared(job, rows * run.new_tokens)
+            if DEVICE == "cuda":
+                cells.append(f"{whole / model_alone(job, inputs, beams, run.new_tokens - 1):.2f}")
+                cells.append(f"{reordering(job) / whole:.1%}" if beams > 1 else "")
+            yield [shape, f"{rows} x {beams}", *cells]
+
+
+def options(run: argparse.Namespace) -> Iterator[list[str]]:
+    shape = next(iter(SHAPES))
+    yield [f"{shape}, one prompt", *COMPARED]
+    model = build(shape)
+    inputs = prompts(model, 1, PROMPT_LENGTH)
+    for name, more in OPTIONS.items():
+        yield [name, *compared(Job(model, run, **inputs, **more), run.new_tokens)[0]]
+
+
+def loops(run: argparse.Namespace) -> Iterator[list[str]]:
+    shape = next(iter(SHAPES))
+    yield [f"{shape}, one prompt", "Tokens a second", "Speed-up"]
+    model = build(shape)
+    inputs = prompts(model, 1, PROMPT_LENGTH)
+    job, static = (
+        Job(model, run, **inputs),
+        Job(model, run, **inputs, cache_implementation="static"),
+    )
+    plain = job.plain()
+    for name, measure in {
+        "`generate`": lambda: plain,
+        "`enable(graph=False)`": lambda: job.enabled(graph=False)[1],
+        "`enable()`": lambda: job.enabled()[1],
+        "`enable(compile=True)`": lambda: job.enabled(compile=True)[1],
+        '`generate(cache_implementation="static")`, compiled': lambda: static.plain(None),
+    }.items():
+        taken = measure()
+        yield [name, f"{run.new_tokens / taken:,.0f}", f"{plain / taken:.1f}"]
+
+
+def long(run: argparse.Namespace) -> Iterator[list[str]]:
+    shape = list(SHAPES)[-1]
+    yield [shape, *COMPARED]
+    model = build(shape)
+    for rows, length in LONG_PROMPTS:
+        job = Job(model, run, **prompts(model, rows, length))
+        yield [f"{rows} x {length:,} prompt tokens", *compared(job, rows * run.new_tokens)[0]]
+
+
+TABLES = {table.__name__: table for table in (shapes, options, loops, long)}
+
+
+@torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="EleutherAI/pythia-14m", help="a name or a folder")
-    parser.add_argument("--dtype", default="float32", choices=["float32", "float16", "bfloat16"])
-    parser.add_argument("--batches", type=int, nargs="+", default=[1, 32])
-    parser.add_argument("--new-tokens", type=int, default=40)
+    parser.add_argument("--tables", nargs="+", choices=TABLES, default=TABLES)
+    parser.add_argument("--new-tokens", type=int, default=128)
     parser.add_argument("--repeats", type=int, default=3)
-    options = parser.parse_args()
-    if min(*options.batches, options.new_tokens, options.repeats) < 1:
-        parser.error("--batches, --new-tokens and --repeats must be at least 1")
+    parser.add_argument("--plain-repeats", type=int, default=1, help="they take most of the time")
+    parser.add_argument("--cudnn", action="store_true", help="leave cuDNN's attention on")
+    run = parser.parse_args()
+    if run.new_tokens < 4 or min(run.repeats, run.plain_repeats) < 1:
+        parser.error("--new-tokens must be at least 4, and repeats at least 1")
 
-    on_gpu = torch.cuda.is_available()
-    model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=options.dtype)
-    model.to("cuda" if on_gpu else "cpu")
-    # The jobs decide the options, not the checkpoint.
-    end_ids = model.generation_config.eos_token_id
-    model.generation_config = transformers.GenerationConfig(eos_token_id=end_ids, pad_token_id=0)
-    torch.manual_seed(0)
-
+    # It plans anew for each length of cache, which slows plain generate.
+    torch.backends.cuda.enable_cudnn_sdp(run.cudnn)
+    tf.logging.set_verbosity_error()
+    machine = torch.cuda.get_device_name() if DEVICE == "cuda" else "CPU"
     print(
-        f"{options.model} in {options.dtype} on {torch.cuda.get_device_name() if on_gpu else 'CPU'}"
-        f", torch {torch.__version__}, transformers {transformers.__version__}.\n"
-        f"Tokens a second over a whole call, the model included: {PROMPT_LENGTH} prompt tokens, "
-        f"{options.new_tokens} new ones, median of {options.repeats}.\n\n"
-        "| Job | Batch | `generate` | `hf.decode` | Ratio | Equal rows |\n"
-        "|---|--:|--:|--:|--:|---|"
+        f"{machine}, torch {torch.__version__}, "
+        f"transformers {tf.__version__}. Tokens a second over a whole call, with "
+        f"{run.new_tokens} new ones; median of {run.repeats}, plain of {run.plain_repeats}."
     )
-    for job in JOBS:
-        for batch in options.batches:
-            cells = measure(model, job, batch, options.new_tokens, options.repeats)
+    for name in run.tables:
+        rows = TABLES[name](run)
+        header = next(rows)
+        print(f"\n| {' | '.join(header)} |\n{'|---' * len(header)}|")
+        for cells in rows:
             print(f"| {' | '.join(cells)} |", flush=True)
 
 

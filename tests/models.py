@@ -42,33 +42,76 @@ def pretrained(name, device):
     return model, lambda texts: tokenizer(texts, padding=True, return_tensors="pt").to(device)
 
 
-@functools.cache
-def tiny(kind, device="cpu"):
-    """A random model with weights large enough for its output to depend on its input."""
-    torch.manual_seed(0)
+def _config(kind):
     ids = {"vocab_size": VOCAB, "bos_token_id": 3, "eos_token_id": 2, "pad_token_id": 1}
     if kind == "gpt2":
         sizes = {"n_layer": 1, "n_head": 2, "n_embd": 16, "n_positions": 32}
-        config = transformers.GPT2Config(
-            **ids, **sizes, initializer_range=0.4, tie_word_embeddings=False
-        )
-        model = transformers.GPT2LMHeadModel(config)
-    elif kind == "t5":
+        return ids | sizes | {"initializer_range": 0.4, "tie_word_embeddings": False}
+    if kind in ("t5", "mt5"):
         sizes = {"num_layers": 1, "num_heads": 2, "d_model": 16, "d_kv": 8, "d_ff": 16}
         ids |= {"pad_token_id": 0, "decoder_start_token_id": 0}
-        config = transformers.T5Config(**ids, **sizes, initializer_factor=2.0)
-        model = transformers.T5ForConditionalGeneration(config)
-    else:
+        return ids | sizes | {"initializer_factor": 2.0}
+    if kind in ("bart", "mbart", "marian", "whisper"):
         sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 16}
         sizes = {f"{half}_{k}": v for half in ("encoder", "decoder") for k, v in sizes.items()}
-        config = transformers.BartConfig(**ids, **sizes, d_model=16, init_std=0.4)
-        model = transformers.BartForConditionalGeneration(config)
+        sizes |= {
+            "d_model": 16,
+            "init_std": 0.4,
+            "decoder_start_token_id": 2 if kind == "bart" else 3,
+        }
+        if kind == "whisper":
+            sizes |= {
+                "num_mel_bins": 4,
+                "max_source_positions": 10,
+                "begin_suppress_tokens": [2, 7],
+            }
+        return ids | sizes
+    sizes = {"hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 2}
+    sizes |= {"num_attention_heads": 4, "initializer_range": 0.4, "tie_word_embeddings": False}
+    if kind not in ("gpt_neox", "bloom"):
+        sizes |= {"num_key_value_heads": 2, "head_dim": 8}
+    if kind in ("mistral", "ministral", "gemma2", "gemma3_text"):
+        sizes["sliding_window"] = 4  # shorter than the prompts
+    if kind in ("ministral", "gemma2", "gemma3_text"):
+        sizes["layer_types"] = ["sliding_attention", "full_attention"]
+    if kind == "gemma2":
+        sizes |= {"attn_logit_softcapping": 1.0, "attn_implementation": "eager"}
+    if kind.endswith("_moe"):
+        sizes |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+    return ids | sizes
+
+
+def build(kind, device="cpu", **changes):
+    """A random model with weights large enough for its output to depend on its input."""
+    torch.manual_seed(0)
+    auto = transformers.AutoModelForCausalLM
+    if kind == "gemma3":
+        vision = {"hidden_size": 8, "num_attention_heads": 1, "num_hidden_layers": 1}
+        vision |= {"intermediate_size": 8, "image_size": 4, "patch_size": 2}
+        config = transformers.Gemma3Config(
+            text_config=_config("gemma3_text"), vision_config=vision, mm_tokens_per_image=1
+        )
+        config.update({"image_token_index": 36, "pad_token_id": 1, "initializer_range": 0.4})
+    else:
+        config = transformers.AutoConfig.for_model(kind, **_config(kind) | changes)
+    if config.is_encoder_decoder:
+        auto = transformers.AutoModelForSeq2SeqLM
+    if kind == "whisper":
+        auto = transformers.AutoModelForSpeechSeq2Seq
+    model = auto.from_config(config)
+    if kind == "bart":
         model.generation_config.update(forced_bos_token_id=3, forced_eos_token_id=2)
     return model.eval().to(device)
 
 
+tiny = functools.cache(build)  # for tests that leave it as it is
+
+
 def tiny_batch(model):
     """Three prompts of different lengths."""
+    if model.config.model_type == "whisper":
+        sounds = torch.randn(3, 4, 20, generator=torch.Generator().manual_seed(0))
+        return {"input_features": sounds.to(model.device)}
     pad, rows = model.config.pad_token_id, [[5, 9, 7, 5, 9], [11, 4], [30, 8, 21]]
     if model.config.is_encoder_decoder:
         rows = [row + [pad] * (5 - len(row)) for row in rows]
@@ -76,19 +119,3 @@ def tiny_batch(model):
         rows = [[pad] * (5 - len(row)) + row for row in rows]
     ids = torch.tensor(rows, device=model.device)
     return {"input_ids": ids, "attention_mask": (ids != pad).long()}
-
-
-def same_as_generate(model, **options):
-    """Checks `decode` against plain generate, and returns the sequences."""
-    from cupydecode.hf import decode
-
-    if options.get("num_beams", 1) == 1:
-        sequences = model.generate(**options, custom_generate=decode)
-        torch.testing.assert_close(sequences, model.generate(**options))
-        return sequences
-    options |= {"return_dict_in_generate": True, "output_scores": True}
-    ours, theirs = model.generate(**options, custom_generate=decode), model.generate(**options)
-    assert type(ours) is type(theirs)
-    torch.testing.assert_close(ours.sequences, theirs.sequences)
-    torch.testing.assert_close(ours.sequences_scores, theirs.sequences_scores, rtol=1e-4, atol=1e-4)
-    return ours.sequences

@@ -1,4 +1,4 @@
-"""The example scripts and the generation benchmark, on the GPU if there is one."""
+"""The example scripts, on the GPU if there is one."""
 
 import contextlib
 import os
@@ -146,8 +146,3 @@ def test_bad_arguments(run, capsys, arguments):
     with pytest.raises(SystemExit):
         run("examples/serve.py", *arguments)
     assert "error: argument" in capsys.readouterr().err
-
-
-def test_generation_benchmark(run):
-    printed = run("benchmarks/generation.py", "--batches=2", "--new-tokens=3", "--repeats=1")
-    assert printed.count("| 2 of 2 |") == 2 and printed.count("| random |") == 1

@@ -1,4 +1,8 @@
-"""A ``GenerationConfig`` in this library's terms."""
+"""Logits processors as a request's parameters.
+
+The kernels act last and in a fixed order. So they take the longest tail of the list that they
+know and that is in their order, and what comes before it runs in torch.
+"""
 
 from __future__ import annotations
 
@@ -7,147 +11,196 @@ from typing import Any
 
 import numpy as np
 import torch
-import transformers
+import transformers as tf
 
 from .._params import BeamParams, SamplingParams
-from ._support import unsupported
+from ._call import Call, id_list, known
+
+_BIAS = "sequence_bias length_1_bias multi_token_biases prepared_bias_variables"
+_FILTER = "filter_value min_tokens_to_keep"
+# Each type's place in the order, the method that translates it, and the settings that it may have.
+_KNOWN = {
+    tf.SequenceBiasLogitsProcessor: (0, "_bias", _BIAS),
+    tf.RepetitionPenaltyLogitsProcessor: (
+        1,
+        "_penalty",
+        "penalty prompt_ignore_length logits_indices cu_seq_lens_q",
+    ),
+    tf.NoRepeatNGramLogitsProcessor: (2, "_ngrams", "ngram_size"),
+    tf.NoBadWordsLogitsProcessor: (2, "_bad_words", f"bad_word_ids {_BIAS}"),
+    tf.MinLengthLogitsProcessor: (2, "_min_length", "min_length eos_token_id"),
+    tf.MinNewTokensLengthLogitsProcessor: (
+        2,
+        "_min_new_tokens",
+        "prompt_length_to_skip min_new_tokens eos_token_id",
+    ),
+    tf.ForcedBOSTokenLogitsProcessor: (3, "_forced_first", "bos_token_id"),
+    tf.ForcedEOSTokenLogitsProcessor: (3, "_forced_last", "max_length eos_token_id"),
+    tf.SuppressTokensLogitsProcessor: (4, "_suppress", "suppress_tokens"),
+    tf.SuppressTokensAtBeginLogitsProcessor: (4, "_begin", "begin_suppress_tokens begin_index"),
+    tf.TemperatureLogitsWarper: (5, "_filter", "temperature"),
+    tf.TopKLogitsWarper: (6, "_filter", f"top_k {_FILTER}"),
+    tf.TopPLogitsWarper: (7, "_filter", f"top_p {_FILTER}"),
+    tf.MinPLogitsWarper: (8, "_filter", f"min_p {_FILTER}"),
+    tf.LogitNormalization: (9, "_normalization", ""),
+}
 
 
 class Rules:
-    """The parameters of a call's requests, and the options that act at one position only.
+    """A call's `params` and `prompts`, and the processors that are left for torch."""
 
-    `like` is the first step's logits, which give the vocabulary and the device.
-    """
-
-    def __init__(self, config: Any, processors: list[Any], prompt_length: int, like: Any) -> None:
-        self._config, self._device = config, like.device
-        self.max_length: int = config.max_length
-        self.max_new_tokens = self.max_length - prompt_length
+    def __init__(self, call: Call, prompts: Any, like: Any) -> None:
+        """`like` is the first step's logits, which give the vocabulary and the device."""
+        self._call, self._device = call, like.device
         self.vocab_size: int = like.shape[-1]
-        self.pad_id = (_ids(config._pad_token_tensor) or [0])[0]
-        ends = _ids(config._eos_token_tensor)
-        self.end_ids = [end for end in ends if 0 <= end < self.vocab_size]
-        # transformers takes a pad id of 0 for none when it pads beams.
-        self.beam_pad_id = (self.pad_id or ends[0]) if ends else -1
+        self.max_new_tokens = call.stops.max_new_tokens
+        self.prompt_length: int = prompts.shape[1]
+        self.end_ids = self._in_vocabulary(call.stops.end_ids)
+        # An ended row goes on being fed this.
+        self.fed_pad_id = (self._in_vocabulary([call.pad_id]) or [0])[0]
 
-        bad_words = list(_phrases(processors, transformers.NoBadWordsLogitsProcessor))
-        biases = _phrases(processors, transformers.SequenceBiasLogitsProcessor)
-        if any(len(phrase) > 1 for phrase in biases):
-            raise unsupported("sequence_bias on a sequence of several tokens")
-        least = max(config.min_new_tokens or 0, (config.min_length or 0) - prompt_length)
-        self._shared = {
-            "end_ids": self.end_ids,
-            "min_new_tokens": min(least, self.max_new_tokens),
-            "logit_bias": {phrase[0]: bias for phrase, bias in biases.items()},
-            "repetition_penalty": _option(config, "repetition_penalty", 1.0),
-            "no_repeat_ngram_size": max(_option(config, "no_repeat_ngram_size", 0), 0),
-            "bad_words": [phrase for phrase in bad_words if len(phrase) > 1],
-        }
-        # The ids that a step may ban or bias even though they are not in the history.
-        self._touched = [phrase[-1] for phrase in [*bad_words, *biases]]
-        if self._touched and (largest := max(self._touched)) >= self.vocab_size:
-            raise ValueError(
-                f"bad_words_ids or sequence_bias has the id {largest}, "
-                f"but the model has {self.vocab_size} tokens"
-            )
-        self._touched += self.end_ids
+        for name in ("forced_bos_token_id", "forced_eos_token_id"):
+            if (id_ := max(id_list(getattr(call.config, name)), default=0)) >= self.vocab_size:
+                raise ValueError(f"{name} is {id_}, but the model has {self.vocab_size} tokens")
 
-        # A mask holds any number of single tokens, which `bad_words` does not.
-        banned = _ids(config.suppress_tokens) + [word[0] for word in bad_words if len(word) == 1]
-        self._mask = self._bitmask(banned)
-        self._begin_mask = self._bitmask(banned + _ids(config.begin_suppress_tokens))
-        self._first = self._forced("forced_bos_token_id") if prompt_length <= 1 else None
-        self._last = self._forced("forced_eos_token_id")
-        self._begin = prompt_length + (
-            prompt_length <= 1 and config.forced_bos_token_id is not None
-        )
+        processors = list(call.processors)
+        try:
+            # Only torch writes out whole rows of scores.
+            taken = self._translate([] if call.wants("scores") else processors, prompts)
+        except ValueError:  # a value past one of the library's limits
+            taken = self._translate([], prompts)
+        self.in_torch = tf.LogitsProcessorList(processors[: len(processors) - taken])
+        self.needs_scores = bool(self.in_torch) or call.wants("scores")
+        if self.needs_scores and call.width > 1:
+            if self._fields.get("normalize"):  # the kernel would also normalise before its edits
+                self._translate([], prompts)
+                self.in_torch = tf.LogitsProcessorList(processors)
+            self.params = self._params(normalize="never")
 
-    def sampling_params(self, rows: int) -> list[SamplingParams]:
-        config = self._config
-        if not config.do_sample:
-            return [SamplingParams(temperature=0, **self._shared)] * rows
-        defaults = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
-        filters = {name: _option(config, name, default) for name, default in defaults.items()}
-        seeds = torch.randint(2**63 - 1, (rows,), device="cpu").tolist()
-        return [SamplingParams(seed=seed, **filters, **self._shared) for seed in seeds]
-
-    def beam_params(self) -> BeamParams:
-        return BeamParams(
-            length_penalty=_option(self._config, "length_penalty", 1.0),
-            early_stopping=_option(self._config, "early_stopping", False),
-            **self._shared,
-        )
-
-    def constrain(self, logits: Any, ids: Any) -> tuple[Any, Any]:
-        """The logits and the bitmask for the step that follows `ids`."""
-        length = ids.shape[1]
-        if length == self.max_length - 1 and self._last is not None:
-            self._check_unsuppressed("forced_eos_token_id", self._last, length)
-            return _only(logits, self._stand_ins(ids)), None
-        if length == 1 and self._first is not None:
-            self._check_unsuppressed("forced_bos_token_id", self._first, length)
-            self._check_first(ids)
-            return _only(logits, ids.new_full((len(ids), 1), self._first)), None
-        return logits, self._begin_mask if length == self._begin else self._mask
-
-    def sequences(self, prompts: Any, tokens: Any, lengths: Any, pad_id: int) -> Any:
-        """Each prompt and its `lengths` generated `tokens`, padded to the longest."""
-        tokens = tokens[:, : int(lengths.max())].clone()
-        if self._last is not None and tokens.shape[1] == self.max_new_tokens:
-            tokens[:, -1] = self._last  # in place of the stand-ins
-        beyond = torch.arange(tokens.shape[1], device=tokens.device) >= lengths[:, None]
-        return torch.cat([prompts, tokens.masked_fill(beyond, pad_id).to(prompts.device)], dim=1)
-
-    def _stand_ins(self, ids: Any) -> Any:
-        """For each row, an id that no ban or bias touches, to generate instead of the forced one.
-
-        A forced token overrides every ban in transformers, but would not in a step.
-        """
-        used = torch.zeros((len(ids), self.vocab_size), dtype=torch.uint8, device=ids.device)
-        used[:, self._touched] = 2
-        return used.scatter_(1, ids, used.gather(1, ids) | 1).argmin(dim=1, keepdim=True)
-
-    def _check_first(self, ids: Any) -> None:
-        """Later steps depend on this token, so it cannot have a stand-in."""
-        repeats = self._shared["no_repeat_ngram_size"] == 1 and (ids == self._first).any()
-        if repeats or self._first in self._touched:
-            raise unsupported("a forced_bos_token_id that is also banned, biased or an end id")
-
-    def _check_unsuppressed(self, name: str, token: int, length: int) -> None:
-        """transformers suppresses after it forces, which would leave no token at all."""
-        if length == self._begin and token in _ids(self._config.begin_suppress_tokens):
-            raise unsupported(f"a {name} that is also in begin_suppress_tokens")
-
-    def _forced(self, name: str) -> int | None:
-        ids = _ids(getattr(self._config, name))
-        if len(ids) > 1:
-            raise unsupported(f"several ids in {name}")
-        if ids and not 0 <= ids[0] < self.vocab_size:
-            raise ValueError(f"{name} is {ids[0]}, but the model has {self.vocab_size} tokens")
-        return ids[0] if ids else None
-
-    def _bitmask(self, banned: list[int]) -> Any:
-        if not banned:
+    def bitmask(self, step: int) -> Any:
+        """The mask for generated token `step`, or None."""
+        if step != self.masked_step:
             return None
-        allowed = np.isin(np.arange(-(-self.vocab_size // 32) * 32), banned, invert=True)
-        words = np.packbits(allowed, bitorder="little").view(np.int32)
-        return torch.from_numpy(words).to(self._device)
+        ids = np.arange(-(-self.vocab_size // 32) * 32)
+        words = np.packbits(np.isin(ids, self._masked, invert=True), bitorder="little")
+        return torch.from_numpy(words.view(np.int32)).to(self._device)
 
+    def _translate(self, processors: list[Any], prompts: Any) -> int:
+        """Takes processors from the end of the list, and returns how many."""
+        self.prompts, self.masked_step = prompts, -1
+        self._fields: dict[str, Any] = {}
+        self._masked: list[int] = []
+        self._suppressed: list[int] = []
+        taken: list[type] = []
+        for each in reversed(processors):
+            if (kind := type(each)) not in _KNOWN or kind in taken:
+                break
+            place, method, settings = _KNOWN[kind]
+            in_order = not taken or place <= _KNOWN[taken[-1]][0]
+            if not (in_order and known(each, kind, settings) and getattr(self, method)(each)):
+                break
+            taken.append(kind)
+        self.params = self._params()
+        return len(taken)
 
-def _only(logits: Any, tokens: Any) -> Any:
-    """Logits that give each row's one token all of the probability."""
-    return torch.full_like(logits, -math.inf).scatter_(1, tokens.to(logits.device), 0.0)
+    def _params(self, **more: Any) -> Any:
+        config, fields = self._call.config, self._fields | more
+        fields |= {"end_ids": self.end_ids, "max_new_tokens": self.max_new_tokens}
+        fields["bad_words"] = fields.get("bad_words", []) + [[id_] for id_ in self._suppressed]
+        if self._call.width == 1:
+            fields.setdefault("temperature", float(bool(config.do_sample)))
+            return SamplingParams(**fields)
+        for name in ("length_penalty", "early_stopping"):
+            if (value := getattr(config, name)) is not None:
+                fields[name] = value
+        return BeamParams(**fields)
 
+    def _set(self, **fields: Any) -> bool:
+        self._fields |= fields
+        return True
 
-def _option(config: Any, name: str, default: Any) -> Any:
-    value = getattr(config, name)
-    return default if value is None else value
+    def _in_vocabulary(self, ids: list[int]) -> list[int]:
+        return [id_ for id_ in ids if 0 <= id_ < self.vocab_size]
 
+    # Each method below translates one processor, or changes nothing and returns False.
 
-def _ids(value: Any) -> list[int]:
-    return [] if value is None else list(torch.as_tensor(value).reshape(-1).tolist())
+    def _bias(self, processor: Any) -> bool:
+        biases = processor.sequence_bias
+        if any(len(ids) > 1 or ids[0] >= self.vocab_size for ids in biases):
+            return False
+        return self._set(logit_bias={ids[0]: bias for ids, bias in biases.items()})
 
+    def _penalty(self, processor: Any) -> bool:
+        ignored = np.array(id_list(processor.prompt_ignore_length) or [0])
+        if ignored.any():
+            # An id outside the vocabulary is not penalised. But the bans must see the real one.
+            reads_prompt = "no_repeat_ngram_size" in self._fields or any(
+                len(word) > 1 for word in self._fields.get("bad_words", [])
+            )
+            if reads_prompt or len(ignored) not in (1, len(self.prompts)):
+                return False
+            if ignored.max() > self.prompt_length:
+                return False
+            hidden = np.arange(self.prompt_length) < ignored[:, None]
+            self.prompts = np.where(hidden, -1, self.prompts)
+        return self._set(repetition_penalty=processor.penalty)
 
-def _phrases(processors: list[Any], kind: Any) -> dict[tuple[int, ...], float]:
-    """Read from the processor, which has settled the option's format and dropped lone end ids."""
-    return next((dict(each.sequence_bias) for each in processors if type(each) is kind), {})
+    def _ngrams(self, processor: Any) -> bool:
+        return self._set(no_repeat_ngram_size=processor.ngram_size)
+
+    def _bad_words(self, processor: Any) -> bool:
+        words, length = list(processor.sequence_bias), self.prompt_length
+        if any(max(word) >= self.vocab_size for word in words):
+            return False
+        # Releases differ on a word whose prefix is the whole history.
+        longer = [word for word in words if len(word) > max(length, 1)]
+        if any((self.prompts == word[:length]).all(1).any() for word in longer):
+            return False
+        return self._set(bad_words=words)
+
+    def _min_length(self, processor: Any) -> bool:
+        return self._at_least(processor.min_length, processor.eos_token_id)
+
+    def _min_new_tokens(self, processor: Any) -> bool:
+        length = processor.prompt_length_to_skip + processor.min_new_tokens
+        return self._at_least(length, processor.eos_token_id)
+
+    def _at_least(self, length: int, end_ids: Any) -> bool:
+        if {*self._in_vocabulary(id_list(end_ids))} != {*self.end_ids}:
+            return False
+        least = max(length - self.prompt_length, self._fields.get("min_new_tokens", 0))
+        return self._set(min_new_tokens=min(least, self.max_new_tokens))
+
+    def _forced_first(self, processor: Any) -> bool:
+        return self._force(1, id_list(processor.bos_token_id))
+
+    def _forced_last(self, processor: Any) -> bool:
+        ids = id_list(processor.eos_token_id)
+        return self._force(processor.max_length - 1, ids)
+
+    def _force(self, position: int, ids: list[int]) -> bool:
+        step = position - self.prompt_length
+        if not 0 <= step < self.max_new_tokens:
+            return True
+        # transformers suppresses after it forces.
+        if len(ids) != 1 or ids[0] in self._suppressed + self._masked * (step == self.masked_step):
+            return False
+        return self._set(forced_tokens={step: ids[0]} | self._fields.get("forced_tokens", {}))
+
+    def _suppress(self, processor: Any) -> bool:
+        self._suppressed = self._in_vocabulary(id_list(processor.suppress_tokens))
+        return True
+
+    def _begin(self, processor: Any) -> bool:
+        self._masked = id_list(processor.begin_suppress_tokens)
+        self.masked_step = processor.begin_index - self.prompt_length
+        return True
+
+    def _filter(self, processor: Any) -> bool:
+        settings = dict(vars(processor))
+        usual = settings.pop("filter_value", -math.inf) == -math.inf
+        usual &= settings.pop("min_tokens_to_keep", 1) == 1
+        return usual and bool(self._call.config.do_sample) and self._set(**settings)
+
+    def _normalization(self, processor: Any) -> bool:
+        return self._call.width == 1 or self._set(normalize="after")

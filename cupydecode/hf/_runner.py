@@ -1,65 +1,94 @@
-"""Step a transformers model. This relies on its private methods, which bounds the version."""
+"""Step a model eagerly, through the same calls as plain ``generate``."""
 
 from __future__ import annotations
 
 import contextlib
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from transformers import EncoderDecoderCache
 from transformers.generation.utils import ALL_CACHE_NAMES
 
+from ._call import Call
+
+T = TypeVar("T")
+
 
 class Runner:
-    """A model with its cache, and the `logits` that follow the sequences `ids`."""
+    """A model with its cache, and the `logits` that follow the sequences so far."""
 
-    def __init__(self, model: Any, ids: Any, config: Any, model_kwargs: dict[str, Any]) -> None:
-        self._model, self._config, self._kwargs = model, config, model_kwargs
+    drafts = 0  # how many it can score beside each token
+
+    def __init__(self, call: Call) -> None:
+        model, config = self._model, self._config = call.model, call.config
+        self._call, self._kwargs, self._ids = call, call.model_kwargs, call.ids
         self._forward = model
         # The same choices as plain generate, so that the logits are the same to the bit.
-        if config.num_beams == 1 and model._valid_auto_compile_criteria(model_kwargs, config):
+        if call.width == 1 and model._valid_auto_compile_criteria(self._kwargs, config):
             self._forward = model.get_compiled_call(config.compile_config)
         text = model.config.get_text_config(decoder=True)
-        self._positions = getattr(text, "max_position_embeddings", None) or config.max_length
-        self._cache_is_seen = config.return_dict_in_generate or getattr(
-            self.cache, "_is_user_defined", False
-        )
-        self.ids = ids
+        limits = ("max_target_positions", "max_position_embeddings")
+        self.positions: int = next(filter(None, (getattr(text, k, 0) for k in limits)), 2**62)
+        self.cache_is_given = getattr(self.cache, "_is_user_defined", False)
+        self.cache_is_seen = self.cache_is_given or bool(config.return_dict_in_generate)
         self._embedded = 0  # positions that the prompt's embeddings take beyond its ids
-        if (embeds := model_kwargs.get("inputs_embeds")) is not None:
+        if (embeds := self._kwargs.get("inputs_embeds")) is not None:
             self._embedded = embeds.shape[1]
-        self._take(model._prefill(ids, config, model_kwargs))
+        self._take(model._prefill(call.ids, config, self._kwargs))
 
     @property
     def cache(self) -> Any:
         return self._kwargs.get(self._cache_name())
 
+    def keep(self, make: Callable[[int], T], length: int) -> T:
+        """The search's state, for at least `length` new tokens."""
+        return make(length)
+
     def decoding(self) -> Any:
         """The context in which to call `advance`."""
-        if self._config.num_beams > 1:
-            return contextlib.nullcontext()
-        return self._model._optimize_model_for_decode()
+        if self._call.width == 1 and hasattr(self._model, "_optimize_model_for_decode"):
+            return self._model._optimize_model_for_decode()
+        return contextlib.nullcontext()
 
     def may_overrun(self) -> bool:
         """Whether one `advance` too many would go unnoticed."""
-        return not self._cache_is_seen and self._embedded + self.ids.shape[1] < self._positions
+        noticed = self.cache_is_seen or self._call.synced_gpus
+        return not noticed and self._embedded + self._ids.shape[1] < self.positions
 
-    def advance(self, tokens: Any, parents: Any = None) -> None:
-        """Append `tokens` to the sequences, or to the sequences `parents`, and run the model."""
-        ids = self.ids
+    def advance(self, tokens: Any, parents: Any, then: Callable[[Any], None] | None) -> None:
+        """Append `tokens` to the sequences, or to those in `parents`, and run the model.
+
+        `then` is called with the new logits.
+        """
+        ids = self._ids
         if parents is not None:
             ids = ids.index_select(0, parents.to(ids.device))
             self._reorder_cache(parents)
-        self.ids = torch.cat([ids, tokens.to(ids.device)[:, None]], dim=1)
-        inputs = self._model.prepare_inputs_for_generation(
-            self.ids, next_sequence_length=1 if self._kwargs["use_cache"] else None, **self._kwargs
+        self._ids = torch.cat([ids, tokens.to(ids.device)[:, None]], dim=1)
+        self._take(self._forward(**self.inputs(self._ids), return_dict=True))
+        if then:
+            then(self.logits)
+
+    def agree(self, count: int) -> None:
+        """In the cache, each request's beams have the same first `count` new tokens."""
+
+    def inputs(self, ids: Any) -> Any:
+        """The arguments of the forward pass for the last of `ids`."""
+        return self._model.prepare_inputs_for_generation(
+            ids, next_sequence_length=1 if self._kwargs["use_cache"] else None, **self._kwargs
         )
-        self._take(self._forward(**inputs, return_dict=True))
+
+    def finish(self, steps: int) -> None:
+        """The longest sequence has `steps` new tokens."""
 
     def _take(self, outputs: Any) -> None:
         self.logits = outputs.logits[:, -1]
         if outputs.logits.shape[1] > 1:  # a view would keep the whole prompt's logits alive
             self.logits = self.logits.clone()
+        if self.logits.dtype == torch.float64:
+            self.logits = self.logits.float()
+        self.layers = {k: v for k, v in outputs.items() if k.endswith(("attentions", "_states"))}
         self._kwargs = self._model._update_model_kwargs_for_generation(
             outputs, self._kwargs, is_encoder_decoder=self._model.config.is_encoder_decoder
         )

@@ -4,7 +4,8 @@ import pytest
 
 import cupydecode
 
-from .models import VOCAB, tiny, tiny_batch, torch, transformers
+from ..models import VOCAB, tiny, tiny_batch, torch
+from .compare import Streamer
 
 
 def generate(model, **options):
@@ -12,40 +13,14 @@ def generate(model, **options):
     return model.generate(**options, custom_generate=cupydecode.hf.decode)
 
 
-class Streamer:
-    def put(self, ids):
-        pass
-
-
-SAMPLING, BEAMS, DICT = {"do_sample": True}, {"num_beams": 2}, {"return_dict_in_generate": True}
+BEAMS = {"num_beams": 2}
 REFUSED = [
     ("streamer", Streamer(), {}),
     ("synced_gpus", True, {}),
-    ("logits_processor", [transformers.TemperatureLogitsWarper(0.5)], {}),
-    ("stopping_criteria", [transformers.MaxLengthCriteria(7)], {}),
-    ("prefix_allowed_tokens_fn", lambda row, ids: [1], {}),
-    ("encoder_no_repeat_ngram_size", 2, {}),
-    ("encoder_repetition_penalty", 1.2, {}),
-    ("exponential_decay_length_penalty", (1, 1.1), {}),
-    ("guidance_scale", 2.0, {}),
-    ("max_time", 1.0, {}),
-    ("penalty_alpha", 0.5, {}),
     ("prompt_lookup_num_tokens", 2, {}),
-    ("remove_invalid_values", True, {}),
-    ("watermarking_config", transformers.WatermarkingConfig(), {}),
-    ("sequence_bias", [[[4, 5], 1.0]], {}),
-    ("forced_eos_token_id", [2, 4], {}),
-    ("typical_p", 0.5, SAMPLING),
-    ("top_h", 0.5, SAMPLING),
-    ("epsilon_cutoff", 0.1, SAMPLING),
-    ("eta_cutoff", 0.1, SAMPLING),
+    ("penalty_alpha", 0.5, {}),
     ("do_sample", True, BEAMS),
-    ("renormalize_logits", True, BEAMS),
     ("num_beam_groups", 2, BEAMS),
-    ("output_scores", True, DICT),
-    ("output_logits", True, DICT),
-    ("output_attentions", True, DICT),
-    ("output_hidden_states", True, DICT | BEAMS),
 ]
 
 
@@ -65,24 +40,15 @@ def test_stop_strings():
         generate(tiny("gpt2"), stop_strings=["."])
 
 
-def test_a_processor_that_the_model_adds(monkeypatch):
-    model = tiny("gpt2")
-    added = [transformers.InfNanRemoveLogitsProcessor()]
-    monkeypatch.setattr(model, "_get_logits_processor", lambda **_: added)
-    with pytest.raises(ValueError, match="InfNanRemoveLogitsProcessor"):
-        generate(model)
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"bad_words_ids": [[3]]}, "forced_bos_token_id that is also banned"),
+        ({"forced_bos_token_id": VOCAB}, "forced_bos_token_id is 37"),
+        ({"bad_words_ids": [[VOCAB]]}, "vocabulary size is 37"),
         (
             {"forced_eos_token_id": 5, "begin_suppress_tokens": [5], "max_new_tokens": 2},
-            "forced_eos_token_id that is also in begin_suppress_tokens",
+            "row 0 gave no token after 1",
         ),
-        ({"forced_bos_token_id": VOCAB}, "forced_bos_token_id is 37"),
-        ({"bad_words_ids": [[VOCAB]]}, "bad_words_ids or sequence_bias has the id 37"),
     ],
 )
 def test_bad_ids(options, message):

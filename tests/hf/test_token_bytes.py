@@ -4,7 +4,7 @@ import pytest
 
 import cupydecode
 
-from .models import folder, transformers
+from ..models import folder, transformers
 
 TEXT = "Le café de Zoë, naïve 🙂👍🏽 — 日本語\n\n  x = 1\t# ok"
 

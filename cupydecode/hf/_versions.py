@@ -1,0 +1,23 @@
+"""What depends on the release of transformers."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+
+import transformers
+from transformers.generation.utils import ALL_CACHE_NAMES
+
+NEWEST_TESTED = (5, 27)
+CACHE: str = ALL_CACHE_NAMES[0]  # the argument: past_key_values at first, and later cache
+
+
+@functools.cache
+def warn_if_untested() -> None:
+    version = transformers.__version__
+    if tuple(map(int, version.split(".")[:2])) > NEWEST_TESTED:
+        warnings.warn(
+            f"cupydecode.hf is tested up to transformers {NEWEST_TESTED[0]}.{NEWEST_TESTED[1]}, "
+            f"and this is {version}. Compare its output with plain generate's.",
+            stacklevel=3,
+        )

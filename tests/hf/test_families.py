@@ -1,0 +1,233 @@
+"""Every model type that may replay, from a graph, against plain generate."""
+
+import pytest
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import cupydecode
+from cupydecode.hf import _attention, _cache, _enable, _trust, _workspace
+
+from ..models import build, tiny_batch, torch, transformers
+from .compare import DICT, ENDS, assert_same, enabled, no_fallback, pair
+
+
+class NoReadBack(TorchDispatchMode):
+    """Refuses on any device what a capture would refuse on a GPU."""
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        assert not {torch.Tag.data_dependent_output} & {*operation.tags}, operation
+        assert operation not in (torch.ops.aten.lift_fresh.default, torch.ops.aten.nonzero.default)
+        return operation(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("kind", sorted(_trust.MODEL_TYPES))
+def test_family(torch_device, captures, monkeypatch, kind):
+    model, ours = pair(kind, torch_device)
+    batch = tiny_batch(model)
+    other = {name: rows.flip(0) for name, rows in batch.items()}
+    long = {"max_new_tokens": 20, "min_new_tokens": 20}  # the caches grow, and the rings wrap
+    logits = DICT | {"output_logits": True, "max_new_tokens": 14}
+    with no_fallback():
+        for options in (
+            batch | long,
+            other | {"max_new_tokens": 9},
+            batch | long | {"num_beams": 3},
+        ):
+            assert_same(ours.generate(**options), model.generate(**options))
+        understudy = _enable._STATES[ours].replays._model
+        assert_same(ours.generate(**other, **logits), model.generate(**other, **logits), 1e-3)
+    assert captures and _enable._STATES[ours].replays._model is understudy
+
+    forward = _workspace.Workspace.forward
+
+    def strict(*args):
+        with NoReadBack():
+            return forward(*args)
+
+    monkeypatch.setattr(_workspace.Workspace, "forward", strict)
+    ours.generate(**batch, max_new_tokens=2, min_new_tokens=2)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "t5"])
+def test_many_keys_go_in_pieces(torch_device, captures, monkeypatch, kind):
+    monkeypatch.setattr(_attention, "MANY_KEYS", 8)
+    monkeypatch.setattr(_attention, "PIECE", 4)
+    model = build(kind, torch_device)
+    options = tiny_batch(model) | DICT | {"output_logits": True, "max_new_tokens": 14}
+    with no_fallback():
+        assert_same(enabled(model).generate(**options), model.generate(**options), 1e-3)
+
+
+def test_a_long_padded_prompt_at_the_real_sizes(torch_device):
+    model = build("ministral", torch_device, sliding_window=300)
+    ids = torch.randint(4, 30, (2, 500), device=torch_device)
+    ids[0, :290] = model.config.pad_token_id  # a whole piece is masked
+    options = {"inputs": ids, "max_new_tokens": 20, "min_new_tokens": 20}
+    plain = model.generate(**options)
+    with no_fallback():
+        assert_same(enabled(model).generate(**options), plain)
+        assert_same(enabled(model).generate(**options, prompt_lookup_num_tokens=3), plain)
+
+
+@pytest.mark.parametrize("many_keys", [8, 1024])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "mixtral", "t5", "whisper"])
+def test_half_precision(torch_device, captures, monkeypatch, kind, dtype, many_keys):
+    """Fed the same tokens, it is about as near to float32 as plain generate is."""
+
+    def logits(model, dtype):
+        batch = tiny_batch(model)
+        batch = {k: v.to(dtype) if v.is_floating_point() else v for k, v in batch.items()}
+        steer = {"sequence_bias": [[[5], 1e3]], "max_new_tokens": 6}
+        output = transformers.GenerationMixin.generate(
+            model, **batch, **steer, **DICT, output_logits=True
+        )
+        return torch.stack(output.logits[1:])
+
+    monkeypatch.setattr(_attention, "MANY_KEYS", many_keys)
+    monkeypatch.setattr(_attention, "PIECE", 4)
+    model = build(kind, torch_device).to(dtype)
+    with no_fallback():
+        found = logits(enabled(model), dtype), logits(model, dtype)
+    exact = logits(model.float(), torch.float32)
+    ours, theirs = ((each - exact).abs().median() for each in found)
+    assert captures and ours < 3 * theirs
+
+
+def test_beams_that_agree_are_not_reordered(torch_device, captures, monkeypatch):
+    def reorder(cache, parents, width, start, stop):
+        spans.append(stop - start)
+        original(cache, parents, width, start, stop)
+
+    spans, original = [], _cache.FixedCache.reorder
+    monkeypatch.setattr(_cache.FixedCache, "reorder", reorder)
+    model, ours = pair("llama", torch_device)
+    options = tiny_batch(model) | {"num_beams": 2, "max_new_tokens": 60, "min_new_tokens": 60}
+    assert_same(ours.generate(**options), model.generate(**options))
+    assert len(spans) == 58 and max(spans) < 45
+
+
+def test_marian_as_its_checkpoints_configure_it(torch_device, captures):
+    model, ours = pair("marian", torch_device)
+    options = {"num_beams": 4, "renormalize_logits": True, "bad_words_ids": [[1]]}
+    options |= tiny_batch(model) | {"forced_eos_token_id": 2, "max_new_tokens": 12}
+    with no_fallback():
+        assert_same(ours.generate(**options), model.generate(**options))
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma3_text", "mixtral", "t5", "bart", "whisper"])
+def test_a_second_call_captures_nothing(torch_device, captures, kind):
+    _, ours = pair(kind, torch_device)
+    options = tiny_batch(ours) | {"max_new_tokens": 16, "min_new_tokens": 16}
+    for _ in range(2):  # a cache that served only one step was not captured by the first
+        ours.generate(**options)
+    captures.clear()
+    ours.generate(**options, do_sample=True, temperature=0.8, top_p=0.9, repetition_penalty=1.2)
+    assert not captures
+
+
+@pytest.mark.parametrize("kind", ["llama", "mistral", "gemma3_text"])
+@pytest.mark.parametrize("given", [False, True])
+def test_a_cache_carries_over_to_the_next_turn(torch_device, captures, kind, given):
+    def chat(model):
+        ids, cache = torch.tensor([[5, 9, 7]], device=torch_device), None
+        if given:
+            cache = transformers.DynamicCache()  # without a config, no layer slides
+        for count in (3, 22, 6):
+            lengths = {"min_new_tokens": count - 1, "max_new_tokens": count + 3}
+            output = model.generate(
+                ids, past_key_values=cache, eos_token_id=ENDS, **lengths, **DICT
+            )
+            assert not given or output.past_key_values is cache
+            ids = torch.nn.functional.pad(output.sequences, (0, 2), value=8)
+            cache = output.past_key_values
+        return ids, [(layer.keys, layer.values) for layer in cache.layers]
+
+    with no_fallback():
+        assert_same(*map(chat, pair(kind, torch_device)), 1e-3)
+
+
+def test_an_image_in_the_prompt(torch_device, captures):
+    model, ours = pair("gemma3", torch_device)
+    ids = torch.tensor([[5, 36, 9, 7]], device=torch_device)
+    options = {"input_ids": ids, "token_type_ids": (ids == 36).long(), "max_new_tokens": 8}
+    options["pixel_values"] = torch.randn(1, 3, 4, 4, device=torch_device)
+    with no_fallback():
+        assert_same(ours.generate(**options), model.generate(**options))
+
+
+def test_mllama_and_its_placeholder(torch_device, captures):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2}
+    text = sizes | {"vocab_size": 64, "num_attention_heads": 2, "num_key_value_heads": 2}
+    text |= {"cross_attention_layers": [1], "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+    vision = sizes | {
+        "attention_heads": 2,
+        "num_global_layers": 1,
+        "image_size": 4,
+        "patch_size": 2,
+    }
+    vision |= {"vision_output_dim": 32, "intermediate_layers_indices": [0]}
+    config = transformers.MllamaConfig(text_config=text, vision_config=vision, image_token_index=64)
+    model = transformers.MllamaForConditionalGeneration(config).eval().to(torch_device)
+    inputs = {
+        "input_ids": torch.tensor([[64, 5, 9]]),
+        "pixel_values": torch.randn(1, 1, 4, 3, 4, 4),
+        "aspect_ratio_ids": torch.ones(1, 1, dtype=torch.long),
+        "aspect_ratio_mask": torch.ones(1, 1, 4, dtype=torch.long),
+        "cross_attention_mask": torch.ones(1, 3, 1, 4, dtype=torch.long),
+    }
+    options = {name: value.to(torch_device) for name, value in inputs.items()} | {
+        "max_new_tokens": 5
+    }
+    plain = model.generate(**options)
+    assert_same(model.generate(**options, custom_generate=cupydecode.hf.decode), plain)
+    with pytest.warns(UserWarning, match="without a CUDA graph.*mllama"):
+        assert_same(enabled(model).generate(**options), plain)
+
+
+def test_encoder_outputs_of_other_lengths_share_a_graph(torch_device, captures):
+    model = build("t5", torch_device)
+    for length in (9, 3, 70):
+        options = {"inputs": torch.randint(4, 30, (2, length), device=torch_device)}
+        options |= {"max_new_tokens": 6, "min_new_tokens": 6}
+        assert_same(enabled(model).generate(**options), model.generate(**options))
+    assert len(captures) == 2
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "mistral", "gemma3_text", "t5", "bart"])
+@pytest.mark.parametrize("rows", [1, 3])
+def test_prompt_lookup_changes_no_token(torch_device, captures, kind, rows):
+    model, ours = pair(kind, torch_device)
+    batch = {name: value[:rows] for name, value in tiny_batch(model).items()}
+    few = {"suppress_tokens": [*range(9, 37), 0, 1]}  # so that drafts are often right
+    for more in (
+        few | {"min_new_tokens": 20},
+        few,
+        {"eos_token_id": ENDS, "repetition_penalty": 1.2},
+    ):
+        options = batch | more | {"max_new_tokens": 23}
+        with no_fallback():
+            assert_same(
+                ours.generate(**options, prompt_lookup_num_tokens=3), model.generate(**options)
+            )
+
+
+def test_prompt_lookup_saves_steps(torch_device, captures, monkeypatch):
+    from cupydecode.hf._static import StaticRunner
+
+    steps, speculate = [], StaticRunner.speculate
+    monkeypatch.setattr(StaticRunner, "speculate", lambda *args: steps.append(speculate(*args)))
+    model, ours = pair("mistral", torch_device)
+    options = {"max_new_tokens": 40, "sequence_bias": [[[5], 100.0]]}
+    ours.generate(**tiny_batch(model), **options, prompt_lookup_num_tokens=7)
+    assert 5 <= len(steps) <= 12
+
+    options |= {"inputs": torch.tensor([[5, 5, 5]], device=torch_device)} | DICT
+    caches = (
+        [(layer.keys, layer.values) for layer in output.past_key_values.layers]
+        for output in (
+            ours.generate(**options, prompt_lookup_num_tokens=7),
+            model.generate(**options),
+        )
+    )
+    assert_same(*caches, 1e-3)
