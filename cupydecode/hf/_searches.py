@@ -14,7 +14,7 @@ import torch
 
 from .._beam_search import BeamSearch
 from .._decoder import Decoder
-from ._call import Call
+from ._call import Call, id_list
 from ._rules import Rules
 
 
@@ -215,7 +215,7 @@ class Beams(Search):
             row = counts.index(0)
             self._search.result(row)  # raises if the logits held NaN
             raise ValueError(f"row {row} gave no sequence: the bans left its beams no token")
-        returned, ends = call.config.num_return_sequences, call.stops.end_ids
+        returned, ends = call.config.num_return_sequences, id_list(call.config._eos_token_tensor)
         tokens, lengths, scores = (
             array[:, :returned].flatten(0, 1).to(call.ids.device)
             for array in (found.tokens[..., : self.steps], found.lengths, found.scores)

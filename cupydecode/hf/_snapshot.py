@@ -27,8 +27,9 @@ class Snapshot:
         self._sequences: list[Any] = []
         self._walk(_fields(model), {id(model)})
         values = self._values(model)
-        # A freed setting's identity could pass to its successor. Tensors have their addresses.
-        self._settings = [each for each in values if isinstance(each, (int, float, str))]
+        # What is freed could pass its identity to a successor. Tensors have their addresses.
+        kinds = (int, float, str, torch.nn.Module, transformers.PreTrainedConfig)
+        self._held = [each for each in values if isinstance(each, kinds) and each is not model]
         self._classes = {type(each) for each in model.modules()}
         self._tensors = [
             i for i, each in enumerate(values) if type(each) in (torch.Tensor, torch.nn.Parameter)

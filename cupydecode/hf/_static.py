@@ -257,6 +257,7 @@ def _step_inputs(call: Call, eager: Runner) -> dict[str, Any]:
             raise Untrusted(f"output_{name} is on")
     if not call.config.use_cache or eager.cache is None:
         raise Untrusted("use_cache is off")
+    model_type = call.model.config.model_type
     for cache in filter(None, _halves(eager.cache)):
         kinds = {type(layer) for layer in getattr(cache, "layers", ())}
         is_usual = type(cache) is DynamicCache and kinds <= {
@@ -265,6 +266,8 @@ def _step_inputs(call: Call, eager: Runner) -> dict[str, Any]:
         }
         if not is_usual or cache.offloading:
             raise Untrusted(f"the call asks for a {type(cache).__name__} of its own kind")
+        if DynamicSlidingWindowLayer in kinds and model_type not in _trust.SLIDING_TYPES:
+            raise Untrusted(f"its cache has a sliding window, which {model_type} does not mask")
     inputs = eager.inputs(torch.nn.functional.pad(call.ids, (0, 1)))
     dropped = (CACHE, "input_ids", "decoder_input_ids", "input_features")
     return {k: v for k, v in inputs.items() if v is not None and k not in dropped}

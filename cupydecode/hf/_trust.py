@@ -11,17 +11,23 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from . import _attention
 
-MODEL_TYPES = {
-    *("llama", "mistral", "ministral", "mixtral", "smollm3", "olmo2", "granite", "phi", "phi3"),
-    *("qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "gemma", "gemma2", "gemma3", "gemma3_text"),
-    *("gpt2", "gpt_neox", "t5", "mt5", "bart", "mbart", "marian", "whisper"),
+# Only these mask by their window. In any other, a sliding cache alone decides what is seen.
+SLIDING_TYPES = {
+    *("mistral", "ministral", "mixtral", "smollm3", "phi3", "gemma2", "gemma3", "gemma3_text"),
+    *("qwen2", "qwen2_moe", "qwen3", "qwen3_moe"),
 }
+_ENCODER_TYPES = {"t5", "mt5", "bart", "mbart", "marian", "whisper"}
+_OTHER_TYPES = {"llama", "olmo2", "granite", "phi", "gemma", "gpt2", "gpt_neox"}
+MODEL_TYPES = SLIDING_TYPES | _ENCODER_TYPES | _OTHER_TYPES
 _PACKAGES = ("torch.nn.", "transformers.", "peft.")
 _DECORATORS = ("torch.utils._contextlib", "kernels.")  # that those put on a forward
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+# transformers and PEFT leave these behind. They change no value, so the understudy goes without.
+_IDLE_HOOKS = ("output_capturing_hook", "make_inputs_require_grad", "make_inputs_require_grads")
 
 
 class Untrusted(Exception):
@@ -30,9 +36,18 @@ class Untrusted(Exception):
 
 def check(model: Any, device: Any) -> None:
     """Raises `Untrusted`, or the model's forward pass is a function of its tensors alone."""
-    if model.config.model_type not in MODEL_TYPES:
-        raise Untrusted(f"the model type {model.config.model_type} is not known to replay right")
-    text = model.config.get_text_config(decoder=True)
+    config, text = model.config, model.config.get_text_config(decoder=True)
+    if config.model_type not in MODEL_TYPES:
+        raise Untrusted(f"the model type {config.model_type} is not known to replay right")
+    has_cross = config.model_type in _ENCODER_TYPES or getattr(text, "add_cross_attention", False)
+    if has_cross and not config.is_encoder_decoder:
+        raise Untrusted("it is a decoder without its encoder")
+    # The understudy replaces these two.
+    attention = ALL_ATTENTION_FUNCTIONS.get(text._attn_implementation)
+    if attention and not _is_known(attention):
+        raise Untrusted(f"its attention, {text._attn_implementation}, is of unknown origin")
+    if text._experts_implementation not in (None, "auto", "eager", "batched_mm", "grouped_mm"):
+        raise Untrusted(f"its experts run on {text._experts_implementation}")
     rope = str(getattr(text, "rope_parameters", ""))
     if "dynamic" in rope or "longrope" in rope:
         raise Untrusted("its rotary embedding changes with the length")
@@ -54,8 +69,8 @@ def _check_module(module: Any, name: str, device: Any) -> None:
     is_own = getattr(forward, "__self__", None) == module
     if not (is_own and _is_known(forward) and type(module).__module__.startswith(_PACKAGES)):
         raise Untrusted(f"{name}, a {type(module).__name__}, has a forward of unknown origin")
-    # transformers leaves hooks behind that collect attentions, and that do nothing otherwise.
-    if not all(_is_known(hook) for kind in _HOOKS for hook in vars(module)[kind].values()):
+    hooks = [hook for kind in _HOOKS for hook in vars(module)[kind].values()]
+    if not all(_is_known(hook) and hook.__name__ in _IDLE_HOOKS for hook in hooks):
         raise Untrusted(f"{name} has a forward hook")
     if module.training and getattr(module, "gradient_checkpointing", False):
         raise Untrusted("gradient checkpointing is on in training mode")

@@ -13,7 +13,7 @@ import cupydecode
 from cupydecode.hf import _attention, _enable, _graphs, _static, _versions, _workspace
 
 from ..backends import require
-from ..models import build, tiny, tiny_batch, torch, transformers
+from ..models import VOCAB, build, tiny, tiny_batch, torch, transformers
 from .compare import DICT, Streamer, assert_same, no_fallback
 
 pytestmark = pytest.mark.usefixtures("captures")
@@ -150,6 +150,20 @@ def test_a_changed_model_meets_no_stale_graph(model, captures, change):
     assert bool(captures) == (change is not in_place)
 
 
+def test_a_module_that_is_freed_before_its_successor_is_made(model):
+    for _ in range(3):  # Python often gives the new one the same identity
+        del model.lm_head
+        model.lm_head = torch.nn.Linear(32, VOCAB, device=model.device)
+        assert_same(generate(model), plain(model))
+
+
+def test_hooks_that_change_no_value_keep_the_graph(model):
+    model.enable_input_require_grads()
+    model(**tiny_batch(model), output_hidden_states=True)
+    with no_fallback():
+        assert_same(generate(model), plain(model))
+
+
 def test_a_class_that_is_patched_later(model, monkeypatch):
     monkeypatch.setattr(type(model.model.norm), "forward", lambda module, hidden: -hidden)
     with pytest.warns(UserWarning, match="forward of unknown origin"):
@@ -193,6 +207,28 @@ def hooked(model):
     model.lm_head.register_forward_hook(lambda module, inputs, logits: -logits)
 
 
+def hooked_by_transformers(model):
+    from transformers.integrations.neftune import activate_neftune
+
+    activate_neftune(model, 5.0)
+
+
+def own_attention(model):
+    def attention(module, query, *args, **kwargs):
+        return transformers.AttentionInterface()["sdpa"](module, -query, *args, **kwargs)
+
+    transformers.AttentionInterface.register("negated", attention)
+    model.set_attn_implementation("negated")
+
+
+def own_experts(model):
+    model.config._experts_implementation = "mine"
+
+
+def stray_window(model):
+    model.config.sliding_window = 4
+
+
 def patched(model):
     model.model.norm.forward = lambda hidden: -hidden
 
@@ -209,6 +245,10 @@ def dynamic_rope(model):
     ("change", "cause"),
     [
         (hooked, "lm_head has a forward hook"),
+        (hooked_by_transformers, "embed_tokens has a forward hook"),
+        (own_attention, "attention, negated"),
+        (own_experts, "experts run on mine"),
+        (stray_window, "sliding window"),
         (patched, "model.norm, a LlamaRMSNorm"),
         (foreign, "model.norm, a Counting"),
         (dynamic_rope, "rotary"),
@@ -220,6 +260,18 @@ def test_what_cannot_be_trusted_runs_eagerly_with_one_warning(model, change, cau
         assert_same(generate(model), plain(model))
     with no_fallback():
         generate(model)
+
+
+@pytest.mark.parametrize("kind", ["bart", "whisper", "gpt2"])
+def test_a_decoder_without_its_encoder(torch_device, kind):
+    config = copy.deepcopy(tiny(kind).config)
+    config.add_cross_attention = kind == "gpt2"
+    model = enable(transformers.AutoModelForCausalLM.from_config(config).eval().to(torch_device))
+    options = tiny_batch(tiny("gpt2", torch_device)) | {"max_new_tokens": 9}
+    with pytest.warns(UserWarning, match="without its encoder"):
+        ours = model.generate(**options, prompt_lookup_num_tokens=3)
+    disable(model)
+    assert_same(ours, model.generate(**options))
 
 
 def test_an_unknown_model_type(torch_device):

@@ -71,6 +71,13 @@ def test_transformers_own_criteria(torch_device, options):
     )
 
 
+def test_beams_that_only_a_criterion_ends(torch_device):
+    model, ours = pair("llama", torch_device)
+    options = {"stopping_criteria": [transformers.EosTokenCriteria(ENDS)], "eos_token_id": None}
+    options |= tiny_batch(model) | {"num_beams": 3, "num_return_sequences": 3, "max_new_tokens": 14}
+    assert_same(ours.generate(**options), model.generate(**options))
+
+
 def test_synced_gpus(torch_device, monkeypatch):
     """Beside a rank that runs for ten steps, there are as many collectives and forward passes."""
 
