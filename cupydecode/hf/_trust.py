@@ -42,6 +42,8 @@ def check(model: Any, device: Any) -> None:
     has_cross = config.model_type in _ENCODER_TYPES or getattr(text, "add_cross_attention", False)
     if has_cross and not config.is_encoder_decoder:
         raise Untrusted("it is a decoder without its encoder")
+    if getattr(config, "quantization_config", None):
+        raise Untrusted("its weights are quantised")
     # The understudy replaces these two.
     attention = ALL_ATTENTION_FUNCTIONS.get(text._attn_implementation)
     if attention and not _is_known(attention):

@@ -225,6 +225,10 @@ def own_experts(model):
     model.config._experts_implementation = "mine"
 
 
+def quantised(model):
+    model.config.quantization_config = {"quant_method": "fp8"}  # whose modules are transformers'
+
+
 def stray_window(model):
     model.config.sliding_window = 4
 
@@ -248,6 +252,7 @@ def dynamic_rope(model):
         (hooked_by_transformers, "embed_tokens has a forward hook"),
         (own_attention, "attention, negated"),
         (own_experts, "experts run on mine"),
+        (quantised, "quantised"),
         (stray_window, "sliding window"),
         (patched, "model.norm, a LlamaRMSNorm"),
         (foreign, "model.norm, a Counting"),
