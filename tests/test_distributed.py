@@ -1,6 +1,7 @@
 """`cupydecode.distributed` in real processes. The functions that take a group run on each rank."""
 
 import itertools
+import re
 import sys
 from unittest import mock
 
@@ -122,6 +123,8 @@ def test_own_rows(ranks, torch_device):
 
 def unseeded(group, device, top_k):
     shard = torch.zeros(16, 100, device=device)
+    assert distributed.sample(shard[:0], group=group, top_k=top_k).tokens.shape == (0,)
+    assert distributed.sample(shard[0], group=group, top_k=top_k).tokens.shape == ()
     return [distributed.sample(shard, group=group, top_k=top_k).tokens.tolist() for _ in range(2)]
 
 
@@ -206,6 +209,7 @@ def refusals(group, device):
         (distributed.own_rows, {"shard": shard[0]}, r"shape \[B, "),
         (distributed.own_rows, {"shard": [[0.0]]}, "torch tensor"),
     ]
+    distributed.own_rows(shard, group=group)  # a group's first call compares the widths
     with Traffic(group) as traffic:
         for call, arguments, message in cases:
             with pytest.raises((TypeError, ValueError), match=message):
@@ -215,6 +219,24 @@ def refusals(group, device):
 
 def test_a_bad_argument_raises_on_every_rank_before_any_collective(ranks, torch_device):
     assert ranks.run(3, refusals, torch_device) == [0, 0, 0]
+
+
+def uneven(group, device):
+    distributed._group._even_groups.clear()  # as before the group's first call
+    for widths in ([4, 4, 3], [2, 2, 0]):
+        shard, size = torch.zeros(3, widths[group.rank()], device=device), sum(widths)
+        for call, arguments in [
+            (distributed.own_rows, {}),
+            (distributed.sample, {"top_p": 0.9}),
+            (distributed.sample, {"top_k": 2, "vocab_size": size}),
+            (distributed.score, {"tokens": [size - 1] * 3}),
+        ]:
+            with pytest.raises(ValueError, match=re.escape(f"on every rank, got {widths}")):
+                call(shard, group=group, **arguments)
+
+
+def test_unequal_widths_raise_on_every_rank(ranks, torch_device):
+    ranks.run(3, uneven, torch_device)
 
 
 def shares_of_a_gather(group, device):

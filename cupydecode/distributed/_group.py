@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Any, NamedTuple
 
 import torch
@@ -10,8 +11,10 @@ from torch import Tensor
 from torch.distributed import tensor as dtensor
 
 from .._checks import integer, logit_array
-from .._runtime import View, untraced
+from .._runtime import View, untraced, view
 from .._shards import Records
+
+_even_groups: weakref.WeakSet[Any] = weakref.WeakSet()  # whose shards were seen to have one width
 
 
 class Shard(NamedTuple):
@@ -25,8 +28,8 @@ class Shard(NamedTuple):
     def read(shard: Any, group: Any) -> Shard:
         if not isinstance(shard, Tensor):
             raise TypeError(f"shard must be a torch tensor, got {type(shard).__name__}")
-        if not shard.ndim or not shard.shape[-1]:
-            raise ValueError(f"shard must have shape [..., V / ranks], got {list(shard.shape)}")
+        if not shard.ndim:
+            raise ValueError("shard must have shape [..., V / ranks], got []")
         columns = None
         if isinstance(shard, dtensor.DTensor):
             if group is not None:
@@ -35,7 +38,12 @@ class Shard(NamedTuple):
         rank, ranks = dist.get_rank(group), dist.get_world_size(group)
         if rank < 0:
             raise ValueError("this process is not a member of group")
-        return Shard(logit_array(shard), group, rank, ranks, columns or shard.shape[-1] * ranks)
+        logits, width = logit_array(shard), shard.shape[-1]
+        if columns is None and ranks > 1:
+            _compare_widths(shard, group or dist.group.WORLD, ranks)
+        if not width:
+            raise ValueError(f"shard must have shape [..., V / ranks], got {list(shard.shape)}")
+        return Shard(logits, group, rank, ranks, columns or width * ranks)
 
     def vocabulary(self, vocab_size: Any) -> int:
         given = self.columns if vocab_size is None else vocab_size
@@ -64,6 +72,22 @@ class Shard(NamedTuple):
         )
         rows = pieces.movedim(0, -2).reshape(*own, self.ranks * width)
         return rows[..., : self.columns], starts[self.rank]
+
+
+def _compare_widths(shard: Tensor, group: Any, ranks: int) -> None:
+    """No rank can tell alone that it is the odd one. This waits, so a group does it only once."""
+    if group is None or group in _even_groups:
+        return
+    mine = shard.new_full((1,), shard.shape[-1], dtype=torch.int64)
+    gathered = mine.new_empty(ranks)
+    dist.all_gather_into_tensor(gathered, mine, group)
+    widths = view(gathered, "widths").values().tolist()
+    if len(set(widths)) > 1:
+        raise ValueError(
+            f"shard must have one width on every rank, got {widths}; pad the last ones and cut "
+            "the padding with vocab_size, or pass a DTensor"
+        )
+    _even_groups.add(group)
 
 
 def _local(shard: Any) -> tuple[Tensor, Any]:
