@@ -82,8 +82,9 @@ def test_only_logprobs_and_entropy_have_gradients(torch_device):
         ).logprobs.requires_grad
     with pytest.raises(ValueError, match="no gradient flows through out="):
         cd.score(logits, [0, 1], out=cd.Score(logits.new_empty(2)))
-    with pytest.raises(ValueError, match="no gradient flows to temperature"):
-        cd.score(logits, [0, 1], temperature=logits.sum() + 1)
+    for scored in (logits, logits.detach()):  # the second, as in calibrating a frozen model
+        with pytest.raises(ValueError, match="no gradient flows to temperature"):
+            cd.score(scored, [0, 1], temperature=logits.sum() + 1)
 
 
 def test_logits_changed_before_the_backward_pass(torch_device):

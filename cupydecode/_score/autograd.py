@@ -20,17 +20,18 @@ _ROWS = "Tensor logits, Tensor? tokens, Tensor? temperatures, Tensor? bitmask, f
 _DIFFERENTIABLE = ("logprobs", "entropy")
 
 
-def is_recorded(logits: Tensor, temperature: Any, out: Score | None) -> bool:
+def is_recorded(logits: Any, temperature: Any, out: Score | None) -> bool:
     """Whether autograd needs a gradient of this call."""
-    if not (logits.requires_grad and torch.is_grad_enabled()):
+    if not torch.is_grad_enabled():
         return False
-    if out is not None:
-        raise ValueError("no gradient flows through out=; leave it out, or detach the logits")
     if isinstance(temperature, Tensor) and temperature.requires_grad:
         raise ValueError(
             "no gradient flows to temperature; detach it, or divide the logits by it yourself"
         )
-    return True
+    recorded = getattr(logits, "requires_grad", False)
+    if recorded and out is not None:
+        raise ValueError("no gradient flows through out=; leave it out, or detach the logits")
+    return recorded
 
 
 def tensors(rows: Rows) -> tuple[Any, ...]:

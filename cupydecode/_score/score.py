@@ -62,7 +62,7 @@ def score(
     rows = Rows.read(logit_array(logits), tokens, temperature, bitmask, vocab_size)
     ids = rows.tokens.shape if rows.tokens else None
     shapes = result_shapes(rows.shape, ids, ranks, entropy, top_logprobs)
-    if getattr(logits, "requires_grad", False):
+    if getattr(logits, "requires_grad", False) or getattr(temperature, "requires_grad", False):
         from . import autograd  # imports torch
 
         if autograd.is_recorded(logits, temperature, out):
