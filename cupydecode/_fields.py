@@ -57,19 +57,20 @@ def top_k(value: Any, name: str) -> int:
 
 
 def end_ids(value: Any, name: str) -> tuple[int, ...]:
-    ids = tuple(dict.fromkeys(_one_or_several(value, name)))
+    ids = tuple(dict.fromkeys(_ids(_listed(value, name), name)))
     _at_most(len(ids), MAX_END_IDS, name)
     return ids
 
 
 def id_set(value: Any, name: str) -> tuple[int, ...]:
-    if str(getattr(value, "dtype", "")).endswith("bool"):
+    items = _listed(value, name)
+    if items and isinstance(items[0], (bool, np.bool_)):
         raise TypeError(f"{name} must hold ids, not a mask of booleans")
-    return tuple(sorted(set(_one_or_several(value, name))))
+    return tuple(sorted(set(_ids(items, name))))
 
 
 def marker(value: Any, name: str) -> tuple[int, ...]:
-    ids = _one_or_several(value, name)
+    ids = _ids(_listed(value, name), name)
     _at_most(len(ids), MAX_THINKING_IDS, name)
     return ids
 
@@ -137,11 +138,12 @@ def _ids(items: list[Any], name: str) -> tuple[int, ...]:
     return tuple(integer(_whole(each), f"an id in {name}", 0, MAX_VOCAB - 1) for each in items)
 
 
-def _one_or_several(value: Any, name: str) -> tuple[int, ...]:
+def _listed(value: Any, name: str) -> list[Any]:
+    """One id or several."""
     if hasattr(value, "reshape"):
         value = value.reshape(-1)
     lone = isinstance(value, (int, float))
-    return _ids([value] if lone else _items(value, name, "an id or a sequence of ids"), name)
+    return [value] if lone else _items(value, name, "an id or a sequence of ids")
 
 
 def _phrases(value: Any, name: str) -> Phrases:

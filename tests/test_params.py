@@ -112,6 +112,7 @@ BAD_FOR_BOTH = [
     ("bad_words", [[1], []], ValueError),
     ("allowed_ids", [-1], ValueError),
     ("allowed_ids", np.array([True, False]), TypeError),
+    ("allowed_ids", [False, False, True], TypeError),
     ("forced_tokens", [5], TypeError),
     ("forced_tokens", {-1: 5}, ValueError),
     ("forced_tokens", {0: -5}, ValueError),
