@@ -83,6 +83,19 @@ def test_a_bad_value_raises_as_it_does_eagerly(torch_device):
         function(torch.zeros(2, 3, device=torch_device))
 
 
+def test_lists_of_ids_are_read_as_they_are_eagerly():
+    logits = torch.zeros(1, 2, 3)
+    decoder = cd.Decoder(1, vocab_size=3, max_length=8, max_drafts=1, like=logits)
+
+    def empty(rows):
+        return decoder.step(rows, slots=[]), cd.score(rows, []).logprobs
+
+    traced = torch.compile(fullgraph=True, backend="eager")
+    assert_equal(traced(empty)(logits[:0, 0]), empty(logits[:0, 0]))
+    with pytest.raises(TypeError, match="drafts must hold integers"):
+        traced(lambda x: decoder.verify(x, [[1.5]]))(logits)
+
+
 def traced_ops(function, *inputs):
     """Each of our ops that `function` reaches under torch.compile, with its arguments."""
     found = []

@@ -17,6 +17,12 @@ def tensor(value: Any, logits: Tensor, dtype: Any = None) -> Any:
     return torch.as_tensor(value).detach().to(logits.device)
 
 
+def integers(value: Any, logits: Tensor) -> Any:
+    """Floats stay floats, for the call to refuse, but torch also takes an empty list for floats."""
+    array = tensor(value, logits)
+    return array.long() if isinstance(value, (list, tuple)) and not array.numel() else array
+
+
 def mask(bitmask: Any, logits: Tensor) -> Any:
     words = tensor(bitmask, logits)
     return words.to(torch.int32) if isinstance(bitmask, (list, tuple)) else words
@@ -32,7 +38,7 @@ def real(value: Any, logits: Tensor) -> tuple[Tensor | None, float]:
 def whole(value: Any, logits: Tensor) -> tuple[Tensor | None, int]:
     if isinstance(value, int):
         return None, value
-    return tensor(value, logits), 0
+    return integers(value, logits), 0
 
 
 def signed(seed: Any) -> Any:

@@ -11,7 +11,7 @@ from .._checks import logit_array
 from .._sample.fill import distribution, fill, read_draw
 from .._sample.results import FIELDS, Sample, read_report, result_arrays, result_shapes
 from .._score import autograd, results
-from .arguments import delivered_fields, mask, real, signed, tensor, whole
+from .arguments import delivered_fields, integers, mask, real, signed, whole
 
 # Each parameter is a tensor or, if that is None, a number.
 _BATCH = (
@@ -55,7 +55,7 @@ def score(
     out: results.Score | None = None,
 ) -> Any:
     autograd.is_recorded(logits, temperature, out)
-    tokens, bitmask = tensor(tokens, logits), mask(bitmask, logits)
+    tokens, bitmask = integers(tokens, logits), mask(bitmask, logits)
     temperatures, temperature = real(temperature, logits)
     ids = None if tokens is None else tuple(tokens.shape)
     shapes = results.result_shapes(tuple(logits.shape[:-1]), ids, ranks, entropy, top_logprobs)

@@ -14,13 +14,13 @@ from torch import Tensor
 
 from .._slots.handles import OWNERS
 from .._slots.slots import out_pair
-from .arguments import delivered, mask, tensor
+from .arguments import delivered, integers, mask
 
 
 def decoder_step(
     self: Any, logits: Tensor, *, slots: Any = None, bitmask: Any = None, out: Any = None
 ) -> Any:
-    tokens = _step_op(*_common(self, logits, bitmask), tensor(slots, logits))
+    tokens = _step_op(*_common(self, logits, bitmask), integers(slots, logits))
     return delivered(tokens, out, "out")
 
 
@@ -34,7 +34,7 @@ def decoder_verify(
     bitmask: Any = None,
     out: Any = None,
 ) -> Any:
-    rows = [tensor(each, logits, torch.int64) for each in (slots, drafts, offsets)]
+    rows = [integers(each, logits) for each in (slots, drafts, offsets)]
     return _pair(_verify_op(*_common(self, logits, bitmask), *rows), out, "tokens, counts")
 
 
