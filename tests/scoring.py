@@ -46,7 +46,8 @@ def definition(logits, tokens, options, allowed, top=0):
     logs -= np.log(np.exp(logs).sum(1, keepdims=True))
     order = np.argsort(-x, axis=1, kind="stable")
     possible = (x > -np.inf).sum(1, keepdims=True)
-    ranks = 1 + np.minimum(np.argsort(order, axis=1), possible)
+    ranks = np.empty_like(order)
+    np.put_along_axis(ranks, order, 1 + np.minimum(np.arange(x.shape[1]), possible), 1)
 
     ids = tokens.reshape(len(x), -1)
     read = (ids >= 0).any(1)

@@ -1,6 +1,8 @@
 """The example scripts, on the GPU if there is one."""
 
 import contextlib
+import copy
+import functools
 import os
 import re
 import runpy
@@ -18,9 +20,17 @@ from .models import TEST_MODEL, folder, torch
 ROOT = Path(__file__).parents[1]
 
 
-@pytest.fixture(autouse=True)
-def _beside_the_examples(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "examples")
+@pytest.fixture(scope="module", autouse=True)
+def _beside_the_examples():
+    """Loading takes longer than most scripts run. Each gets a copy of the model, to train."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(ROOT / "examples")
+        import models
+
+        load = functools.cache(models.load)
+        load(folder(TEST_MODEL))  # which prints, so not inside a test
+        patch.setattr(models, "load", lambda name: (copy.deepcopy(load(name)[0]), load(name)[1]))
+        yield
 
 
 @pytest.fixture
