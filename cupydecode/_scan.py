@@ -41,6 +41,7 @@ def pack_filters(given: tuple[Any, ...], vocab_size: int) -> Packed:
     )
 
 
+@functools.lru_cache(maxsize=4096)
 def scan_grid(gpu: Place, rows: int, vocab_size: int) -> Grid:
     """As many warps a row as fit on the card at once, on as many multiprocessors as are free."""
     assert isinstance(gpu, Gpu)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from cupydecode import Sample, Status, probabilities, sample
-from cupydecode._sample import launch
+from cupydecode._sample import launch, usual
 
 from .graphs import bystanders, capture, side_stream, synchronize, written_late
 from .layouts import FLOATS, INTEGERS, Laid
@@ -182,7 +182,26 @@ def test_one_plan_serves_every_batch_size_and_number(device, inner):
             actual = sample(logits[:size], top_k=there, bitmask=device.put(mask), **options)
             expected = sample(rows[:size], top_k=k, bitmask=mask, **options)
             assert (device.get(actual.tokens) == expected.tokens).all()
-        counts.append(len(launch._plans))
+        counts.append(len(launch._plans) + len(usual._plans))
     assert len(inner) == 3 or counts[1] == counts[-1]
     with pytest.raises(ValueError, match="top_k has shape"):
         sample(logits[:5], top_k=there, bitmask=device.put(mask))
+
+
+@pytest.mark.parametrize(
+    ("bad", "error"),
+    [
+        ({"temperature": -1.0}, ValueError),
+        ({"top_p": 1.5}, ValueError),
+        ({"min_p": float("nan")}, ValueError),
+        ({"step": -1}, ValueError),
+        ({"seed": 2**64}, ValueError),
+        ({"top_k": 2.5}, TypeError),
+    ],
+    ids=str,
+)
+def test_a_call_like_an_earlier_one_is_still_checked(device, bad, error):
+    logits, good = device.put(LOGITS), {"temperature": 1.0, "top_k": 2, "seed": 0}
+    sample(logits, **good)
+    with pytest.raises(error, match=next(iter(bad))):
+        sample(logits, **good | bad)

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import functools
+import itertools
+from collections.abc import Iterable
 from typing import Any
 
 from numpy.typing import NDArray
 
 from .cuda import CudaGpu, cupy, current_device, relaxed_capture
 from .numpy_arrays import NUMPY, dtype_name
-from .views import Shape, View, dense
+from .views import Shape, View
 
 _kept_for_graphs: list[Any] = []
 
@@ -29,15 +31,13 @@ class CupyGpu(CudaGpu):
         self.inside(array.fill, fill)
         return array
 
-    def result(self, shape: Shape, dtype: str, name: str) -> View:
-        if self.capturing():
-            # CuPy's pool knows nothing of graphs and would hand a dropped array's memory out again.
-            array = self.empty(shape, dtype)
-            _kept_for_graphs.append(array)  # for good: nothing tells us when the graph dies
-        else:
-            array = self.inside(cupy.ndarray, shape, dtype)
-        itemsize, strides = dense(shape, dtype)
-        return View(name, array, self, array.data.ptr, dtype, itemsize, shape, strides)
+    def results(self, forms: Iterable[tuple[Shape, str]]) -> list[Any]:
+        if not self.capturing():
+            return self.inside(list, itertools.starmap(cupy.ndarray, forms))
+        # CuPy's pool knows nothing of graphs and would hand a dropped array's memory out again.
+        arrays = super().results(forms)
+        _kept_for_graphs.extend(arrays)  # for good: nothing tells us when the graph dies
+        return arrays
 
     def _upload_through_pinned(self, values: NDArray[Any]) -> Any:
         # CuPy would read later from values that are themselves pinned.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import functools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -46,9 +46,12 @@ class Place(abc.ABC):
     def zeros(self, shape: Shape, dtype: str) -> Any:
         return self.full(shape, dtype, 0)
 
+    def results(self, forms: Iterable[tuple[Shape, str]]) -> list[Any]:
+        """New small arrays, which a captured graph may go on writing after they are dropped."""
+        return [self.empty(shape, dtype) for shape, dtype in forms]
+
     def result(self, shape: Shape, dtype: str, name: str) -> View:
-        """A new small array, which a captured graph may go on writing after the caller drops it."""
-        array = self.empty(shape, dtype)
+        (array,) = self.results([(shape, dtype)])
         itemsize, strides = dense(shape, dtype)  # asking a tensor takes longer than making it
         return View(name, array, self, self.address(array), dtype, itemsize, shape, strides)
 

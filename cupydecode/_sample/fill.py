@@ -8,21 +8,25 @@ from typing import Any
 import numpy as np
 
 from .._constants import LOGPROB_MODES
-from .._runtime import Kernel, View, view
+from .._runtime import Kernel, Launch, View, view
 from .._scan import LOGIT_TYPES
 from ..reference.noise import Noise
 from ..reference.sampling import probabilities_row, sample_row
 from .batch import Batch, parameter, read_batch
-from .launch import launch
+from .launch import launch, plan
 from .results import FIELDS, Report
 
 _SAMPLE = Kernel("sampling/sample.cu", "sample", LOGIT_TYPES)
 _PROBABILITIES = Kernel("sampling/probabilities.cu", "probabilities", LOGIT_TYPES)
 
 
+def new_seed() -> int:
+    return secrets.randbits(64)
+
+
 def read_draw(logits: View, bitmask: Any, filters: Any, seed: Any, step: Any) -> dict[str, Any]:
     arguments = read_batch(logits, bitmask, filters)
-    arguments["seed"] = secrets.randbits(64) if seed is None else parameter(logits, seed, "seed")
+    arguments["seed"] = new_seed() if seed is None else parameter(logits, seed, "seed")
     arguments["step"] = parameter(logits, step, "step")
     return arguments
 
@@ -49,15 +53,7 @@ def fill(
     """`arguments` are those of `read_draw`, then the arrays to fill."""
     logprobs, top, invalid = report
     if arguments["logits"].place.on_gpu:
-        launch(
-            _SAMPLE,
-            arguments,
-            vocab_size,
-            mode=LOGPROB_MODES[logprobs],
-            top_count=top,
-            invalid_token=invalid,
-            first_stream=first_stream,
-        )
+        launch(_SAMPLE, arguments, vocab_size, **_constants(report, first_stream))
         return
     batch = Batch(arguments, vocab_size)
     strides = batch.streams().strides
@@ -79,6 +75,23 @@ def fill(
         for name, value in zip(FIELDS, values, strict=True):
             if name in arrays:
                 arrays[name][index] = value
+
+
+def plan_sample(
+    arguments: dict[str, Any], vocab_size: int | None, report: Report
+) -> tuple[int, list[Launch]]:
+    """What `fill` would queue."""
+    return plan(_SAMPLE, arguments, vocab_size, _constants(report, 0))
+
+
+def _constants(report: Report, first_stream: int) -> dict[str, int]:
+    logprobs, top, invalid = report
+    return {
+        "mode": LOGPROB_MODES[logprobs],
+        "top_count": top,
+        "invalid_token": invalid,
+        "first_stream": first_stream,
+    }
 
 
 def distribution(logits: View, bitmask: Any, filters: Any, vocab_size: int | None) -> Any:

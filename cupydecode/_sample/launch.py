@@ -34,10 +34,11 @@ def launch(kernel: Kernel, arguments: dict[str, Any], vocab_size: Any, **constan
             values.append(value.pointer)
         else:
             key.append(value is None)
-            values.append(value or 0)
+            if value is not None:
+                values.append(value)
     form = tuple(key)
     vocab_size, launches = _plans.get(form) or _plans.keep(
-        form, _plan(kernel, arguments, vocab_size, constants)
+        form, plan(kernel, arguments, vocab_size, constants)
     )
 
     filters = tuple([arguments[name] for name in FILTERS])
@@ -47,17 +48,20 @@ def launch(kernel: Kernel, arguments: dict[str, Any], vocab_size: Any, **constan
         each.on(grid, [*values, grid.cluster - each.grid.cluster])
 
 
-def _plan(
+def plan(
     kernel: Kernel, arguments: dict[str, Any], vocab_size: int | None, constants: dict[str, Any]
 ) -> tuple[int, list[Launch]]:
-    """The vocabulary's size and the launches, in which every address and parameter is 0."""
+    """The vocabulary's size and the launches, in which every address and parameter is 0.
+
+    They vary in each argument that is not None, then in the packed filters and the blocks a row.
+    """
     zeroed = {
         name: value.at_zero() if isinstance(value, View) else None if value is None else 0
         for name, value in arguments.items()
     }
     batch = Batch(zeroed, vocab_size)
-    paths = [batch.path(name) for name in arguments]
-    outputs: dict[str, Any] = {name: zeroed[name] for name in arguments if name in paths}
+    paths = [batch.path(name) for name, value in arguments.items() if value is not None]
+    outputs: dict[str, Any] = {name: zeroed[name] for name in arguments if batch.path(name) == name}
     varying, logits = [*paths, "batch.filters", "batch.blocks"], batch.logits
     return batch.vocab_size, [
         Launch(kernel, logits.place, grid, logits.dtype, fields | constants, varying)

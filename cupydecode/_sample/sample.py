@@ -6,8 +6,9 @@ from typing import Any
 
 from .._checks import logit_array
 from .._compile import compilable
-from .fill import fill, read_draw, refuse_repeats
+from .fill import fill, new_seed, read_draw, refuse_repeats
 from .results import Sample, read_report, result_arrays
+from .usual import sample_if_usual
 
 
 @compilable
@@ -74,8 +75,12 @@ def sample(
     """
     source = logit_array(logits)
     filters = temperature, top_k, top_p, min_p
-    arguments = read_draw(source, bitmask, filters, seed, step)
     report = read_report(logprobs, top_logprobs, invalid_token)
+    if out is None:
+        parameters = (*filters, new_seed() if seed is None else seed, step)
+        if result := sample_if_usual(source, bitmask, parameters, vocab_size, report):
+            return result
+    arguments = read_draw(source, bitmask, filters, seed, step)
     results = result_arrays(arguments, report, out)
     refuse_repeats(arguments)
     fill(arguments | results, vocab_size, report)
