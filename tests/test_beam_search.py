@@ -8,6 +8,7 @@ import pytest
 from cupydecode import BeamParams, BeamSearch, TokenTrie
 
 from .decoding import HOST, TableModel, assert_close, bitmask_of, params_like_transformers
+from .logits import make_rows
 
 
 def started(backend, width, vocab_size, params, prompt=(), **options):
@@ -134,6 +135,21 @@ def test_several_end_ids_leave_enough_live_beams(backend):
     assert step(backend, search, [[-9, -9, 1, 0.9, -9]]) == ([2, 3], [0, 0])
     assert step(backend, search, [[3, 2.5, 1, 0, -1]] * 2) == ([2, 2], [0, 1])
     assert not search.done()
+
+
+@pytest.mark.parametrize("shape", ["gaussian", "ties", "equal"])
+@pytest.mark.parametrize(("width", "vocab_size"), [(5, 140_000), (70, 5000)])
+def test_many_likely_end_ids_and_many_ties(device, shape, width, vocab_size):
+    """Some end ids are neighbours, and all outrank the tokens beside them."""
+    rng = np.random.default_rng(0)
+    ends = [*range(5), *rng.choice(range(5, vocab_size), 59, replace=False).tolist()]
+    params = BeamParams(end_ids=ends, early_stopping="never", length_penalty=3, max_new_tokens=4)
+    ours, theirs = (started(each, width, vocab_size, params) for each in (device, HOST))
+    for _ in range(4):
+        logits = np.tile(make_rows(rng, 1, vocab_size, shape), (width, 1))
+        logits[:, ends] = logits.max() + (shape == "gaussian") * rng.random(64)
+        assert step(device, ours, logits) == step(HOST, theirs, logits)
+    assert sequences(ours.result(0)) == sequences(theirs.result(0))
 
 
 def test_an_end_id_counts_only_among_the_best_k(backend):

@@ -245,6 +245,18 @@ def test_the_launch_shape_changes_no_penalised_draw(gpu, slots, decimals):
         assert decoder.result(slot).tokens == complete(HOST, [row] * 3, params, prompt).tokens
 
 
+@pytest.mark.parametrize("penalty", [1.3, 0.7])
+@pytest.mark.parametrize("top_k", [0, 1000, 5000])
+def test_wide_filters_after_a_long_prompt(device, top_k, penalty):
+    rng = np.random.default_rng(0)
+    rows, prompt = np.round(rng.normal(size=(3, 9000)), 1), [*range(1500), *range(1500, 9000, 7)]
+    options = {"repetition_penalty": penalty, "frequency_penalty": 1, "logit_bias": {8: -1}}
+    params = SamplingParams(top_k=top_k, top_p=0.8, seed=0, logprobs="filtered", **options)
+    ours, theirs = (complete(each, rows, params, prompt) for each in (device, HOST))
+    assert ours.tokens == theirs.tokens
+    assert_close(ours.logprobs, theirs.logprobs)
+
+
 def test_a_penalty_that_overflows_leaves_no_candidate(backend):
     result = complete(backend, [[-3e38, -np.inf]], greedy(repetition_penalty=2), [0])
     assert result.status == Status.NO_CANDIDATE

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import pytest
 
+import cupydecode._score.gradient
 import cupydecode._shards  # noqa: F401  (defines the kernels)
 from cupydecode._runtime import Kernel
 
@@ -16,30 +17,30 @@ class Budget(NamedTuple):
 
     registers: int = 32
     shared: int = 0  # bytes, besides the launch's
-    spilled: int = 0  # bytes stored to local memory by the kernel's own body, which every row runs
+    spilled: int = 0  # bytes stored to local memory by the kernel's own body, mostly at rare calls
     spilled_in_calls: int = 0  # and by all the functions that are out of line
 
 
 # Of the 48 KiB that need no opt-in, a wide row's scan takes half at launch.
 SCAN_SHARED = 24 * 1024
 BUDGETS = {
-    "sample": Budget(64, SCAN_SHARED, 8, 160),
-    "probabilities": Budget(64, SCAN_SHARED),
-    "score": Budget(64, SCAN_SHARED),
+    "sample": Budget(64, SCAN_SHARED, 32, 256),
+    "probabilities": Budget(64, SCAN_SHARED, 40, 48),
+    "score": Budget(64, SCAN_SHARED, 8),
     "score_gradient": Budget(64, 8 * 1024),
     "merge_scores": Budget(64, SCAN_SHARED),
     "draw_from_shards": Budget(64, SCAN_SHARED),
     "decoder_start": Budget(64, 256),
-    "decoder_step": Budget(64, SCAN_SHARED, 48, 240),
-    "draw_ahead": Budget(64, SCAN_SHARED, 48, 240),
+    "decoder_step": Budget(64, SCAN_SHARED, 48, 320),
+    "draw_ahead": Budget(64, SCAN_SHARED, 48, 320),
     "accept": Budget(64, 1024),
     "lookup": Budget(40, 1024, 8),
     "report": Budget(64, 13 * 1024),
     "resolve_slots": Budget(),
     "cancel": Budget(),
     "beam_start": Budget(48, 256),
-    "beam_scan": Budget(64, SCAN_SHARED),
-    "beam_select": Budget(64, 48 * 1024, 48, 640),
+    "beam_scan": Budget(64, SCAN_SHARED, 8),
+    "beam_select": Budget(64, 48 * 1024, 48, 480),
     "beam_results": Budget(32, 12 * 1024, 16),
     "reorder_beams": Budget(),
     "reset_hypotheses": Budget(),

@@ -73,11 +73,38 @@ def test_a_batch_that_mixes_settings(device, shape):
     )
 
 
-@pytest.mark.parametrize("options", [{"top_k": 150}, {"top_p": 0.5}, {"top_p": 0.501}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{"top_k": 150}, {"top_p": 0.5}, {"top_p": 0.501}, {"top_p": 0.03}], ids=str
+)
 @pytest.mark.parametrize("shape", ["equal", "ties"])
 def test_proposals_on_either_side_of_a_tied_edge(device, shape, options):
     row = make_rows(np.random.default_rng(0), 1, 300, shape)
     assert_like_numpy(device, np.tile(row, (600, 1)), seed=2, **options)
+
+
+CROWDED = {
+    "two values": lambda x: x > 0,
+    "signed zeros": lambda x: 0 * x,
+    "subnormals": lambda x: np.round(x) * 2.0**-133,
+    "neighbouring floats": lambda x: 1 + np.round(x) * 2.0**-23,
+    "log-uniform": lambda x: np.sign(x) * 2 ** -(1e4 * abs(x) % 100),
+    "far below the best": lambda x: 1e4 * (x > 3) + x,
+}
+
+
+@pytest.mark.parametrize("shape", CROWDED)
+def test_edges_among_more_tokens_than_a_list_holds(device, shape):
+    dtype = "float32" if shape in ("neighbouring floats", "far below the best") else "bfloat16"
+    noise = np.random.default_rng(0).standard_normal((6, 12_000))
+    assert_like_numpy(
+        device,
+        CROWDED[shape](noise).astype(np.float32).astype(dtype),
+        top_k=[128, 1000, 1409, 9000, 9000, 0],
+        top_p=[1, 0.9, 1, 0.9, 0.0501, 0.7001],
+        seed=1,
+        logprobs="filtered",
+        top_logprobs=3,
+    )
 
 
 def test_the_largest_vocabulary(device):

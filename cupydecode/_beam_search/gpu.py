@@ -57,8 +57,8 @@ class GpuBeamSearch:
             normalisers=memory.structs(rows, "Normaliser"),
             tokens=memory.numbers(2 * rows * max_new, "int32"),
             logprobs=memory.numbers(2 * rows * max_new, "float32"),
-            share_peaks=memory.numbers(32 * tiles, "uint32"),
-            tile_peaks=memory.numbers(tiles, "uint32"),
+            peaks=_peaks(memory, tiles),
+            unfinished_peaks=_peaks(memory, tiles),
             picked=memory.numbers(32 * tiles, "uint32"),
             width=beam_width,
             vocab_size=vocab_size,
@@ -94,6 +94,12 @@ class GpuBeamSearch:
         columns = out["tokens"].shape[-1]
         fields = {"state": self._state, "first_slot": first_slot, "columns": columns, **out}
         Launch(_RESULTS, self._memory.place, Grid(count, self._threads), "", fields)()
+
+
+def _peaks(memory: DeviceMemory, tiles: int) -> Packed:
+    return pack(
+        "Peaks", shares=memory.numbers(32 * tiles, "uint32"), tiles=memory.numbers(tiles, "uint32")
+    )
 
 
 def _threads(beam_width: int) -> int:

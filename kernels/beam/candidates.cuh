@@ -23,14 +23,41 @@ struct CandidatePeaks {
   }
 };
 
+// Those of the shares in a list, where each is its beam times SHARES plus its own number.
+struct ListedPeaks {
+  CandidatePeaks all;
+  const u32* list;
+  int listed;
+
+  __device__ int count() const { return listed; }
+  __device__ u32 index(u32 i) const { return list[i] / SHARES * all.each_beam() + list[i] % SHARES; }
+  __device__ u32 level(u32 i) const { return all.level(index(i)); }
+  __device__ Key key(u32 i) const { return all.key(index(i)); }
+};
+
+// Where the request's part of the peaks and of the list of shares starts. One thread works that out.
+struct OwnPeaks {
+  Peaks levels;
+  u32* list;
+  int tiles;  // of each beam
+
+  __device__ static OwnPeaks of(const BeamState& s, Peaks all) {
+    const int tiles = count_tiles(s.vocab_size);
+    const i64 first = i64(blockIdx.x) * s.width * tiles;
+    return {{all.shares + first * 32, all.tiles + first}, s.picked + first * 32, tiles};
+  }
+};
+
 constexpr int TILE_BATCH = 4096;
 
 struct Picked {
+  Key bound;             // that they were picked for
   u32 shares, tiles;     // how many
   u16 list[TILE_BATCH];  // of tiles
 };
 
-// The block's request is `shared<Search>()`, and its slot is the block's number.
+// The block's request is `shared<Search>()` with `shared<OwnPeaks>()`, and its slot is the block's
+// number.
 template <class T>
 struct Candidates {
   const BeamStepArgs& args;
@@ -38,9 +65,6 @@ struct Candidates {
 
   __device__ int first_row() const { return blockIdx.x * args.state.width; }
   __device__ const Beam& beam(int i) const { return args.state.beams[first_row() + i]; }
-  __device__ i64 first_tile() const {
-    return i64(first_row()) * count_tiles(args.state.vocab_size);
-  }
   __device__ RuledRow ruled() const {
     return {shared<Search>().rules, args.state.store, blockIdx.x, 0};
   }
@@ -50,13 +74,18 @@ struct Candidates {
                        args.state.normalisers[first_row() + i], beam(i).cum_logprob);
   }
 
+  __device__ static Peaks levels() { return shared<OwnPeaks>().levels; }
+  __device__ static u32* list() { return shared<OwnPeaks>().list; }
+
   // Tiles are quicker to go through, but bound the kth candidate well only if there are many.
   __device__ CandidatePeaks peaks(int k) const {
-    const BeamState& s = args.state;
-    const int live = shared<Search>().live;
-    if (live * count_tiles(s.vocab_size) >= 4 * k)
-      return {s.tile_peaks + first_tile(), live, s.vocab_size, 32};
-    return {s.share_peaks + first_tile() * 32, live, s.vocab_size, 1};
+    const int live = shared<Search>().live, size = args.state.vocab_size;
+    if (live * shared<OwnPeaks>().tiles >= 4 * k) return {levels().tiles, live, size, 32};
+    return {levels().shares, live, size, 1};
+  }
+
+  __device__ ListedPeaks picked_peaks() const {
+    return {{levels().shares, 0, args.state.vocab_size, 1}, list(), int(shared<Picked>().shares)};
   }
 
   // Whether it is an end id or, with a trie, a leaf.
@@ -75,10 +104,10 @@ struct Candidates {
     return {parent, token, node, logprobs.at(token), value_of(key)};
   }
 
-  // Adds to `list` the shares of the request's ith tile that may reach the bound.
-  __device__ __forceinline__ void pick_shares(u32 i, Key bound, u32* list) const {
-    const u32 tiles = count_tiles(args.state.vocab_size), beam = i / tiles, first = i % tiles * 32;
-    const u32* levels = args.state.share_peaks + (first_tile() + i) * 32;
+  // Adds to the list the shares of the request's ith tile that may reach the bound.
+  __device__ __forceinline__ static void pick_shares(u32 i, Key bound) {
+    const u32 tiles = shared<OwnPeaks>().tiles, beam = i / tiles, first = i % tiles * 32;
+    const u32* levels = Candidates::levels().shares + i * 32;
     u32 hits = 0;
 #pragma unroll
     for (int n = 0; n < 32; n += 4) {
@@ -90,17 +119,18 @@ struct Candidates {
     for (; hits; hits &= hits - 1) {
       const u32 n = __ffs(hits) - 1;
       if (make_key(levels[n], (beam << ID_BITS) + first_id(first + n)) < bound) continue;
-      list[take_number(&shared<Picked>().shares)] = beam * SHARES + first + n;
+      list()[take_number(&shared<Picked>().shares)] = beam * SHARES + first + n;
     }
   }
 
   // Lists the shares that may reach the bound. Their tiles are few and bunched, so those are listed
   // first, a batch at a time, and then dealt out evenly.
-  __device__ __forceinline__ void pick(Key bound, u32* list) const {
-    const u32 tiles = count_tiles(args.state.vocab_size), count = shared<Search>().live * tiles;
-    const u32* levels = args.state.tile_peaks + first_tile();
+  __device__ __noinline__ static void pick(Key bound) {
+    const u32 tiles = shared<OwnPeaks>().tiles, count = shared<Search>().live * tiles;
+    const u32* levels = Candidates::levels().tiles;
     Picked& picked = shared<Picked>();
-    if (threadIdx.x == 0) picked.shares = 0;
+    __syncthreads();
+    if (threadIdx.x == 0) picked.bound = bound, picked.shares = 0;
 #pragma unroll 1
     for (u32 first = 0; first < count; first += TILE_BATCH) {
       if (threadIdx.x == 0) picked.tiles = 0;
@@ -114,15 +144,17 @@ struct Candidates {
       __syncthreads();
 #pragma unroll 1
       for (u32 n = threadIdx.x; n < picked.tiles; n += blockDim.x)
-        pick_shares(first + picked.list[n], bound, list);
+        pick_shares(first + picked.list[n], bound);
       __syncthreads();
     }
   }
 
+  // These candidates must have been picked before, for any bound.
   template <class F>
   __device__ __forceinline__ void for_each(Key bound, F visit) const {
-    u32* list = args.state.picked + first_tile() * 32;
-    pick(bound, list);
+    if (bound == shared<Picked>().bound) __syncthreads();
+    else pick(bound);
+    const u32* list = this->list();
     const u32 chunks = CHUNKS * shared<Picked>().shares;
     const auto if_wanted = [&](Key key) { if (!unfinished_only || !closes(key)) visit(key); };
 #pragma unroll 1

@@ -86,6 +86,43 @@ __device__ __noinline__ void normalise_again(float cum_logprob) {
   __syncthreads();
 }
 
+// Finds anew the peaks of the shares that hold an end id, without any. The whole block calls it.
+template <class R>
+__device__ __noinline__ void drop_ends(const int* end_ids, int count) {
+  static_assert(MAX_END_IDS == 64);
+  const R& row = shared<R>();
+  const u32 low = lane() < count ? end_ids[lane()] : ~0u;
+  const u32 high = 32 + lane() < count ? end_ids[32 + lane()] : ~0u;
+  __syncthreads();
+#pragma unroll 1
+  for (int i = warp(); i < count; i += warps()) {
+    const u32 end = __shfl_sync(~0u, i < 32 ? low : high, i), share = share_of(end);
+    if (end >= row.logits.size) continue;
+    const u32 neighbours = __ballot_sync(~0u, share_of(low) == share || share_of(high) == share);
+    u32 level = ABSENT;
+#pragma unroll 1
+    for (int first = first_id(share); first < row.logits.size; first += FOLD) {
+      const u32 id = first + nth_offset(lane());
+      float x = id < row.logits.size ? row.at(id) : -INF;
+      for (u32 lanes = neighbours; lanes; lanes &= lanes - 1) {
+        const int other = __ffs(lanes) - 1;
+        if ((id == __shfl_sync(~0u, low, other)) | (id == __shfl_sync(~0u, high, other))) x = -INF;
+      }
+      if (x == x) level = max(level, level_of(x));
+    }
+    if (const u32 top = warp_max(level); lane() == 0) atomicMin(share_peaks() + share, top);
+  }
+  __syncthreads();
+}
+
+__device__ __forceinline__ void store_peaks(Peaks to, i64 row, int tiles) {
+  for (int tile = warp(); tile < tiles; tile += warps()) {
+    const i64 index = row * tiles + tile;
+    const u32 level = to.shares[index * 32 + lane()] = share_peaks()[tile * 32 + lane()];
+    if (const u32 top = warp_max(level); lane() == 0) to.tiles[index] = top;
+  }
+}
+
 template <class T>
 __global__ void __launch_bounds__(512, 2) beam_scan(const GRID_CONSTANT BeamStepArgs args) {
   await_earlier_kernels();
@@ -144,10 +181,8 @@ __global__ void __launch_bounds__(512, 2) beam_scan(const GRID_CONSTANT BeamStep
   if (edited) refresh_peaks<R>(STALE);
   if (edited & (normalize == NORMALIZE_AFTER)) normalise_again<R>(beam.cum_logprob);
   if (threadIdx.x == 0) s.normalisers[row] = normaliser;
-
-  for (int tile = warp(); tile < tiles; tile += warps()) {
-    const i64 index = i64(row) * tiles + tile;
-    const u32 level = s.share_peaks[index * 32 + lane()] = share_peaks()[tile * 32 + lane()];
-    if (const u32 top = warp_max(level); lane() == 0) s.tile_peaks[index] = top;
-  }
+  store_peaks(s.peaks, row, tiles);
+  if (!has_many_ends(s, search.rules)) return;
+  if (scored) drop_ends<R>(ruled.end_ids(), search.rules.end_count);
+  store_peaks(s.unfinished_peaks, row, tiles);
 }

@@ -11,9 +11,17 @@ __device__ __noinline__ Key best_candidates(Candidates<T> candidates, float best
   Selection& s = shared<Selection>();
   const int width = candidates.args.state.width;
   Key bound = bound_from_peaks(s, candidates.peaks(cover), best, cover);
-  const int count = gather_best<true>(s, candidates, bound, best, width, LISTED);
-  sort_keys(s.list, count);
-  return threadIdx.x < min(count, width) ? s.list[threadIdx.x] : 0;
+  candidates.pick(bound);
+  // Where logits tie, all of a tile's shares reach its peak.
+  if (shared<Picked>().shares > 4 * cover + 1024) {
+    const Indexed<ListedPeaks> picked{candidates.picked_peaks()};
+    bound = kth_best(s, picked, bound, best, cover, cover / 4);
+  }
+  const int count = gather_best(s, candidates, bound, best, width, LISTED);
+  const bool few = count <= SHORT_LIST;
+  if (few) rank_keys(s.list, count, s.sorted, width);
+  else sort_keys(s.list, count);
+  return threadIdx.x < min(count, width) ? (few ? s.sorted : s.list)[threadIdx.x] : 0;
 }
 
 // Whether the pool is full, and nothing more is expected of the best live beam.
@@ -49,8 +57,12 @@ __device__ __forceinline__ int advance(const BeamStepArgs& args, Key& key) {
     pool.add(finishes, finishes ? all.extended(key) : Beam{}, length,
              score_of(s, pool.slot, value_of(key), length));
     if (last) return FINISH_LENGTH;
+    const bool many_ends = has_many_ends(s, search.rules);
+    if (many_ends && threadIdx.x == 0) shared<OwnPeaks>() = OwnPeaks::of(s, s.unfinished_peaks);
+    __syncthreads();
     // Each beam has only so many end ids, but any number of leaves.
-    const int cover = s.trie.tokens ? 1 << 28 : (1 + search.rules.end_count) * s.width;
+    const int hiding = many_ends ? 0 : search.rules.end_count;
+    const int cover = s.trie.tokens ? 1 << 28 : (1 + hiding) * s.width;
     key = best_candidates(Candidates<T>{args, true}, value_at(peak), cover);
   }
   if (last) return FINISH_LENGTH;
@@ -66,6 +78,7 @@ __global__ void __launch_bounds__(MAX_BEAM_WIDTH)
   const int slot = blockIdx.x, first_row = slot * s.width, row = first_row + threadIdx.x;
   Search& search = shared<Search>();
   if (threadIdx.x == 0) search = s.searches[slot];
+  if (threadIdx.x == 32) shared<OwnPeaks>() = OwnPeaks::of(s, s.peaks);
   Beam beam{int(threadIdx.x), s.pad_id, 0, 0, 0};
 
   if (__syncthreads_or(threadIdx.x == 0 && goes_on(s, slot, search))) {

@@ -33,6 +33,12 @@ struct Trie {
   const int* first_child;
 };
 
+// Levels of the best scores.
+struct Peaks {
+  u32* shares;  // [B, K, tiles, 32]
+  u32* tiles;   // [B, K, tiles]
+};
+
 struct BeamState {
   RuleStore store;
   Pool pool;
@@ -49,11 +55,15 @@ struct BeamState {
   // at a time. Those of even and odd lengths take turns, so a beam can copy its parent's.
   int* tokens;
   float* logprobs;
-  u32* share_peaks;  // [B, K, tiles, 32]: levels of scores
-  u32* tile_peaks;   // [B, K, tiles]
-  u32* picked;       // as large as share_peaks: room for a list of shares
+  Peaks peaks, unfinished_peaks;  // the second are there if `has_many_ends`
+  u32* picked;                    // room for a list of all shares
   int width, vocab_size, max_new, pad_id;
 };
+
+// Whether end ids could hide so many unfinished candidates that those need peaks of their own.
+__device__ __forceinline__ bool has_many_ends(const BeamState& s, const Rules& rules) {
+  return !s.trie.tokens && rules.end_count > 1 && rules.end_count * s.width > 256;
+}
 
 __device__ __forceinline__ bool is_leaf(const Trie& trie, int node) {
   return trie.first_child[node] == trie.first_child[node + 1];

@@ -7,8 +7,17 @@ __device__ __forceinline__ int lane() { return threadIdx.x % 32; }
 __device__ __forceinline__ int warp() { return threadIdx.x / 32; }
 __device__ __forceinline__ int warps() { return blockDim.x / 32; }
 
-// Any thread may call this alone. For atomicAdd the compiler pools a warp's calls, which is slower.
-__device__ __forceinline__ u32 take_number(u32* count) { return atomicInc(count, 1u << 31); }
+template <int N, class F>
+__device__ __forceinline__ void unrolled(F step) {
+#pragma unroll
+  for (int n = 0; n < N; ++n) step(n);
+}
+
+// Any thread may call this alone. For atomicAdd the compiler pools a warp's calls, which pays only
+// where most lanes make one.
+__device__ __forceinline__ u32 take_number(u32* count, bool crowded = false) {
+  return crowded ? atomicAdd(count, 1u) : atomicInc(count, 1u << 31);
+}
 
 __device__ __forceinline__ u32 warp_min(u32 x) { return ~warp_max(~x); }
 
@@ -43,15 +52,18 @@ __device__ __forceinline__ u64 block_max(u64 x) { return warp_max(from_each_warp
 __device__ __forceinline__ u64 block_min(u64 x) { return ~block_max(~x); }
 __device__ __forceinline__ u64 block_sum(u64 x) { return warp_sum(from_each_warp(warp_sum(x))); }
 
+__device__ __forceinline__ u32 block_sum(u32 x) { return warp_sum(u32(from_each_warp(warp_sum(x)))); }
+
 __device__ __forceinline__ uint2 block_sums(u32 x, u32 y) {
   const u64 both = from_each_warp(u64(warp_sum(y)) << 32 | warp_sum(x));
   return {warp_sum(u32(both)), warp_sum(u32(both >> 32))};
 }
 
 // The sum over this lane and the lower ones.
-__device__ __forceinline__ u64 warp_running_sum(u64 x) {
+template <class Whole>
+__device__ __forceinline__ Whole warp_running_sum(Whole x) {
   for (int distance = 1; distance < 32; distance *= 2) {
-    const u64 lower = __shfl_up_sync(~0u, x, distance);
+    const Whole lower = __shfl_up_sync(~0u, x, distance);
     if (lane() >= distance) x += lower;
   }
   return x;

@@ -82,6 +82,7 @@ __device__ __forceinline__ float fast_exp2(float x) {
 CUPYDECODE_IEEE(ieee_add, "add.rn.f32")
 CUPYDECODE_IEEE(ieee_mul, "mul.rn.f32")
 CUPYDECODE_IEEE(ieee_div, "div.rn.f32")
+CUPYDECODE_IEEE(min_skipping_nan, "min.f32")
 CUPYDECODE_IEEE(max_skipping_nan, "max.f32")
 #if __CUDA_ARCH__ >= 800
 CUPYDECODE_IEEE(max_or_nan, "max.NaN.f32")
@@ -94,6 +95,13 @@ __device__ __forceinline__ float max_or_nan(float a, float b) {
 __device__ __forceinline__ float ieee_fma(float a, float b, float c) {
   float result;
   asm("fma.rn.f32 %0, %1, %2, %3;" : "=f"(result) : "f"(a), "f"(b), "f"(c));
+  return result;
+}
+
+// Rounds towards -inf.
+__device__ __forceinline__ float fma_down(float a, float b, float c) {
+  float result;
+  asm("fma.rm.f32 %0, %1, %2, %3;" : "=f"(result) : "f"(a), "f"(b), "f"(c));
   return result;
 }
 
@@ -119,6 +127,20 @@ __device__ __forceinline__ unsigned larger_pair(unsigned a, unsigned b) {
   else if (Bfloat) asm("max.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   else asm("max.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   return a;
+}
+#endif
+
+// `ieee_at_least` for a pair of 16-bit floats: each half of the result is all ones or all zeros.
+#if __CUDA_ARCH__ >= 900
+#define HAS_PAIR_COMPARE
+template <bool Bfloat>
+__device__ __forceinline__ unsigned pair_at_least(unsigned pair, float least) {
+  unsigned short up;
+  if (Bfloat) asm("cvt.rp.bf16.f32 %0, %1;" : "=h"(up) : "f"(least));
+  else asm("cvt.rp.f16.f32 %0, %1;" : "=h"(up) : "f"(least));
+  if (Bfloat) asm("set.ge.u32.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(up * 0x10001u));
+  else asm("set.ge.u32.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(up * 0x10001u));
+  return pair;
 }
 #endif
 
@@ -188,6 +210,16 @@ __device__ __forceinline__ void cluster_wait() {
   asm volatile("barrier.cluster.wait;" ::: "memory");
 }
 
+// Stores to a block's copy of a 4-byte shared variable. It may read that after `cluster_sync`.
+__device__ __forceinline__ void cluster_store(unsigned rank, void* local, unsigned bits) {
+  asm volatile(
+      "{ .reg .u32 to; mapa.shared::cluster.u32 to, %0, %1; st.shared::cluster.u32 [to], %2; }"
+      ::"r"(shared_address(local)), "r"(rank), "r"(bits) : "memory");
+}
+__device__ __forceinline__ void cluster_sync() {
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+
 __device__ __forceinline__ void inbox_open(unsigned blocks) {
   asm volatile("mbarrier.init.shared.b64 [%0], %1; fence.mbarrier_init.release.cluster;"
                ::"r"(shared_address(&shared<Inbox>())), "r"(blocks) : "memory");
@@ -225,6 +257,8 @@ __device__ __forceinline__ void inbox_wait() {
 #else
 __device__ __forceinline__ void cluster_arrive() {}
 __device__ __forceinline__ void cluster_wait() {}
+__device__ __forceinline__ void cluster_store(unsigned, void*, unsigned) {}
+__device__ __forceinline__ void cluster_sync() {}
 __device__ __forceinline__ void inbox_open(unsigned) {}
 __device__ __forceinline__ void inbox_announce(unsigned) {}
 __device__ __forceinline__ void inbox_send(void*, unsigned) {}

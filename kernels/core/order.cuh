@@ -4,6 +4,7 @@
 #include "core/array.cuh"
 
 #define INF __uint_as_float(0x7f800000)
+#define NOT_A_NUMBER __uint_as_float(0x7fc00000)
 constexpr float LARGEST = 3.402823466e38f, SMALLEST = 1.175494351e-38f;  // normal floats
 
 __device__ __forceinline__ float clamp_finite(float x) {

@@ -4,30 +4,19 @@
 // visits each key of `bound` or more once, on some thread. A barrier comes before the first
 // visit and after the last. Wherever a function takes `best`, no key's value may be above it.
 #pragma once
-#include "core/block.cuh"
-#include "core/softmax.cuh"
+#include "core/histogram.cuh"
+#include "core/sort.cuh"
 
-constexpr int BINS = 1024, LISTED = 1536;
+// Shared memory for the functions below. Each may overwrite all of it, except that `select`
+// leaves the first SPARED keys of the list.
+constexpr int SPARED = LISTED - SHORT_LIST;
 
-// A 64-bit sum from native 32-bit atomics.
-struct WideSum {
-  u32 low, high;
-
-  __device__ void add(u64 x) {
-    const u32 before = atomicAdd(&low, u32(x));
-    const u32 carry = u32((x + before) >> 32);
-    if (carry) atomicAdd(&high, carry);
-  }
-
-  __device__ u64 total() const { return u64(high) << 32 | low; }
-};
-
-// Shared memory for the functions below. Each may overwrite all of it.
 struct Selection {
   Key list[LISTED];
   union {
-    WideSum bins[BINS];
+    Bin bins[BINS];
     Key sorted[SHORT_LIST];  // for whoever ranks the list
+    u32 counts[512];         // for whoever counts in bins of their own
   };
   u32 count;
 };
@@ -48,12 +37,96 @@ struct Appender {
   }
 };
 
-// The next two functions find a lower bound for the kth best key from one key a thread: if k
-// threads reach a bound, so do k keys. They stop when not many more than k threads reach it.
-__device__ __forceinline__ bool few_more(int count, int k) { return count <= k + k / 4; }
+// A Source of the first keys of a Selection's list.
+struct KeyList {
+  const Selection& s;
+  u32 count;
 
-// By halving a range of keys, which settles any ties. `mine` is 0 for a thread without a key.
-// Returns WORST if fewer than k threads have one.
+  template <class F>
+  __device__ __forceinline__ void for_each(Key bound, F visit) const {
+    __syncthreads();
+#pragma unroll 1
+    for (u32 i = threadIdx.x; i < count; i += blockDim.x)
+      if (const Key key = s.list[i]; key >= bound) visit(key);
+    __syncthreads();
+  }
+};
+
+// A key, and what the keys down to it amount to.
+struct Cut {
+  Key key;
+  u64 amount;
+};
+
+// As `select`, among at most SHORT_LIST keys in shared memory. A barrier must come first.
+__device__ __noinline__ Cut select_among(Selection& s, const Key* keys, int count, Key low,
+                                         Gauge gauge, Target target) {
+  constexpr int EACH = SHORT_LIST / 32;
+  rank_keys(keys, count, s.sorted, SHORT_LIST);
+  u64 through[EACH], mine = 0;
+#pragma unroll
+  for (int n = 0, i = EACH * lane(); n < EACH; ++n, ++i)
+    through[n] = mine += i < count && s.sorted[i] >= low ? gauge.of(value_of(s.sorted[i])) : 0;
+  const u64 lower = warp_running_sum(mine) - mine, total = __shfl_sync(~0u, lower + mine, 31);
+  const u64 wanted = target.of(total);
+  if (total < wanted) return {low, total};
+  u32 short_of_it = 0;
+  u64 reached = total;
+#pragma unroll
+  for (int n = 0; n < EACH; ++n)
+    if (lower + through[n] < wanted) ++short_of_it;
+    else reached = min(reached, lower + through[n]);
+  return {s.sorted[warp_sum(short_of_it)], ~warp_max(~reached)};
+}
+
+// Walks down a range of keys, to the one at which the amounts reach the target. It stops at the
+// range's end if they fall short, and may go up to `slack` too far.
+//
+// A histogram finds the bin that holds the key. That bin is split in turn, until few keys are left.
+template <class Source>
+__device__ __noinline__ Cut select(Selection& s, Source source, Range range, Gauge gauge,
+                                   Target target, u32 slack = 0) {
+  u64 above = 0;
+#pragma unroll 1
+  for (bool first = true;; first = false) {
+    const Histogram histogram{s.bins, {range, first}, gauge};
+    __syncthreads();
+    histogram.clear();
+    if (threadIdx.x == 0) s.count = 0;
+    Appender append{s.list + SPARED, &s.count, SHORT_LIST, first};
+    Range seen{~Key(0), 0};
+    source.for_each(range.low, [&](Key key) {
+      if (key > range.high) return;
+      append(key), histogram.add(value_of(key), key);
+      seen = {min(seen.low, key), max(seen.high, key)};
+    });
+    if (const int count = s.count; !first && count <= SHORT_LIST) {
+      const Cut cut = select_among(s, s.list + SPARED, count, range.low, gauge, target);
+      return {cut.key, above + cut.amount};
+    }
+
+    const Crossing found = find_bin(s.bins, target);
+    if (found.bin == BINS) return {range.low, found.through};
+    range = histogram.binning.part(range, found.bin);
+    if (slack && found.through - found.before - found.left <= slack)
+      return {range.low, above + found.through};
+    above += found.before, target = {found.left};
+    // This finds out ties. It can wait, since one round usually leaves few keys.
+    if (!first || slack)
+      range = {max(range.low, block_min(seen.low)), min(range.high, block_max(seen.high))};
+  }
+}
+
+// The kth best key, or up to `slack` keys below it. `low` if fewer than k reach that.
+template <class Source>
+__device__ __forceinline__ Key kth_best(Selection& s, Source source, Key low, float best, int k,
+                                        u32 slack = 0) {
+  return select(s, source, {low, first_key(best)}, Gauge::counting(), {u64(k)}, slack).key;
+}
+
+// A lower bound for the kth best key, from one key a thread: if k threads reach a bound, so do k
+// keys. It halves a range of keys, which settles any ties, until not many more than k reach it.
+// `mine` is 0 for a thread without a key. Returns WORST if fewer than k threads have one.
 __device__ __noinline__ Key bound_by_key(Key mine, int k) {
   if (__syncthreads_count(mine >= WORST) < k) return WORST;
   Key low = block_min(mine >= WORST ? mine : ~Key(0)), high = block_max(mine);
@@ -61,137 +134,52 @@ __device__ __noinline__ Key bound_by_key(Key mine, int k) {
     const Key probe = high - (high - low) / 2;
     const int count = __syncthreads_count(mine >= probe);
     if (count < k) high = probe - 1;
-    else if (low = probe; few_more(count, k)) break;
+    else if (low = probe; count <= k + k / 4) break;
   }
   return low;
 }
 
-// By halving the distance from the best value, which is quicker. Returns 0 if that will not do.
-__device__ __forceinline__ Key bound_by_value(float mine, float best, int k) {
-  float least = 0, distance = 8;
-  int reached = 0;
-#pragma unroll 1
-  for (float step = 8; step > 1 / 64.f;) {
-    const int count = __syncthreads_count(ieee_at_least(mine, best - distance));
-    if (count >= k) least = best - distance, reached = count;
-    if (count >= k && few_more(count, k)) break;
-    if (!reached && distance > 32) break;
-    if (reached) step /= 2;
-    distance += count < k ? step : -step;
-  }
-  return reached && reached <= 2 * k + 32 ? last_key(least) : 0;
+// A bound that at least k and at most `most` values reach, or 0 if it finds none, as on ties or a
+// very wide spread. The threads' values are counted by their distance from the best, in 32 steps
+// to each doubling from 1/4 to 64.
+template <int N>
+__device__ __forceinline__ Key bound_by_distance(Selection& s, const float (&mine)[N], float best,
+                                                 u32 k, u32 most) {
+  constexpr int STEPS = 256, SHIFT = 18, NEAREST = (127 - 2) * 32;  // of a float's bits
+  __syncthreads();
+  if (threadIdx.x < STEPS / 2) reinterpret_cast<uint2*>(s.counts)[threadIdx.x] = {0, 0};
+  __syncthreads();
+  unrolled<N>([&](int n) {
+    const int distance = __float_as_uint(fma_down(mine[n], 1, -best)) & 0x7fffffff;  // rounded up
+    if (const int step = max((distance - 1 >> SHIFT) - NEAREST, 0); step < STEPS)
+      atomicAdd(s.counts + step, 1u);
+  });
+  __syncthreads();
+  const uint4* own = reinterpret_cast<const uint4*>(s.counts) + 2 * lane();
+  const uint4 near = own[0], far = own[1];
+  u32 through[] = {near.x, near.y, near.z, near.w, far.x, far.y, far.z, far.w};
+  unrolled<7>([&](int n) { through[n + 1] += through[n]; });
+  const u32 lower = warp_running_sum(through[7]) - through[7];
+  u32 too_few = 0;
+  unrolled<8>([&](int n) { too_few += lower + through[n] < k; });
+  const u32 step = warp_sum(too_few);
+  u32 count = 0;
+  unrolled<8>([&](int n) { count = 8 * lane() + n == step ? lower + through[n] : count; });
+  if (warp_max(count) - 1 >= most) return 0;
+  return last_key(ieee_add(best, -__uint_as_float(NEAREST + step + 1 << SHIFT)));
 }
 
-__device__ __noinline__ Key bound_from_threads(Key mine, float best, int k) {
-  const Key quick = bound_by_value(value_of(mine), best, k);
+// The quick way to what `bound_by_key` finds. Returns 0 if that will not do.
+__device__ __noinline__ Key bound_by_value(Selection& s, float mine, float best, int k) {
+  return bound_by_distance<1>(s, {mine}, best, k, 2 * k + 32);
+}
+
+__device__ __forceinline__ Key bound_from_threads(Selection& s, Key mine, float best, int k) {
+  const Key quick = bound_by_value(s, value_of(mine), best, k);
   return quick ? quick : bound_by_key(mine, k);
 }
 
-// Splits the keys from `high` down to `low` into bins, best first. Equal steps of value spread
-// logits well; equal steps of key separate what they cannot, such as ties.
-struct Binning {
-  Key high;
-  float top, per_value;  // 0 to go by key
-  int shift;
-
-  __device__ Binning(Key low, Key high, float widest) : high(high), top(value_of(high)) {
-    const float span = fminf(top - value_of(low), widest);
-    per_value = top < INF && span > 1e-30f && span < 1e30f ? __fdividef(BINS, span) : 0;
-    shift = max(0, 64 - __clzll(high - low) - (__ffs(BINS) - 1));
-  }
-
-  __device__ int of(Key key) const {
-    if (per_value == 0) return (high - key) >> shift;
-    return fminf((top - value_of(key)) * per_value, BINS - 1);
-  }
-};
-
-// The first bin at which the running total reaches `target`, which then drops by what came before
-// that bin. BINS if there is none.
-__device__ __forceinline__ int find_bin(const WideSum* bins, u64& target) {
-  const int each = BINS / blockDim.x, first = threadIdx.x * each;
-  u64 mine = 0;
-#pragma unroll 1
-  for (int i = 0; i < each; ++i) mine += bins[first + i].total();
-  u64 before = block_prefix(mine).before;
-
-  struct Found { u64 before; int bin; };
-  Found& found = shared<Found>();
-  const bool here = before < target && target <= before + mine;
-  if (here) {
-    int bin = first;
-    for (; before + bins[bin].total() < target; ++bin) before += bins[bin].total();
-    found = {before, bin};
-  }
-  if (!__syncthreads_or(here)) return BINS;
-  target -= found.before;
-  return found.bin;
-}
-
-// The keys from `low` to `high`: from the Source, or from a copy of `listed` keys if there is one.
-template <class Source>
-struct Range {
-  Source source;
-  Key low, high;
-  u32 listed;
-
-  template <class F>
-  __device__ __forceinline__ void for_each(const Key* list, F visit) const {
-    const auto within = [&](Key key) { if (key <= high) visit(key); };
-    if (!listed) return source.for_each(low, within);
-    __syncthreads();
-#pragma unroll 1
-    for (u32 i = threadIdx.x; i < listed; i += blockDim.x)
-      if (list[i] >= low) within(list[i]);
-    __syncthreads();
-  }
-};
-
-// Walks down from the best key and returns the one at which the count reaches `target` or, if
-// `weights.scale` is not 0, the mass does. Returns `low` if the keys down to it fall short.
-//
-// A histogram finds the bin that holds the key. That bin is then split in turn, from a copy in
-// shared memory as soon as it fits. The result may lie up to `slack` keys too far down.
-template <class Source>
-__device__ __noinline__ Key select(Selection& s, Source source, Key low, Weights weights,
-                                   u64 target, u32 slack = 0) {
-  Range<Source> range{source, low, first_key(weights.best), 0};
-  // At first `low` may be far below every key, so the last bin takes all that is past a guess.
-  for (float widest = 32;; widest = INF) {
-    const Binning binning(range.low, range.high, widest);
-    __syncthreads();
-#pragma unroll 1
-    for (int i = threadIdx.x; i < BINS; i += blockDim.x) s.bins[i] = {0, 0};
-    if (threadIdx.x == 0) s.count = 0;
-
-    // A thread adds a run of keys in one bin at once, for ties.
-    int run = 0;
-    u64 amount = 0;
-    range.for_each(s.list, [&](Key key) {
-      const int bin = binning.of(key);
-      if (bin != run && amount) s.bins[run].add(amount), amount = 0;
-      run = bin;
-      amount += weights.scale ? weights.mass(key) : 1;
-    });
-    if (amount) s.bins[run].add(amount);
-    __syncthreads();
-    const int bin = find_bin(s.bins, target);
-    if (bin == BINS) return range.low;
-
-    Key least = ~Key(0), most = 0;
-    Appender append{s.list, &s.count, LISTED, range.listed != 0};
-    range.for_each(s.list, [&](Key key) {
-      if (binning.of(key) != bin) return;
-      least = min(least, key), most = max(most, key);
-      append(key);
-    });
-    if (!range.listed && s.count <= LISTED) range.listed = s.count;
-    range.low = block_min(least), range.high = block_max(most);
-    if (range.low == range.high || (range.listed && range.listed <= slack)) return range.low;
-  }
-}
-
-// A Source over a type with `count()` and `key(i)`.
+// A Source over a type with `count()`, `key(i)` and that key's `level(i)`.
 template <class Keys>
 struct Indexed {
   Keys keys;
@@ -200,61 +188,68 @@ struct Indexed {
   __device__ __forceinline__ void for_each(Key bound, F visit) const {
     __syncthreads();
 #pragma unroll 1
-    for (int i = threadIdx.x; i < keys.count(); i += blockDim.x)
-      if (const Key key = keys.key(i); key >= bound) visit(key);
+    for (int first = threadIdx.x; first < keys.count(); first += 8 * blockDim.x) {
+      u32 hits = 0;
+      unrolled<8>([&](int n) {  // no branch between loads
+        const int i = first + n * blockDim.x;
+        hits |= u32((i < keys.count()) & (keys.level(min(i, keys.count() - 1)) >= bound >> 32)) << n;
+      });
+      for (; hits; hits &= hits - 1)
+        if (const Key key = keys.key(first + (__ffs(hits) - 1) * blockDim.x); key >= bound) visit(key);
+    }
     __syncthreads();
   }
 };
 
-// A key that k tokens reach, or WORST, from the peaks of groups of tokens.
+// The best of this thread's keys, for `bound_by_key`.
 template <class Keys>
-__device__ __forceinline__ Key bound_from_peaks(Selection& s, Keys peaks, float best, int k) {
-  if (k > peaks.count()) return WORST;
-  if (k > SHORT_LIST && 2 * k >= blockDim.x)
-    return select(s, Indexed<Keys>{peaks}, WORST, Weights{best, 0}, k, k / 4);
+__device__ __forceinline__ Key bound_by_keys(Keys keys, int k) {
+  Key mine = 0;
+#pragma unroll 1
+  for (int i = threadIdx.x; i < keys.count(); i += blockDim.x) mine = max(mine, keys.key(i));
+  return bound_by_key(mine, k);
+}
+
+// A key that k tokens reach, or WORST, from the peaks of groups of tokens. It takes one peak from
+// each thread, so it is tight only if k is well below their number.
+template <class Keys>
+__device__ __forceinline__ Key bound_from_few_peaks(Selection& s, Keys peaks, float best, int k) {
   u32 level = ABSENT;
 #pragma unroll 1
   for (int first = threadIdx.x; first < peaks.count(); first += 8 * blockDim.x)
 #pragma unroll
     for (int n = 0, i = first; n < 8; ++n, i += blockDim.x)
       level = max(level, peaks.level(i < peaks.count() ? i : first));  // no branch between loads
-  if (const Key bound = bound_by_value(value_at(level), best, k)) return bound;
-  Key mine = 0;
-#pragma unroll 1
-  for (int i = threadIdx.x; i < peaks.count(); i += blockDim.x) mine = max(mine, peaks.key(i));
-  return bound_by_key(mine, k);
+  const Key bound = bound_by_value(s, value_at(level), best, k);
+  return bound ? bound : bound_by_keys(peaks, k);
+}
+
+// The same for any k.
+template <class Keys>
+__device__ __forceinline__ Key bound_from_peaks(Selection& s, Keys peaks, float best, int k) {
+  if (k > peaks.count()) return WORST;
+  const bool tight = k <= SHORT_LIST || 2 * k < blockDim.x;
+  const bool helps = k <= blockDim.x && peaks.count() > 16 * blockDim.x;
+  const Key bound = tight || helps ? bound_from_few_peaks(s, peaks, best, k) : WORST;
+  return tight ? bound : kth_best(s, Indexed<Keys>{peaks}, bound, best, k, k / 4);
 }
 
 // Gathers the keys from `bound` up into the list, in no order, and returns how many. If they are
-// more than `capacity`, it first raises the bound, to one that k keys still reach. Without
-// `MaySelect`, it returns more than `capacity` instead of calling `select`.
-template <bool MaySelect, class Source>
-__device__ __forceinline__ u32 gather_best(Selection& s, Source source, Key& bound, float best,
+// more than `capacity`, it first raises the bound, to one that k keys still reach.
+template <class Source>
+__device__ __forceinline__ u32 gather_best(Selection& s, Source source, Key bound, float best,
                                            int k, u32 capacity) {
 #pragma unroll 1
-  for (bool first = true;; first = false) {
+  for (int round = 0;; ++round) {
     __syncthreads();
     if (threadIdx.x == 0) s.count = 0;
     Appender append{s.list, &s.count, capacity};
     Key mine = 0;
     source.for_each(bound, [&](Key key) { append(key), mine = max(mine, key); });
     const u32 count = s.count;
-    if (count <= capacity) return count;
-    if (first && k <= SHORT_LIST) bound = max(bound, bound_from_threads(mine, best, k));
-    else if constexpr (MaySelect) bound = select(s, source, bound, Weights{best, 0}, k);
-    else return count;
+    // Three rounds suffice, unless another stream is changing the keys.
+    if (count <= capacity || round == 2) return min(count, capacity);
+    if (!round && k <= blockDim.x) bound = max(bound, bound_from_threads(s, mine, best, k));
+    else bound = kth_best(s, source, bound, best, k, capacity - k);
   }
-}
-
-struct Measure {
-  u64 mass;
-  u32 count;
-};
-
-// The mass and number of the keys from `bound` up.
-template <class Source>
-__device__ __noinline__ Measure measure(Source source, Key bound, Weights weights) {
-  Measure mine{};
-  source.for_each(bound, [&](Key key) { mine.mass += weights.mass(key), ++mine.count; });
-  return {block_sum(mine.mass), u32(block_sum(mine.count))};
 }

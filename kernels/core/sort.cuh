@@ -1,7 +1,10 @@
 // Putting a list of keys in shared memory in order. The whole block calls each function, after
 // a barrier, and each ends with one.
 #pragma once
-#include "core/select.cuh"
+#include "core/block.cuh"
+#include "core/order.cuh"
+
+constexpr int LISTED = 1536;  // the most keys in a list
 
 // Writes the best k of a few keys to `sorted`, best first: four lanes count each key's betters.
 __device__ __forceinline__ void rank_keys(const Key* keys, int count, Key* sorted, int k) {
@@ -20,7 +23,7 @@ __device__ __forceinline__ void rank_keys(const Key* keys, int count, Key* sorte
 
 constexpr int RANKED = 256;  // the most keys worth giving to rank_keys
 
-// Sorts a Selection's list, best first, by merging runs of doubling length: each key finds by
+// Sorts a list, best first, by merging runs of doubling length: each key finds by
 // bisection how many keys of the other run come before it. It needs 512 threads or more.
 __device__ __forceinline__ void sort_keys(Key* keys, int count) {
   constexpr int EACH = LISTED / 512;

@@ -76,7 +76,7 @@ __device__ __noinline__ Drawn take_forced(Team team) {
   const bool raw = job.logprobs == LOGPROBS_RAW;
   if (raw && job.top_logprobs && row_peak(shared<Summary>().raw_tiles) > ABSENT) {
     refresh_peaks<R>(level_of(INF) + 1);  // NaN is no error here
-    return describe<R>({key, WORST, 0});
+    return describe<R>({key, {WORST}, 0});
   }
   if (threadIdx.x == 0) shared<Details>() = {1, !raw, {0, 1, 0}}, short_list()[0] = key;
   __syncthreads();

@@ -25,7 +25,7 @@ __device__ __forceinline__ void write_output(const DecoderState& s, i64 slot, Li
   for (int i = threadIdx.x; i < max(stale, output.count); i += blockDim.x) {
     const bool given = i < output.count;
     s.tokens[first + i] = given ? output.values[i] : s.pad_id;
-    s.records.logprobs[first + i] = given && logprobs ? __uint_as_float(0x7fc00000) : 0;
+    s.records.logprobs[first + i] = given && logprobs ? NOT_A_NUMBER : 0;
   }
 #pragma unroll 1
   for (i64 i = first * s.top_count + threadIdx.x; i < (first + stale) * s.top_count; i += blockDim.x)

@@ -1,33 +1,79 @@
 // A scanned row's best few tokens, in order.
 #pragma once
-#include "core/sort.cuh"
-#include "row/tokens.cuh"
+#include "row/sweep.cuh"
 
 // The list that `list_best` fills. Any selection overwrites it.
 __device__ __forceinline__ Key* short_list() { return shared<Summary>().selection.sorted; }
 static_assert(MAX_TOP_LOGPROBS <= SHORT_LIST);
 
-// Applies the penalties to a list of at most two keys a thread, and drops most of those past the
-// kth. Returns a key that k of them reach, or WORST; the list's new length is in `s.count`.
+// A key that k shares' peaks reach, or WORST.
+template <class R>
+__device__ __forceinline__ Key bound_from_shares(float best, int k) {
+  const int size = Tokens<R>::row().logits.size;
+  if (k > 32 * count_tiles(size)) return WORST;
+  u32 level = ABSENT;
+  Tokens<R>::for_own_peaks([&](int, u32 peak) { level = max(level, peak); });
+  const Key bound = bound_by_value(shared<Summary>().selection, value_at(level), best, k);
+  return bound ? bound : bound_by_keys(SharePeaks{size}, k);
+}
+
+// Lists the keys from `bound` up, and a few that tie with it, in no order. Returns how many, or more
+// than `capacity` if they do not fit. Without `marks`, only bans apply.
+template <class R>
+__device__ __forceinline__ int gather_tokens(Key bound, u32 capacity, bool marks) {
+  Selection& s = shared<Summary>().selection;
+  const R& row = Tokens<R>::row();
+  if (threadIdx.x == 0) s.count = 0;
+  Tokens<R>::pick(bound);
+  Tokens<R>::for_each_picked([&](int, int first) {
+#pragma unroll 1
+    for (; first < row.logits.size; first += FOLD) {
+      const auto chunk = row.logits.template load<1>(first);
+      const Edit edit = row.template fetch<1>(first);
+      const u32 hits = chunk.at_least(value_at((bound >> 32) + (id_of(bound) < first)));
+      const u32 marked = marks ? u8(edit.marked()) : 0, plain = hits & ~marked & ~edit.banned;
+      if (plain) {
+        // One turn at the counter and no loop, since the best tokens crowd into few chunks.
+        const u32 at = atomicAdd(&s.count, u32(__popc(plain))), stored = at < capacity ? plain : 0;
+        Key* to = s.list + at;
+        unrolled<CHUNK>([&](int n) {
+          if (stored >> n & 1) *to++ = make_key(level_of(chunk[n]), first + n);
+        });
+      }
+      const u32 unsure = marked & ~edit.banned & (row.edits.may_raise() ? ~0u : hits);
+      for (u32 left = unsure; left; left &= left - 1) {
+        const int n = __ffs(left) - 1;
+        const float x = row.edits.adjusted(nth(chunk, n), edit.mark(n), first + n);
+        if (const Key key = make_key(level_of(x), first + n); key >= bound && x == x)
+          if (const u32 at = take_number(&s.count); at < capacity) s.list[at] = key;
+      }
+    }
+  });
+  return s.count;
+}
+
+// Drops most keys past the kth from a list of at most two a thread, after applying the penalties if
+// `penalise`. Returns a key that k of them reach, or WORST; the new length is in `s.count`.
 // `guess` is the bound that gathered them.
 template <class R>
-__device__ __forceinline__ Key penalise_list(Selection& s, int count, Key guess, float best,
-                                             int k) {
+__device__ __forceinline__ Key trim_list(int count, bool penalise, Key guess, float best, int k) {
+  Selection& s = shared<Summary>().selection;
   Key mine[2] = {};
-#pragma unroll
-  for (int n = 0, i = threadIdx.x; n < 2; ++n, i += blockDim.x)
-    if (i < count) {
-      const u32 id = id_of(s.list[i]);
-      mine[n] = make_key(level_of(Tokens<R>::row().at(id)), id);
+  unrolled<2>([&](int n) {
+    if (const int i = threadIdx.x + n * blockDim.x; i < count) {
+      const u32 id = id_of(mine[n] = s.list[i]);
+      if (penalise)  // a second key is rare, so it goes out of line
+        mine[n] = make_key(level_of(n ? Tokens<R>::value(id) : Tokens<R>::row().at(id)), id);
     }
+  });
   const Key top = max(mine[0], mine[1]);
-  Key bound = bound_from_threads(top, best, k);
+  Key bound = bound_from_threads(s, top, best, k);
   if (threadIdx.x == 0) s.count = 0;
   // That bound has slack, so it may lie below a guess that holds.
   if (__syncthreads_count(top >= guess) >= k) bound = max(bound, guess);
-#pragma unroll
-  for (int n = 0; n < 2; ++n)
+  unrolled<2>([&](int n) {
     if (mine[n] >= bound) s.list[take_number(&s.count)] = mine[n];
+  });
   __syncthreads();
   return bound;
 }
@@ -46,17 +92,16 @@ struct Listing {
 template <class R>
 __device__ __noinline__ Listing try_listing(Key bound, float best, int k, bool high) {
   Selection& s = shared<Summary>().selection;
-  const int spare = high ? min(k + 16, int(blockDim.x / 8)) : 0;
-  const int capacity = high ? 2 * blockDim.x : RANKED;
-  if (!bound)
-    bound = bound_from_peaks(s, SharePeaks{Tokens<R>::row().logits.size}, best, k + spare);
+  const int spare = high ? min(k + 16, int(blockDim.x / 8)) : 0, capacity = 2 * blockDim.x;
+  if (!bound) bound = bound_from_shares<R>(best, k + spare);
   int count;
 #pragma unroll 1
   for (bool guessed = high;; guessed = false) {
-    count = gather_best<false>(s, Tokens<R>{!guessed}, bound, best, k, capacity);
+    __syncthreads();
+    count = gather_tokens<R>(bound, capacity, !guessed);
     if (count > capacity) return {bound, 0, true};
-    if (!high) break;
-    const Key sure = penalise_list<R>(s, count, bound, best, k);
+    if (!guessed && count <= RANKED) break;
+    const Key sure = trim_list<R>(count, guessed, bound, best, k);
     count = s.count;
     if (!guessed || sure >= bound) break;
     bound = sure;
@@ -69,9 +114,8 @@ __device__ __noinline__ Listing try_listing(Key bound, float best, int k, bool h
 // Within `try_listing`, a `select` among tokens would make the usual course spill registers.
 template <class R>
 __device__ __noinline__ int list_by_selection(Key bound, float best, int k, bool guessed) {
-  Selection& s = shared<Summary>().selection;
-  Key kth = select(s, Tokens<R>(), bound, Weights{best, 0}, k);
-  if (guessed && kth == bound) kth = select(s, Tokens<R>(), WORST, Weights{best, 0}, k);
+  Key kth = kth_in_row<R>(bound, best, k).cut.key;
+  if (guessed && kth == bound) kth = kth_in_row<R>(WORST, best, k).cut.key;
   return try_listing<R>(kth, best, k, false).count;
 }
 

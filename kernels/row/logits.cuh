@@ -36,6 +36,7 @@ struct Words<float16> : Pairs {
 template <class T, int Chunks>
 struct Loaded {
   using W = Words<T>;
+  static constexpr bool is_bfloat = W::none == Words<bfloat16>::none;
   u32 words[Chunks * CHUNK / W::each];
 
   __device__ __forceinline__ float operator[](int n) const {
@@ -51,18 +52,48 @@ struct Loaded {
     }
   }
 
+  // A bit for each value that is `least` or more.
+  __device__ __forceinline__ u32 at_least(float least) const {
+    u32 bits = 0;
+#ifdef HAS_PAIR_COMPARE
+    if constexpr (W::each == 2) {
+      u32 halves[2] = {};  // each has the bits of 8 even values low, and of 8 odd ones high
+#pragma unroll
+      for (int i = 0; i < Chunks * CHUNK / 2; ++i)
+        halves[i / 8] |= pair_at_least<is_bfloat>(words[i], least) & 0x20001u << i % 8 * 2;
+      bits = u16(halves[0] | halves[0] >> 16) | (halves[1] | halves[1] >> 16) << 16;
+    } else
+#endif
+    {
+#pragma unroll
+      for (int n = 0; n < Chunks * CHUNK; ++n) bits |= u32(ieee_at_least((*this)[n], least)) << n;
+    }
+    return bits;
+  }
+
+  // For a share's slab from id `first` on: a bit for each token that reaches the bound.
+  __device__ __forceinline__ u32 reaching(Key bound, u32 first) const {
+    // A tie with the bound passes up to the bound's id.
+    const u32 level = bound >> 32, id = id_of(bound), reach = id - first;
+    u32 bits = at_least(value_at(level + (id < first + nth_offset(31))));
+    if (reach < nth_offset(31) && id >= first) {
+      const u32 early = reach / CHUNK_GAP * CHUNK + min(reach % CHUNK_GAP + 1, u32(CHUNK));
+      bits |= at_least(value_at(level)) & (1u << early) - 1;
+    }
+    return bits;
+  }
+
   // The largest value in `Count` chunks from `first` on.
   template <bool NanWins, int Count = Chunks>
   __device__ __forceinline__ float peak(int first = 0) const {
 #ifdef HAS_PAIR_MAX
     if constexpr (W::each == 2) {
-      constexpr bool bfloat = W::none == Words<bfloat16>::none;
       const u32* from = words + first * CHUNK / 2;
       u32 tops[2] = {from[0], from[1]};
 #pragma unroll
       for (int i = 2; i < Count * CHUNK / 2; ++i)
-        tops[i % 2] = larger_pair<NanWins, bfloat>(tops[i % 2], from[i]);
-      const u32 top = larger_pair<NanWins, bfloat>(tops[0], tops[1]);
+        tops[i % 2] = larger_pair<NanWins, is_bfloat>(tops[i % 2], from[i]);
+      const u32 top = larger_pair<NanWins, is_bfloat>(tops[0], tops[1]);
       return larger<NanWins>(W::element(top, 0), W::element(top, 1));
     } else
 #endif
@@ -95,6 +126,9 @@ struct Logits {
   __device__ float at(u32 id) const {
     return W::element(id < size ? W::read(data + id * step) : W::none, 0);
   }
+
+  // For an id in the row.
+  __device__ float within(u32 id) const { return W::element(W::read(data + id * step), 0); }
 
   // Starts to load the share's part of its tile's first slab.
   __device__ void prefetch_share(u32 share) const {

@@ -15,7 +15,8 @@ struct Edit {
   }
 };
 
-// A grammar's bitmask for one row. It is the simplest `Edits`, a type with these four methods.
+// A grammar's bitmask for one row. It is the simplest `Edits`: a type with `fetch` and the last
+// three methods.
 struct Bitmask {
   const char* words;
   i64 step;
@@ -31,6 +32,11 @@ struct Bitmask {
       if (const int word = (first + i * CHUNK_GAP) / 32; word < count)
         allowed |= load_global((const u8*)words + word * step + first / CHUNK % 4) << i * CHUNK;
     return {~allowed, {}};
+  }
+
+  // A bit for each of 32 ids, which is set if it is not allowed.
+  __device__ u32 banned_word(int word) const {
+    return count < 0 ? 0 : word < count ? ~load_global((const u32*)(words + word * step)) : ~0u;
   }
 
   // What a logit becomes without a mark and with one, and whether the second can be larger.
@@ -77,31 +83,38 @@ struct Row {
 
   // Reads a share's part of a slab, from id `first` on, for Edits whose `plain` changes nothing.
   // Calls `stored(slab)`, then `unedited(slab)` with the edited tokens hidden, then
-  // `marked(value, id)` for each of those that is not banned.
+  // `marked(value, id)` for each of those that is not banned, or at least those that reach `least`.
   template <class F, class G, class H>
-  __device__ __forceinline__ void read_slab(int first, F stored, G unedited, H marked) const {
+  __device__ __forceinline__ void read_slab(int first, F stored, G unedited, H marked,
+                                            float least = -INF) const {
     Slab slab = logits.template load<CHUNKS>(first);
     const Edit edit = fetch<CHUNKS>(first);
     stored(slab);
+    u32 wanted = ~edit.banned;
+    if (least > -INF && edit.marked() && !edits.may_raise()) wanted &= slab.at_least(least);
     if (const u32 hidden = edit.banned | edit.marked()) slab.hide(hidden);
     unedited(slab);
-    for (u32 left = edit.marked() & ~edit.banned; left; left &= left - 1) {
+    // After a long prompt nearly all marks are 1, which is quicker as a constant.
+    const u32 higher = edit.planes.y | edit.planes.z | edit.planes.w;
+    for (u32 left = edit.planes.x & ~higher & wanted; left; left &= left - 1) {
+      const int id = first + nth_offset(__ffs(left) - 1);
+      marked(edits.adjusted(logits.within(id), 1, id), id);
+    }
+    for (u32 left = higher & wanted; left; left &= left - 1) {
       const int n = __ffs(left) - 1, id = first + nth_offset(n);
       marked(edits.adjusted(logits.at(id), edit.mark(n), id), id);
     }
   }
 
   // Calls `visit(key)` for each token with a key of `bound` or more, in the chunk at `first` and
-  // in those that fold onto it. Keys count ids from `base`. Without `marks`, only bans apply.
+  // in those that fold onto it. Keys count ids from `base`.
   template <class F>
-  __device__ __forceinline__ void visit_chunks(int first, u32 base, Key bound, F visit,
-                                               bool marks = true) const {
+  __device__ __forceinline__ void visit_chunks(int first, u32 base, Key bound, F visit) const {
     const float least = value_of(bound);
 #pragma unroll 1
     for (; first < logits.size; first += FOLD) {
       const Loaded<T, 1> chunk = logits.template load<1>(first);
-      Edit edit = fetch<1>(first);
-      if (!marks) edit.planes = {};
+      const Edit edit = fetch<1>(first);
       u32 hits = edits.may_raise() ? edit.marked() : 0;
 #pragma unroll
       for (int n = 0; n < CHUNK; ++n) hits |= (edits.plain(chunk[n]) >= least) << n;

@@ -74,11 +74,11 @@ struct Summariser {
       row.read_slab(
           first,
           [&](const Slab& slab) {
-            if (wanted.raw) raw.add<false, 32>(slab, slab.template peak<false>(), LOG2_E);
+            if (wanted.raw) raw.add_slab<false>(slab, LOG2_E);
           },
           [&](const Slab& slab) {
             if (wanted.greedy) best = max(best, peak_chunk(slab, first));
-            else edited.add<true, 32>(slab, slab.template peak<true>(), wanted.scale);
+            else edited.add_slab<true>(slab, wanted.scale);
           },
           [&](float x, u32 id) {
             if (wanted.greedy) best = max(best, make_key(level_of(x), id - id % CHUNK));

@@ -25,6 +25,9 @@ __device__ __forceinline__ int first_id(u32 share) {
 }
 __device__ __forceinline__ int share_of(u32 id) { return id % FOLD / SLAB * 32 + id / CHUNK % 32; }
 
+// No share of the row has more ids.
+__device__ __forceinline__ int share_size(int size) { return 32 * ((size - 1) / FOLD + 1); }
+
 // Within one slab: how far a share's nth token is from its first, and the nth token's id.
 __device__ __forceinline__ int nth_offset(u32 n) { return n / CHUNK * CHUNK_GAP + n % CHUNK; }
 __device__ __forceinline__ int nth_id(u32 share, u32 n) { return first_id(share) + nth_offset(n); }

@@ -13,8 +13,19 @@ struct Tally {
     add<NanWins, N, false>(values, top, scale, [](float, float) {});
   }
 
-  // Also calls `visit(weight, its exponent)` for each value. `Tame` promises that the peak is
-  // neither +inf nor NaN, which saves an instruction a value and changes no bit.
+  // The same for a slab. The scan is bound by its instructions, so it guards against +inf and NaN
+  // only where it has met one.
+  template <bool NanWins, class Slab>
+  __device__ __forceinline__ void add_slab(const Slab& slab, float scale) {
+    const float top = slab.template peak<true>(), best = larger<true>(peak, top);
+    if (best < INF) return add<NanWins, 32, true>(slab, top, scale, [](float, float) {});
+    if (!NanWins) return add<false, 32>(slab, slab.template peak<false>(), scale);
+    // Only +inf has weight beside +inf, and no sum is used beside NaN.
+    sum = fmaf(sum, Weights{best, scale}.of(peak), __popc(slab.at_least(INF))), peak = best;
+  }
+
+  // Also calls `visit(weight, its exponent)` for each value. `Tame` promises that none is +inf or
+  // NaN, nor is the peak, which saves an instruction a value and changes no bit.
   template <bool NanWins, int N, bool Tame, class Values, class F>
   __device__ __forceinline__ void add(const Values& values, float top, float scale, F visit) {
     const Weights weights{larger<NanWins>(peak, top), scale};

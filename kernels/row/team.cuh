@@ -41,6 +41,23 @@ struct Team {
     if (blocks > 1) inbox_wait();
   }
 
+  // Gives every block the first one's `value`. Every thread of the team calls this, once at most.
+  template <class S>
+  __device__ S broadcast(S value) const {
+    if (blocks == 1) return value;
+    struct Copy { u32 words[sizeof(S) / 4]; };
+    Copy& copy = shared<Copy>();
+    if (rank() == 0 && threadIdx.x < blocks) {
+      Copy own;
+      memcpy(&own, &value, sizeof own);
+#pragma unroll
+      for (int i = 0; i < sizeof(S) / 4; ++i) cluster_store(threadIdx.x, copy.words + i, own.words[i]);
+    }
+    cluster_sync();
+    memcpy(&value, &copy, sizeof copy);
+    return value;
+  }
+
   // What a block calls in place of a scan, before it exits. The blocks need not agree on whether
   // to scan, as they may not if another stream is changing what they go by.
   __device__ void leave() const {

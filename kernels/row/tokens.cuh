@@ -13,31 +13,47 @@ struct SharePeaks {
 
 template <class R>
 struct Tokens {
-  bool marks = true;  // as in Row::visit_chunks
-
   __device__ static const R& row() { return shared<R>(); }
   __device__ static int tiles() { return count_tiles(row().logits.size); }
 
-  // Lists the shares that may reach the bound, calling `visit(share, its peak)` for each.
+  // Out of line, for where it is rare or many callers would each hold a copy.
+  __device__ __noinline__ static float value(u32 id) { return row().at(id); }
+
+  // Deals out the shares, calling `visit(n, peak)` for this thread's `own_share(n)`. Neighbours go
+  // to different threads, and constant strides spare the address arithmetic.
+  static constexpr int STRIDE = SHARES / 8;
   template <class F>
-  __device__ __forceinline__ static void pick(Key bound, F visit) {
+  __device__ __forceinline__ static void for_own_peaks(F visit) {
+    const int shares = 32 * tiles();
+#pragma unroll 1
+    for (int n = 0, first = threadIdx.x; first < min(shares, STRIDE); n += 8, first += blockDim.x)
+      unrolled<8>([&](int i) {
+        visit(n + i, shares - first > i * STRIDE ? share_peaks()[first + i * STRIDE] : 0);
+      });
+  }
+
+  __device__ static int own_share(u32 n) {
+    return threadIdx.x + n / 8 * blockDim.x + n % 8 * STRIDE;
+  }
+
+  // Lists the shares that may reach the bound, calling `visit(share, its peak)` for each.
+  // If they may be many, `crowded` is quicker.
+  template <class F>
+  __device__ __forceinline__ static void pick(Key bound, F visit, bool crowded = false) {
     const int shares = 32 * tiles();
     u32& picked = shared<Summary>().picked;
     if (threadIdx.x == 0) picked = 0;
-    u32 hits = 0;
-#pragma unroll 1
-    for (int n = 0, first = threadIdx.x; first < shares; n += 8, first += 8 * blockDim.x)
-#pragma unroll
-      for (int i = 0, share = first; i < 8; ++i, share += blockDim.x) {
-        const u32 peak = share_peaks()[share < shares ? share : first];  // no branch between loads
-        hits |= u32((share < shares) & (peak >= u32(bound >> 32))) << i << n;
-      }
+    u32 hits = 0;  // the latest in the lowest bit
+    int dealt = 0;
+    for_own_peaks([&](int n, u32 peak) {
+      hits = 2 * hits + (peak >= u32(bound >> 32)), dealt = n + 1;
+    });
     __syncthreads();
     for (; hits; hits &= hits - 1) {
-      const int share = threadIdx.x + (__ffs(hits) - 1) * blockDim.x;
+      const int share = own_share(dealt - __ffs(hits));
       const u32 peak = share_peaks()[share];
       if (make_key(peak, first_id(share)) < bound) continue;
-      share_list(shares)[take_number(&picked)] = share;
+      share_list(shares)[take_number(&picked, crowded)] = share;
       visit(share, peak);
     }
     __syncthreads();
@@ -61,7 +77,7 @@ struct Tokens {
   template <class F>
   __device__ __forceinline__ void for_each(Key bound, F visit) const {
     pick(bound);
-    for_each_picked([&](int, int first) { row().visit_chunks(first, 0, bound, visit, marks); });
+    for_each_picked([&](int, int first) { row().visit_chunks(first, 0, bound, visit); });
   }
 };
 
@@ -76,12 +92,4 @@ __device__ __forceinline__ void refresh_peaks(u32 level) {
   };
   Tokens<R>::pick(make_key(level, ~0u), [](int share, u32) { share_peaks()[share] = ABSENT; });
   Tokens<R>::for_each_picked(raise);
-}
-
-// The kth best key, or WORST if there are fewer.
-template <class R>
-__device__ __noinline__ Key kth_key(float best, int k) {
-  Selection& s = shared<Summary>().selection;
-  const Key bound = bound_from_peaks(s, SharePeaks{Tokens<R>::row().logits.size}, best, k);
-  return select(s, Tokens<R>(), bound, Weights{best, 0}, k);
 }

@@ -75,6 +75,10 @@ struct Table {
 struct Fines {
   float repetition, frequency, presence;
   int may_raise;  // whether these or a bias might make a logit larger, or NaN
+
+  __device__ float repeated(float x) const {
+    return int(__float_as_uint(x)) > 0 ? ieee_div(x, repetition) : ieee_mul(x, repetition);
+  }
 };
 
 // `drafted` is how many more times the token was generated than its mark says.
@@ -86,8 +90,7 @@ __device__ __noinline__ float penalised(float x, u32 mark, int id, Table table, 
     x = ieee_add(x, entry.bias), count = entry.count + drafted;
     if (mark == TABLED && !drafted) return x;
   }
-  const bool positive = int(__float_as_uint(x)) > 0;
-  x = positive ? ieee_div(x, fines.repetition) : ieee_mul(x, fines.repetition);
+  x = fines.repeated(x);
   return count ? ieee_add(x, -ieee_add(ieee_mul(fines.frequency, count), fines.presence)) : x;
 }
 
@@ -121,7 +124,7 @@ struct Penalties {
   __device__ bool may_raise() const { return fines.may_raise; }
 
   __device__ float adjusted(float x, u32 mark, int id) const {
-    return penalised(x, mark, id, table, fines, 0);
+    return mark == SEEN ? fines.repeated(x) : penalised(x, mark, id, table, fines, 0);
   }
 
   // Counts a token that was generated `times` more. Threads may count different ones at once.

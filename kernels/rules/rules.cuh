@@ -61,7 +61,7 @@ struct RuledRow {
   // Starts the loads that would otherwise wait for others. The whole block calls it.
   __device__ void prefetch_state() const {
     if (8 * threadIdx.x < rules.table_capacity) prefetch(entries() + 8 * threadIdx.x);
-    if (threadIdx.x == 0) prefetch(end_ids());
+    if (threadIdx.x == 0) prefetch(end_ids()), prefetch(marks().planes);
   }
 
   __device__ bool ends(int token) const {

@@ -6,7 +6,7 @@
 
 struct Choice {
   Key key;
-  Key edge;    // of the kept set, if it was asked for
+  Kept kept;   // if it was asked for; from a short list, only the edge and how many are `listed`
   float best;  // the row's highest value
 };
 
@@ -54,7 +54,7 @@ __device__ __forceinline__ Choice draw_from_list(int listed, const Filters& filt
 #pragma unroll
   for (int first = 0; first < SHORT_LIST; first += 32)
     if (first + lane() < kept) result = max(result, s.list[first + lane()]);
-  return {keys[runner_of(warp_max(result))], keys[kept - 1], weights.best};
+  return {keys[runner_of(warp_max(result))], {keys[kept - 1], 0, u32(kept)}, weights.best};
 }
 
 constexpr int AT_ONCE = 4;  // proposals, a warp each
@@ -117,48 +117,85 @@ __device__ __noinline__ void propose_more(Weights weights, const Noise& noise) {
   __syncthreads();
 }
 
-// The winner among all tokens from `edge` up.
+// Enters a token in the race of the kept ones, and returns its result or 0.
 template <class R>
-__device__ __noinline__ Key race_from(Key edge, Weights weights, const Noise& noise) {
+__device__ __noinline__ u64 enter(u32 id, Key edge, Weights weights, const Noise& noise) {
+  const float x = id < Tokens<R>::row().logits.size ? Tokens<R>::value(id) : -INF;
+  return make_key(level_of(x), id) < edge ? 0 : run(id, weights.of(x), rare_variate(noise, 0, id));
+}
+
+// The winner among all the kept tokens. Its weight over its variate is rarely under a quarter of
+// their whole weight, so a token need be read only if its random bits are small enough for that.
+template <class R>
+__device__ __noinline__ Key race_of(Kept kept, Weights weights, const Noise& noise) {
+  const int size = Tokens<R>::row().logits.size;
+  Tokens<R>::pick(kept.edge);
   u64 result = 0;
-  Tokens<R>().for_each(edge, [&](Key key) {
-    const float variate = rare_variate(noise, 0, id_of(key));
-    result = max(result, run(id_of(key), weights.of(value_of(key)), variate));
-  });
-  const u32 id = runner_of(block_max(result));
-  if (id >= Tokens<R>::row().logits.size) return 0;
-  return make_key(level_of(Tokens<R>::row().at(id)), id);
+#pragma unroll 1
+  for (float least = kept.weight / 4; least > 1e-4f; least /= 16) {  // the best's is over 0.05
+    Tokens<R>::for_each_picked([&](int share, int chunk) {
+      // A variate is no less than its bits over 2^32.
+      const float most = 0x1.01p32f * __fdividef(weights.of(value_at(share_peaks()[share])), least);
+      const u32 limit = most < 0x1p32f ? u32(most) : ~0u;
+#pragma unroll 1
+      for (int first = chunk; first < size; first += first % CHUNK ? FOLD - 4 : 4) {
+        const uint4 bits = noise.bits(0, first / 4);
+        u32 entrants = (bits.x <= limit) | (bits.y <= limit) << 1 | (bits.z <= limit) << 2 |
+                       (bits.w <= limit) << 3;
+        for (; entrants; entrants &= entrants - 1)
+          result = max(result, enter<R>(first + __ffs(entrants) - 1, kept.edge, weights, noise));
+      }
+    });
+    result = block_max(result);
+    if (__uint_as_float(result >> 32) >= least) break;
+  }
+  const u32 id = runner_of(result);
+  return id < size ? make_key(level_of(Tokens<R>::value(id)), id) : 0;
+}
+
+// The rest of `first_kept`, from the given attempt on and by the exact edge.
+template <class R>
+__device__ __forceinline__ Choice by_edge(const Filters& filters, Weights weights,
+                                          const Noise& noise, Key floor, int attempt) {
+  const Key* proposals = shared<Proposals>().keys;
+  // Finding the edge overwrites the sums that proposals need.
+  const bool sure = attempt < AT_ONCE && plainly_kept(filters, weights, proposals[attempt]);
+  if (attempt < AT_ONCE && !sure) propose_more<R>(weights, noise);
+  const Kept kept = find_kept<R>(filters, weights, floor);
+#pragma unroll 1
+  for (; attempt < PROPOSALS; ++attempt)
+    if (sure || proposals[attempt] >= kept.edge) return {proposals[attempt], kept, weights.best};
+  return {race_of<R>(kept, weights, noise), kept, weights.best};
 }
 
 // The first proposal that is kept or, failing that, the winner of a race of the kept tokens.
+// Finding the edge takes several passes and testing a token one at most, so tests come first.
 template <class R>
-__device__ __noinline__ Choice first_kept(const Filters& filters, float best, const Noise& noise,
-                                          bool needs_edge) {
+__device__ __forceinline__ Choice first_kept(const Filters& filters, float best, const Noise& noise,
+                                             bool needs_edge) {
   const Key* proposals = shared<Proposals>().keys;
   const Weights weights{best, filters.scale};
-  // Top-p after top-k starts with a selection, which overwrites the sums that proposals need.
-  if (filters.both_tops()) propose_more<R>(weights, noise);
-  KeptSet<R> kept(filters, weights);
-  Key key = 0;
+  Key floor = filters.edge_at(filters.min_p, best);
+  int attempt = 0;
 #pragma unroll 1
-  for (int attempt = 0; !key && attempt < PROPOSALS; ++attempt) {
-    if (attempt == AT_ONCE && !filters.both_tops()) propose_more<R>(weights, noise);
-    if (kept.holds(proposals[attempt])) key = proposals[attempt];
+  for (; !needs_edge && !filters.both_tops() && attempt < PROPOSALS; ++attempt) {
+    if (attempt == AT_ONCE) propose_more<R>(weights, noise);
+    if (proposals[attempt] < floor) continue;
+    const Estimate estimate = estimate_kept<R>(filters, weights, proposals[attempt]);
+    if (estimate == SHORT_OF_TARGET) return {proposals[attempt], {}, best};
+    if (estimate == UNCLEAR) break;
+    floor = proposals[attempt] + 1;
   }
-  if (!key || needs_edge) kept.find_edge();
-  return {key ? key : race_from<R>(kept.edge, weights, noise), kept.edge, best};
+  return by_edge<R>(filters, weights, noise, floor, attempt);
 }
 
-// For any filters but a small top-k. The variates are made ahead, during the scan's last wait.
+// For any filters but a small top-k: makes the first proposals, and returns the first. The
+// variates are made ahead, during the scan's last wait.
 template <class R>
-__device__ __forceinline__ Choice draw_by_rejection(const Filters& filters, float best,
-                                                    const Noise& noise, Variates variates,
-                                                    bool needs_edge) {
+__device__ __forceinline__ Key first_proposal(const Filters& filters, float best,
+                                              const Noise& noise, Variates variates) {
   const Weights weights{best, filters.scale};
   if (proposes(filters)) propose<R>(weights, noise, warp(), variates);
   __syncthreads();
-  const Key first = shared<Proposals>().keys[0];
-  if (!filters.any() || (!needs_edge && plainly_kept(filters, weights, first)))
-    return {first, filters.edge_at(0, best), best};
-  return first_kept<R>(filters, best, noise, needs_edge);
+  return shared<Proposals>().keys[0];
 }

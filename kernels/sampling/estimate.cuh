@@ -16,17 +16,17 @@ __device__ __noinline__ Estimate estimate_ahead(Key key, Weights weights, float 
   const R& row = Tokens<R>::row();
   const int size = row.logits.size, shares = 32 * count_tiles(size), id = id_of(key);
   const u32 level = key >> 32;
-  const float share_size = 32 * ((size - 1) / FOLD + 1);
+  const float ids = share_size(size);
   const float tied = value_at(level), higher = value_at(level + 1), own = weights.of(tied);
   // Without the token itself.
   const auto share_weight = [&](int share, float peak_weight) {
-    const float whole = weights.scale ? summary.share_sums[share] * peak_weight : share_size;
+    const float whole = weights.scale ? summary.share_sums[share] * peak_weight : ids;
     return share == share_of(id) ? fmaxf(whole - own, 0) : whole;
   };
 
   // The tokens ahead weigh from `least` to `most`, in units that make the total 2^30.
   constexpr float MARGIN = 1e-5f * 0x1p30f;
-  const float unit = __fdividef(0x1p30f, weights.scale ? total : shares * share_size);
+  const float unit = __fdividef(0x1p30f, weights.scale ? total : shares * ids);
   const float goal = target * unit;
   const auto units = [&](float weight) { return u32(weight * unit + 0.5f); };
 
@@ -66,7 +66,7 @@ __device__ __noinline__ Estimate estimate_ahead(Key key, Weights weights, float 
 #pragma unroll
               for (int n = 0; n < 32; ++n) add(slab[n], first + n / CHUNK * CHUNK_GAP < chunk);
             },
-            [&](float x, int other) { add(x, other < chunk); });
+            [&](float x, int other) { add(x, other < chunk); }, tied);
       behind = share_weight(share, weights.of(value_at(share_peaks()[share]))) - ahead;
     }
     const uint2 read = block_sums(units(ahead), units(fmaxf(behind, 0)));

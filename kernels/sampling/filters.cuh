@@ -1,6 +1,7 @@
 // Temperature, top-k, top-p and min-p. Each filter keeps a prefix of the order, so together they
 // come to one key, the edge: a token is kept if its key is the edge or more.
 #pragma once
+#include "core/histogram.cuh"
 #include "core/softmax.cuh"
 
 struct Filters {
@@ -36,11 +37,8 @@ struct Filters {
     return make_key(level_of(rounded) + (ieee_widen(rounded) < least), ~0u);
   }
 
-  // A token stays while the mass before it is below this. The last factor undoes top_p's rounding
-  // to float32, so that 0.1 of ten equal tokens is one token.
-  __device__ u64 nucleus(u64 total) const {
-    return top_p < 1 ? max(u64(ceil(double(total) * top_p * (1 - 0x1p-22))), 1ull) : ~0ull;
-  }
+  // A token stays while the mass before it is below this.
+  __device__ u64 nucleus(u64 total) const { return top_p < 1 ? Target{0, top_p}.of(total) : ~0ull; }
 };
 
 __device__ __forceinline__ int row_status(const Filters& filters, u32 peak) {

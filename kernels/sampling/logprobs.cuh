@@ -62,13 +62,53 @@ __device__ __forceinline__ void write_logprobs(const Job& job, Drawn drawn, F wr
   write_top(threadIdx.x, top ? int(id_of(top)) : -1, top ? log_softmax.of(value_of(top)) : -INF);
 }
 
-// Makes the row and its peaks those of the unedited logits.
+// Makes the row that of the unedited logits. The shares' peaks are found anew only in the tiles
+// that may hold one of the best n tokens. Elsewhere the tile's peak stands in, as an upper bound.
 template <class R>
-__device__ __noinline__ void drop_edits() {
+__device__ __noinline__ void drop_edits(int n) {
   R& row = shared<R>();
+  const Tiles& raw = shared<Summary>().raw_tiles;
   __syncthreads();
   if (threadIdx.x == 0) row.edited = false;
-  refresh_peaks<R>(0);
+  const uint4 four = reinterpret_cast<const uint4*>(raw.peak)[lane()];
+#pragma unroll 1
+  for (int tile = warp(); tile < Tokens<R>::tiles(); tile += warps()) {
+    u32 level = raw.peak[tile];
+    const u32 higher = (four.x > level) + (four.y > level) + (four.z > level) + (four.w > level);
+    if (warp_sum(higher) < n) {
+      float peak = -INF;
+#pragma unroll 1
+      for (int first = first_id(32 * tile + lane()); first < row.logits.size; first += FOLD)
+        peak = larger<false>(peak, row.logits.template load<CHUNKS>(first).template peak<false>());
+      level = level_of(peak);
+    }
+    share_peaks()[32 * tile + lane()] = level;
+  }
+  __syncthreads();
+}
+
+// The weight of the kept tokens, and how many of them are ahead of the drawn one.
+struct Standing {
+  float weight;
+  u32 ahead;
+};
+
+// The whole block calls this.
+template <class R>
+__device__ __forceinline__ Standing stand_among_kept(const Job& job, Choice choice) {
+  const Weights weights{choice.best, job.filters.scale};
+  const Summary& summary = shared<Summary>();
+  if (job.filters.top_k == 1) return {1, 0};
+  if (!job.filters.any()) choice.kept.weight = row_weight(summary.tiles, weights);
+  if (!choice.kept.listed) return {choice.kept.weight, job.rank ? count_ahead<R>(choice.key) : 0};
+  const bool all_kept = job.filters.short_list();
+  const Key* keys = all_kept ? short_list() : summary.selection.list;
+  u64 mass = 0;
+  u32 ahead = 0;
+#pragma unroll 1
+  for (u32 i = threadIdx.x; i < choice.kept.listed; i += blockDim.x)
+    ahead += keys[i] > choice.key, mass += all_kept ? weights.mass(keys[i]) : 0;
+  return {all_kept ? Weights::to_weight(block_sum(mass)) : choice.kept.weight, block_sum(ahead)};
 }
 
 // The part of logprobs that takes the whole block. It fills in `shared<Details>()`, and hands the
@@ -83,24 +123,19 @@ __device__ __noinline__ Drawn describe(Choice choice) {
   const bool raw = job.logprobs == LOGPROBS_RAW;
   // With high peaks, this is above the best token's value.
   const float peak = value_at(row_peak(raw ? summary.raw_tiles : summary.tiles));
-  const Weights weights{choice.best, job.filters.scale};
   if (raw) {
-    choice = {make_key(level_of(row.logits.at(drawn.token())), drawn.token()), WORST};
-    if (row.edited) drop_edits<R>();
-  } else {
-    const float total = job.filters.any()
-        ? Weights::to_weight(measure(Tokens<R>(), choice.edge, weights).mass)
-        : row_weight(summary.tiles, weights);
-    if (threadIdx.x == 0) details.filtered = {weights.best, job.filters.temperature, logf(total)};
-  }
-  if (job.rank)
-    if (const u32 ahead = measure(Tokens<R>(), choice.key + 1, weights).count; threadIdx.x == 0)
+    choice = {make_key(level_of(row.logits.at(drawn.token())), drawn.token()), {WORST}};
+    if (row.edited) drop_edits<R>(job.top_logprobs);
+    if (const u32 ahead = job.rank ? count_ahead<R>(choice.key) : 0; threadIdx.x == 0)
       details.rank = 1 + ahead;
+  } else if (const auto [weight, ahead] = stand_among_kept<R>(job, choice); threadIdx.x == 0) {
+    details.rank = 1 + ahead;
+    details.filtered = {choice.best, job.filters.temperature, logf(weight)};
+  }
   if (job.top_logprobs) {
     __syncthreads();  // the draw has finished with the lists
-    const bool listed = threadIdx.x < list_best<R>(peak, job.top_logprobs, job.high_peaks);
-    const int kept =
-        __syncthreads_count(listed && short_list()[threadIdx.x] >= choice.edge);
+    const bool listed = threadIdx.x < list_best<R>(peak, job.top_logprobs, job.high_peaks && !raw);
+    const int kept = __syncthreads_count(listed && short_list()[threadIdx.x] >= choice.kept.edge);
     if (threadIdx.x == 0) details.listed = kept;
   }
   __syncthreads();

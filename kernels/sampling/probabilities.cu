@@ -8,6 +8,47 @@ struct ProbabilitiesArgs {
   i64 columns;  // may exceed the vocabulary
 };
 
+// What turns a logit into its probability.
+struct Distribution {
+  Key edge;
+  float best, per_weight;
+};
+
+// The whole first block calls this after `scan_row`.
+template <class R>
+__device__ __forceinline__ Distribution distribution_of(const Filters& filters, Team team) {
+  team.await_summary();
+  const u32 peak = row_peak(shared<Summary>().tiles);
+  if (row_status(filters, peak) != STATUS_OK) return {~Key(0), 0, 0};
+  const Weights weights{value_at(peak), filters.scale};
+  const Kept kept = find_kept<R>(filters, weights, filters.edge_at(filters.min_p, weights.best));
+  return {kept.edge, weights.best, 1 / kept.weight};
+}
+
+// A warp writes the `count` columns from `first` on, a slab at most. Its lanes take neighbouring
+// ids, so that stores are whole lines at any alignment. Without `any_kept`, nothing is read.
+template <class R>
+__device__ __forceinline__ void write_slab(const R& row, Distribution by, float scale, float* out,
+                                           int first, int count, bool any_kept) {
+  constexpr int EACH = SLAB / 32;
+  float x[EACH];
+  if (any_kept) {
+#pragma unroll
+    for (int n = 0; n < EACH; ++n) x[n] = row.logits.at(first + 32 * n + lane());
+    const u32 banned = row.edits.banned_word(first / 32 + lane());
+#pragma unroll
+    for (int n = 0; n < EACH; ++n) {
+      const bool allowed = !row.edited || !(__shfl_sync(~0u, banned, n) >> lane() & 1);
+      const u32 level = (by.edge >> 32) + (first + 32 * n + lane() > id_of(by.edge));
+      const float weight = Weights{by.best, scale}.of(x[n]);
+      x[n] = allowed && ieee_at_least(x[n], value_at(level)) ? weight * by.per_weight : 0;
+    }
+  }
+#pragma unroll
+  for (int n = 0; n < EACH; ++n)
+    if (32 * n + lane() < count) out[32 * n + lane()] = any_kept ? x[n] : 0;
+}
+
 template <class T>
 __global__ void __launch_bounds__(512, 2)
     probabilities(const GRID_CONSTANT ProbabilitiesArgs args) {
@@ -17,26 +58,22 @@ __global__ void __launch_bounds__(512, 2)
   const RowIndex index = locate(args.batch.shape, team.row());
   const R row = masked_row<T>(args.batch, index);
   team.meet();
-  const Filters filters = row_filters(args.batch, index);
-  if (threadIdx.x == 0) shared<R>() = row;
-  if (!scan_row(row, {filters.scale, false, false, true}, team)) return;
-  team.await_summary();
-
-  const u32 peak = row_peak(shared<Summary>().tiles);
-  const Weights weights{value_at(peak), filters.scale};
-  Key edge = ~Key(0);
-  float total = 1;
-  if (row_status(filters, peak) == STATUS_OK) {
-    KeptSet<R> kept(filters, weights);
-    edge = kept.find_edge();
-    total =
-        Weights::to_weight(filters.any() ? measure(Tokens<R>(), edge, weights).mass : kept.total);
-  }
+  Filters& filters = shared<Filters>();
+  const Filters given = row_filters(args.batch, index);
+  if (threadIdx.x == 0) shared<R>() = row, filters = given;
+  Distribution by{};
+  const bool summarised = scan_row(row, {given.scale, false, false, true}, team);
+  if (summarised) by = distribution_of<R>(filters, team);
+  by = team.broadcast(by);
 
   float* out = &args.out.at<float>(index);
-#pragma unroll 4
-  for (i64 id = threadIdx.x; id < args.columns; id += blockDim.x) {
-    const float x = id < row.logits.size ? row.at(id) : -INF;
-    out[id] = x == x && make_key(level_of(x), id) >= edge ? weights.of(x) / total : 0;
+  const Tiles& tiles = shared<Summary>().tiles;
+#pragma unroll 1
+  for (i64 slab = team.first_tile(); slab * SLAB < args.columns; slab += team.blocks * warps()) {
+    const i64 first = slab * SLAB;
+    const bool any_kept = first < shared<R>().logits.size && by.per_weight &&
+                          (!summarised || tiles.peak[slab % TILES] >= by.edge >> 32);
+    write_slab(shared<R>(), by, filters.scale, out + first, first,
+               min(args.columns - first, i64(SLAB)), any_kept);
   }
 }

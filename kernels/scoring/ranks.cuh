@@ -28,7 +28,7 @@ __device__ __noinline__ u32 count_ahead_of_each(Key mine, int count) {
   Selection& s = shared<Summary>().selection;
   Key *given = s.list, *sorted = s.list + blockDim.x;
   __syncthreads();
-  given[threadIdx.x] = mine, s.bins[threadIdx.x].low = 0;
+  given[threadIdx.x] = mine, s.counts[threadIdx.x] = 0;
   __syncthreads();
   int place = 0;
   if (threadIdx.x < count) {
@@ -45,15 +45,15 @@ __device__ __noinline__ u32 count_ahead_of_each(Key mine, int count) {
     for (int high = count - 1; low < high;)
       if (const int middle = (low + high) / 2; sorted[middle] < key) high = middle;
       else low = middle + 1;
-    if (low != at && run) atomicAdd(&s.bins[at].low, run), run = 0;
+    if (low != at && run) atomicAdd(&s.counts[at], run), run = 0;
     at = low, ++run;
   });
-  if (run) atomicAdd(&s.bins[at].low, run);
+  if (run) atomicAdd(&s.counts[at], run);
   __syncthreads();
-  const u32 here = s.bins[threadIdx.x].low;
-  s.bins[threadIdx.x].low = block_prefix(here).before + here;
+  const u32 here = s.counts[threadIdx.x];
+  s.counts[threadIdx.x] = block_prefix(here).before + here;
   __syncthreads();
-  return s.bins[place].low;
+  return s.counts[place];
 }
 
 // Calls `write(n, count)` for each of the row's ids, whose keys `key(n)` gives: 0 for one that

@@ -77,7 +77,6 @@ struct RowSoftmax {
   float best, log_total, entropy;  // the last two are NaN for a bad row
 };
 
-#define NOT_A_NUMBER __uint_as_float(0x7fc00000)
 constexpr float LN_2 = 0.6931471806f;
 
 __device__ __forceinline__ float logprob_of(float x, RowSoftmax softmax, Temperature temperature) {

@@ -14,6 +14,17 @@ struct ScoreArgs {
   Array picked;  // for partial ranks: each id's logit, or NaN if it has no rank
 };
 
+// Out of line, so that the kernel holds nothing across a selection.
+template <class R>
+__device__ __noinline__ void write_top(const ScoreArgs& args, RowSoftmax softmax) {
+  const int listed = list_best<R>(softmax.best, args.out.top_count, false);
+  const RowIndex index = locate(args.rows.shape, blockIdx.x / args.rows.blocks);
+  const Temperature temperature = row_temperature(args.rows, index);
+  args.out.set_top(index, short_list(), listed, args.rows.first, [&](float x) {
+    return args.partial ? x : logprob_of(x, softmax, temperature);
+  });
+}
+
 template <class T>
 __global__ void __launch_bounds__(512, 2) score(const GRID_CONSTANT ScoreArgs args) {
   await_earlier_kernels();
@@ -65,8 +76,5 @@ __global__ void __launch_bounds__(512, 2) score(const GRID_CONSTANT ScoreArgs ar
     count_all_ahead(row, rows.count, key, [&](int n, u32 ahead) {
       out.ranks.at<int>(index, n) = row_token(rows, index, n) < 0 ? 0 : ahead + !args.partial;
     });
-  if (out.top_count) {
-    const int listed = list_best<R>(softmax.best, out.top_count, false);
-    out.set_top(index, short_list(), listed, rows.first, report);
-  }
+  if (out.top_count) write_top<R>(args, softmax);
 }

@@ -27,7 +27,7 @@ void cluster_wait();
 void* shared(const void* key, size_t bytes);
 void wait_for_zero(const unsigned long long* counter);
 char* launch_shared();
-void* in_first_block(void* local);
+void* in_block(unsigned rank, void* local);
 
 template <class To, class From>
 To bits(From value) {
@@ -74,6 +74,7 @@ inline unsigned atomicInc(unsigned* p, unsigned last) {
   return atomicExch(p, *p < last ? *p + 1 : 0);
 }
 template <class T> T atomicMax(T* p, T value) { return atomicExch(p, max(*p, value)); }
+template <class T> T atomicMin(T* p, T value) { return atomicExch(p, min(*p, value)); }
 template <class T> T atomicOr(T* p, T value) { return atomicExch(p, T(*p | value)); }
 template <class T> T atomicAnd(T* p, T value) { return atomicExch(p, T(*p & value)); }
 template <class T>
@@ -81,6 +82,7 @@ T atomicCAS(T* p, T old, T value) {
   return atomicExch(p, *p == old ? value : *p);
 }
 
+inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline float __logf(float x) { return logf(x); }
 inline float __uint_as_float(unsigned x) { return emulator::bits<float>(x); }
 inline unsigned __float_as_uint(float x) { return emulator::bits<unsigned>(x); }

@@ -41,8 +41,13 @@ inline float fast_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
 inline float ieee_add(float a, float b) { return a + b == a + b ? a + b : NAN; }  // never -NaN
 inline float ieee_mul(float a, float b) { return a * b; }
 inline float ieee_div(float a, float b) { return a / b; }
+inline float min_skipping_nan(float a, float b) { return fminf(a, b); }
 inline bool ieee_at_least(float a, float b) { return a >= b; }
 inline float ieee_fma(float a, float b, float c) { return fmaf(a, b, c); }
+inline float fma_down(float a, float b, float c) {
+  const float nearest = fmaf(a, b, c);
+  return double(nearest) - c > double(a) * b ? nextafterf(nearest, -INFINITY) : nearest;
+}
 inline double ieee_widen(float x) { return x; }
 inline float ieee_narrow(double x) { return float(x); }
 
@@ -62,6 +67,15 @@ unsigned larger_pair(unsigned a, unsigned b) {
     return x < y ? b : a;
   };
   return half(a >> 16, b >> 16) << 16 | half(a, b);
+}
+
+#define HAS_PAIR_COMPARE
+template <bool Bfloat>
+unsigned pair_at_least(unsigned pair, float least) {
+  const auto half = [&](unsigned short bits) {
+    return (Bfloat ? __uint_as_float(bits << 16) : half_to_float(bits)) >= least ? 0xffffu : 0;
+  };
+  return half(pair >> 16) << 16 | half(pair);
 }
 
 inline unsigned warp_max(unsigned x) {
@@ -84,13 +98,17 @@ struct Inbox { unsigned long long missing_bytes; };
 
 inline void cluster_arrive() { emulator::cluster_arrive(); }
 inline void cluster_wait() { emulator::cluster_wait(); }
-inline Inbox& first_inbox() { return *(Inbox*)emulator::in_first_block(&shared<Inbox>()); }
+inline void cluster_sync() { cluster_arrive(), cluster_wait(); }
+inline void cluster_store(unsigned rank, void* local, unsigned bits) {
+  *static_cast<unsigned*>(emulator::in_block(rank, local)) = bits;
+}
+inline Inbox& first_inbox() { return *(Inbox*)emulator::in_block(0, &shared<Inbox>()); }
 // A block that has yet to announce counts as 2^32 bytes.
 inline void inbox_open(unsigned blocks) { shared<Inbox>().missing_bytes = (1ull << 32) * blocks; }
 inline void inbox_announce(unsigned bytes) { first_inbox().missing_bytes += bytes - (1ull << 32); }
 inline void inbox_wait() { emulator::wait_for_zero(&shared<Inbox>().missing_bytes); }
 
 inline void inbox_send(void* local, unsigned bits) {
-  *static_cast<unsigned*>(emulator::in_first_block(local)) = bits;
+  cluster_store(0, local, bits);
   first_inbox().missing_bytes -= 4;
 }

@@ -184,7 +184,9 @@ void* shared(const void* key, size_t bytes) {
   return block->shared + variables.back().offset;
 }
 
-void* in_first_block(void* local) { return blocks[0].shared + ((char*)local - block->shared); }
+void* in_block(unsigned rank, void* local) {
+  return blocks[rank].shared + ((char*)local - block->shared);
+}
 }  // namespace emulator
 
 // Returns null, or what went wrong.

@@ -1,0 +1,155 @@
+// A histogram of keys in shared memory, by number or by mass.
+#pragma once
+#include "core/block.cuh"
+#include "core/softmax.cuh"
+
+constexpr int BINS = 256;
+
+// A 64-bit sum from native 32-bit atomics. The lanes spread over several low words, so that a row
+// of ties queues at one address little more than any other row does.
+struct alignas(16) Bin {
+  u32 lows[7], high;
+
+  __device__ u32* low() { return lows + lane() % 7; }
+
+  // Returns what is left to add to `high`.
+  __device__ u32 add_low(u64 x) { return (x + atomicAdd(low(), u32(x))) >> 32; }
+
+  __device__ void add(u64 x) {
+    if (const u32 carry = add_low(x)) atomicAdd(&high, carry);
+  }
+
+  __device__ u64 total() const {
+    u64 sum = u64(high) << 32;
+#pragma unroll
+    for (const u32 low : lows) sum += low;
+    return sum;
+  }
+};
+
+struct Range {
+  Key low, high;  // both included
+};
+
+// Splits a range into bins, best first; the last takes all that is left. Equal steps of value
+// spread logits well. Equal steps of key separate what they cannot, such as ties. Either step is a
+// power of two, so that a bin's ends are exact. Ties within a chunk always share a bin.
+struct Binning {
+  static constexpr float WHOLE = 0x1.8p23f;  // floats near this are whole numbers
+  float per_value;                           // 0 to go by key
+  int shift;
+  u32 first;  // the cell of the range's best key
+
+  Binning() = default;
+
+  // The range may reach far below every key, so steps of value cover only its top. Steps of key
+  // take 8 bits off any range, so they suit every round but a search's first.
+  __device__ Binning(Range range, bool by_value) {
+    const float top = value_of(range.high), span = fminf(top - value_of(range.low), 31);
+    per_value = __uint_as_float(__float_as_uint(__fdividef(BINS - 2, span)) & 0x7f800000);
+    if (!(by_value && span > 1e-30f && fabsf(top) * per_value < 0x1p21f)) per_value = 0;
+    shift = max(__ffs(CHUNK) - 1, 64 - __clzll(range.high - range.low) - (__ffs(BINS) - 1));
+    first = cell(top, range.high);
+  }
+
+  __device__ u32 cell(float x, Key key) const {
+    return per_value ? __float_as_uint(fma_down(x, per_value, WHOLE)) : u32(key >> shift);
+  }
+
+  // Any value gives some bin, also one outside the range.
+  __device__ u32 of(float x, Key key) const { return min(first - cell(x, key), BINS - 1u); }
+
+  __device__ Range part(Range range, int bin) const {
+    const auto lowest_in = [&](int bin) {
+      if (!per_value) return (range.high >> shift) - bin << shift;
+      return last_key(ieee_div(__uint_as_float(first - bin) - WHOLE, per_value));
+    };
+    return {bin == BINS - 1 ? range.low : max(range.low, lowest_in(bin)),
+            bin == 0 ? range.high : lowest_in(bin - 1) - 1};
+  }
+};
+
+// What a key amounts to: 1 or, given a `unit`, its weight in fixed point.
+struct Gauge {
+  Weights weights;
+  float unit;
+
+  __device__ static Gauge counting() { return {}; }
+
+  // The row comes to about 2^42: exact enough for 2^21 tokens, and few additions to a Bin carry.
+  __device__ static Gauge weighing(Weights weights, float row_weight) {
+    return {weights, __uint_as_float((254 + 42 - (__float_as_uint(row_weight) >> 23)) << 23)};
+  }
+
+  __device__ u64 mass(float x) const { return __float2ull_rn(weights.of(x) * unit); }
+  __device__ u64 of(float x) const { return unit ? mass(x) : 1; }
+  __device__ float weight(u64 mass) const { return __fdividef(float(mass), unit); }
+};
+
+// One thread's side of a histogram that the block fills.
+struct Histogram {
+  Bin* bins;
+  Binning binning;
+  Gauge gauge;
+
+  // The whole block calls this, between barriers.
+  __device__ void clear() const {
+#pragma unroll 1
+    for (int i = threadIdx.x; i < BINS; i += blockDim.x) bins[i] = {};
+  }
+
+  __device__ __forceinline__ void add(float x, Key key, u32 times = 1) const {
+    bins[binning.of(x, key)].add(times * gauge.of(x));
+  }
+
+  // Those of N values of one chunk that are not NaN. With few branches, their latencies overlap.
+  template <int N>
+  __device__ __forceinline__ void add_several(const float (&x)[N], u32 id) const {
+    Bin* to[N];
+    const auto by_key = [&](int n) { return binning.of(0, make_key(level_of(x[n]), id)); };
+    if (binning.per_value) unrolled<N>([&](int n) { to[n] = bins + binning.of(x[n], 0); });
+    else unrolled<N>([&](int n) { to[n] = bins + by_key(n); });
+    if (!gauge.unit) return unrolled<N>([&](int n) { atomicAdd(to[n]->low(), u32(x[n] == x[n])); });
+    u32 carries[N], any = 0;
+    unrolled<N>([&](int n) {
+      any |= carries[n] = to[n]->add_low(gauge.mass(larger<false>(x[n], -INF)));
+    });
+    if (any) unrolled<N>([&](int n) { atomicAdd(&to[n]->high, carries[n]); });
+  }
+};
+
+// How much is wanted, counted from the best key: an amount or, if that is 0, a part of all.
+struct Target {
+  u64 amount;
+  float part;
+
+  // The last factor undoes the part's rounding to float32, so that 0.1 of ten equal tokens is one.
+  __device__ u64 of(u64 total) const {
+    return amount ? amount : max(u64(ceil(double(total) * part * (1 - 0x1p-22))), 1ull);
+  }
+};
+
+struct Crossing {
+  int bin;              // BINS if they all fall short
+  u64 before, through;  // the running total, without the bin and with it
+  u64 left;             // of the target, after `before`
+};
+
+// The first bin at which the running total reaches the target. The whole block calls it, after a
+// barrier.
+__device__ __noinline__ Crossing find_bin(const Bin* bins, Target target) {
+  const int each = blockDim.x < BINS ? 2 : 1, first = threadIdx.x * each;  // 128 threads or more
+  const u64 own = first < BINS ? bins[first].total() : 0;
+  const u64 both = own + (each == 2 && first < BINS ? bins[first + 1].total() : 0);
+  const auto [before, total] = block_prefix(both);
+  const u64 wanted = target.of(total);
+  if (total < wanted) return {BINS, total, total, 0};
+
+  Crossing& found = shared<Crossing>();
+  if (before < wanted && wanted <= before + own)
+    found = {first, before, before + own, wanted - before};
+  else if (before < wanted && wanted <= before + both)
+    found = {first + 1, before + own, before + both, wanted - before - own};
+  __syncthreads();
+  return found;
+}
