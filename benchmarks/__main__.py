@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import importlib.util
 import json
+import subprocess
 import sys
+import tempfile
 import time
 import traceback
 from pathlib import Path
@@ -15,19 +18,27 @@ import torch
 from .inputs import VOCAB
 from .measure import summary
 from .report import cell_text, markdown
-from .results import Table
-from .sections import SECTIONS
+from .results import Outcome, Table
+from .sections import SECTIONS, section
 from .timing import shared_stream
 
 
 def main() -> int:
     options = _parse()
+    if options.checkout:
+        _import_from(options.checkout)
+    names = options.sections or list(SECTIONS)
+    baselines = _time_baseline(options.baseline, names) if options.baseline else {}
     tables: dict[str, Table] = {}
     with shared_stream():
-        for name in options.sections or SECTIONS:
-            tables[name] = _run(name, options.peers)
+        for name in names:
+            table = tables[name] = _run(name, options.peers)
+            table.cells = [
+                dataclasses.replace(cell, baseline=baselines.get((name, cell.row, cell.column)))
+                for cell in table.cells
+            ]
             if options.out:
-                _save(tables, options.out, plot=name == "main")
+                _save(tables, options.out, plot=name == "main" and options.peers)
     print(markdown(_setup(), tables.values()))
     return int(any(table.failed for table in tables.values()))
 
@@ -41,7 +52,16 @@ def _parse() -> argparse.Namespace:
     parser.add_argument(
         "--out", type=Path, metavar="DIR", help="write results.md, .png and .json (every route)"
     )
+    parser.add_argument(
+        "--checkout", type=Path, metavar="DIR", help="time the cupydecode in this folder instead"
+    )
+    parser.add_argument(
+        "--baseline", type=Path, metavar="DIR", help="time the cupydecode in this folder as well"
+    )
     options = parser.parse_args()
+    for folder in filter(None, (options.checkout, options.baseline)):
+        if not (folder / "cupydecode" / "__init__.py").exists():
+            parser.error(f"{folder} is not a checkout of cupydecode")
     if unknown := set(options.sections) - set(SECTIONS):
         parser.error(f"no section {min(unknown)!r}; choose from {', '.join(SECTIONS)}")
     if not torch.cuda.is_available():
@@ -51,11 +71,31 @@ def _parse() -> argparse.Namespace:
     return options
 
 
+def _import_from(checkout: Path) -> None:
+    spec = importlib.util.spec_from_file_location("cupydecode", checkout / "cupydecode/__init__.py")
+    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+
+
+def _time_baseline(checkout: Path, names: list[str]) -> dict[tuple[str, str, str], Outcome]:
+    """By section, row and column. What that version cannot do is left out."""
+    with tempfile.TemporaryDirectory() as folder:
+        options = ["--no-peers", "--checkout", checkout, "--out", folder]
+        command = [sys.executable, "-m", __package__, *names, *options]
+        subprocess.run(command, stdout=subprocess.DEVNULL)
+        tables = json.loads(Path(folder, "results.json").read_text())
+    return {
+        (name, cell["row"], cell["column"]): Outcome(**cell["ours"])
+        for name, table in tables.items()
+        for cell in table["cells"]
+    }
+
+
 def _run(name: str, peers: bool) -> Table:
-    table, start = SECTIONS[name].table(), time.perf_counter()
+    table, start = section(name).table(), time.perf_counter()
     try:
         torch.manual_seed(0)
-        for cell in SECTIONS[name].cells(peers):
+        for cell in section(name).cells(peers):
             table.cells.append(cell)
             text = cell.ours.error or cell_text(cell, table.as_speedup)
             elapsed = time.perf_counter() - start
@@ -68,7 +108,7 @@ def _run(name: str, peers: bool) -> Table:
 
 def _setup() -> str:
     """The card, the libraries that took part, and the command."""
-    names = ("cupy", "torch", "transformers", "flashinfer")
+    names = ("cupy", "torch", "transformers", "flashinfer", "vllm")
     versions = [f"{name} {sys.modules[name].__version__}" for name in names if name in sys.modules]
     command = " ".join(["python -m benchmarks", *sys.argv[1:]])
     card = torch.cuda.get_device_name()

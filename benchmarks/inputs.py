@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,8 +16,19 @@ PROMPT_LENGTH = 512
 _ROWS = 4096  # four inputs at the largest batch
 
 
+# Logits that no trained model gives, from standard Gaussian noise.
+SYNTHETIC = {
+    "Gaussian": lambda x: x,
+    "nearly flat": lambda x: x / 100,
+    "all equal": torch.ones_like,
+    "two values": lambda x: (x > 0).to(x.dtype),
+    "log-uniform": lambda x: x.sign() * torch.exp2(-100 * torch.rand_like(x)),
+    "ascending": lambda x: torch.linspace(0, 8, x.shape[1], device=x.device).expand_as(x),
+}
+
+
 class Source(NamedTuple):
-    kind: Literal["recorded", "gaussian", "equal"] = "recorded"
+    kind: str = "recorded"  # or a key of SYNTHETIC
     vocab: int = VOCAB
     dtype: torch.dtype = torch.bfloat16
 
@@ -59,5 +70,5 @@ def _rows(source: Source) -> Tensor:
     if source.kind == "recorded":
         rows = resized(recorded(), source.vocab).to(source.dtype)
         return rows.repeat(_ROWS // len(rows), 1)
-    make = torch.randn if source.kind == "gaussian" else torch.ones
-    return make(_ROWS, source.vocab, dtype=source.dtype, device=DEVICE)
+    rows = SYNTHETIC[source.kind](torch.randn(_ROWS, source.vocab, device=DEVICE))
+    return rows.to(source.dtype).contiguous()

@@ -42,6 +42,19 @@ def time_sample(
     return measure(lambda n: cupydecode.sample(task.own_logits(n), step=n, **options), check, clock)
 
 
+def stepper(decoder: Any, prompts: torch.Tensor, params: Any, step: Call) -> Call:
+    """`step`, with a request started in each slot, and a `restart()` that starts them again."""
+    ids = prompts.cpu().numpy()
+
+    def restart() -> None:
+        for slot, prompt in enumerate(ids):
+            decoder.start(slot, prompt, dataclasses.replace(params, seed=slot))
+
+    step.restart, step.finished = restart, decoder.finished
+    restart()
+    return step
+
+
 @reported
 def time_decoder(
     task: Task, check: DrawCheck, clock: Callable[[Call], Outcome] = device_time
@@ -58,12 +71,11 @@ def time_decoder(
         frequency_penalty=0.1,
         logprobs="raw",
     )
-    for slot, prompt in enumerate(task.prompts.cpu().numpy()):
-        decoder.start(slot, prompt, dataclasses.replace(params, seed=slot))
+    call = stepper(decoder, task.prompts, params, lambda n: decoder.step(task.own_logits(n)))
 
     def check_step(tokens: Any) -> None:
         check(Drawn(tokens, torch.from_dlpack(decoder.state.logprobs)[:, 0]))
 
-    outcome = measure(lambda n: decoder.step(task.own_logits(n)), check_step, clock)
+    outcome = measure(call, check_step, clock)
     require(not decoder.finished(), "a request ended while it was being timed")
     return outcome

@@ -15,6 +15,8 @@ _COLUMNS = 4
 _STYLES: dict[str, dict[str, Any]] = {
     "transformers": {"color": "#CC79A7", "marker": "^"},
     "torch": {"color": "#E69F00", "marker": "s"},
+    "compiled torch": {"color": "#D55E00", "marker": "P"},
+    "vLLM": {"color": "#56B4E9", "marker": "v"},
     "FlashInfer": {"color": "#009E73", "marker": "D"},
     "cupydecode": {"color": "#0072B2", "marker": "o", "linewidth": 2.5},
     "floor: one read of the logits": {"color": "#555555", "linestyle": "--"},

@@ -7,8 +7,9 @@ from collections.abc import Iterable
 from .results import Cell, Outcome, Table
 
 _LEGEND = (
-    "Microseconds a call. A cell reads `ours / yardstick = ratio (target)`. **MISS** is outside "
-    "its target, **LOSES** is slower than a peer, and `eager` could not be captured in a graph."
+    "Microseconds a call, between two ordinary kernels unless the line says back to back. A cell "
+    "reads `ours / yardstick = ratio (target)`, then any `[baseline]`. **MISS** is outside its "
+    "target, **LOSES** is slower than a peer, and `eager` could not be captured in a graph."
 )
 
 
@@ -18,15 +19,18 @@ def markdown(setup: str, tables: Iterable[Table]) -> str:
 
 def cell_text(cell: Cell, as_speedup: bool = False) -> str:
     text = _time(cell.ours)
+    target = None if cell.back_to_back else cell.target
     if cell.yardstick:
         text += f" / {_time(cell.yardstick)}"
     if cell.ratio and as_speedup:
         text += f" = {1 / cell.ratio:.1f}x faster"
-        text += f" ({1 / cell.target:g})" if cell.target else ""
+        text += f" ({1 / target:g})" if target else ""
     elif cell.ratio:
         text += f" = {cell.ratio:.2f}"
-        text += f" ({cell.target:g})" if cell.target else ""
-    return text + " **MISS**" * cell.misses + " **LOSES**" * cell.loses
+        text += f" ({target:g})" if target else ""
+    if cell.baseline and cell.baseline.micros:
+        text += f" [{_time(cell.baseline)}]"
+    return text + " **MISS**" * bool(target and cell.misses) + " **LOSES**" * cell.loses
 
 
 def _section(table: Table) -> str:
@@ -35,7 +39,10 @@ def _section(table: Table) -> str:
     lines = [["", *columns], ["---"] * (1 + len(columns))]
     for name, row in table.rows.items():
         cells = [row.get(column) for column in columns]
-        lines.append([name, *(cell_text(c, table.as_speedup) if c else "" for c in cells)])
+        packed = [cell and cell.back_to_back for cell in cells]
+        for label, shown in (name, cells), ("↳ back to back", packed):
+            if any(shown):
+                lines.append([label, *(cell_text(c, table.as_speedup) if c else "" for c in shown)])
         libraries = dict.fromkeys(
             library if table.every_peer else None
             for cell in row.values()

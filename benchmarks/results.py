@@ -12,6 +12,7 @@ class Outcome:
     micros: float | None = None
     eager: bool = False  # it could not be captured, so the time includes launch gaps
     error: str | None = None
+    back_to_back: float | None = None  # `micros` is between other kernels
 
 
 @dataclass(frozen=True)
@@ -20,8 +21,19 @@ class Cell:
     column: str
     ours: Outcome
     yardstick: Outcome | None = None
-    target: float | None = None  # the largest `ratio` allowed
+    target: float | None = None  # the largest `ratio` allowed, back to back if that was timed
     peers: dict[str, dict[str, Outcome]] = field(default_factory=dict)  # by library, then route
+    baseline: Outcome | None = None  # another version of cupydecode
+
+    @property
+    def back_to_back(self) -> Cell | None:
+        if self.ours.back_to_back is None:
+            return None
+        ours, yardstick, baseline = (
+            each and Outcome(each.back_to_back)
+            for each in (self.ours, self.yardstick, self.baseline)
+        )
+        return Cell(self.row, self.column, ours, yardstick, self.target, baseline=baseline)
 
     @property
     def ratio(self) -> float | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import statistics
 import sys
 import time
@@ -37,8 +38,22 @@ def shared_stream() -> Iterator[None]:
         yield
 
 
-def device_time(call: Call) -> Outcome:
-    """The median over replays of a graph of calls, or over eager runs if it cannot be captured."""
+def device_time(call: Call, back_to_back: bool = True) -> Outcome:
+    """What a call adds between two ordinary kernels, as in a real loop, and its time back to back.
+
+    Back to back, our kernels start while the last call's are ending. That favours them.
+    A call with a history has a `restart()`, so that both times cover the same steps.
+    """
+    spacer, spacer_micros = _spacer()
+    micros, eager = _replayed(lambda number: (spacer(number), call(number)))
+    if back_to_back and hasattr(call, "restart"):
+        call.restart()
+    packed = _replayed(call)[0] if back_to_back else None
+    return Outcome(micros - spacer_micros, eager, back_to_back=packed)
+
+
+def _replayed(call: Call) -> tuple[float, bool]:
+    """The median over replays of a graph of calls, and whether they had to run eagerly instead."""
     estimate = min(_event_times(lambda: call(1), 2))
     calls = max(1, min(CALLS, int(_GRAPH_BUDGET / estimate)))
     replays = max(3, min(REPLAYS, int(_REPLAY_BUDGET / (calls * estimate))))
@@ -54,7 +69,19 @@ def device_time(call: Call) -> Outcome:
     # Each dead graph leaves its memory reserved, and no memory can be freed during a capture.
     if torch.cuda.memory_reserved() > torch.cuda.get_device_properties().total_memory / 2:
         torch.cuda.empty_cache()
-    return Outcome(micros, eager=graph is None)
+    return micros, graph is None
+
+
+@functools.cache
+def _spacer() -> tuple[Call, float]:
+    """The least that an ordinary kernel can do, and its time."""
+    cell = torch.zeros(1, device="cuda")
+
+    def spacer(number: int) -> None:
+        cell.add_(1)
+
+    spacer(0)
+    return spacer, _replayed(spacer)[0]
 
 
 def host_time(call: Call) -> Outcome:

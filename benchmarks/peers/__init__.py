@@ -15,10 +15,14 @@ from ..checks import DrawCheck
 from ..measure import measure, summary
 from ..results import Outcome
 from ..tasks import Drawn, Task
+from ..timing import device_time
 
 Route = Callable[[Tensor], Tensor]  # from logits to tokens
 
 LIBRARIES = ("torch", "transformers", "FlashInfer")
+COMPILING = ("compiled torch", "vLLM")  # these take seconds for each new shape
+
+_clock = functools.partial(device_time, back_to_back=False)
 
 
 def time_peers(
@@ -26,7 +30,7 @@ def time_peers(
 ) -> dict[str, dict[str, Outcome]]:
     return {
         library: {
-            name: measure(functools.partial(_draw, task, route), check)
+            name: measure(functools.partial(_draw, task, route), check, _clock)
             for name, route in module.routes(task).items()
         }
         for library in libraries
@@ -50,7 +54,7 @@ def _draw(task: Task, route: Route, number: int) -> Drawn:
 @functools.cache
 def _load(library: str) -> ModuleType | None:
     try:
-        return importlib.import_module(f".{library.lower()}_routes", __name__)
+        return importlib.import_module(f".{library.lower().split()[0]}_routes", __name__)
     except Exception as error:  # a broken installation can raise anything
         print(f"{library} is left out: {summary(error)}", file=sys.stderr)
         return None

@@ -1,16 +1,25 @@
 """One module a table. Each has an empty `table()`, and `cells(peers)`, which measures it."""
 
-from . import beams, blocks, cliffs, history, host, main, scoring, serving, shards, speculation
+import importlib
+from types import ModuleType
 
-SECTIONS = {
-    "main": main,
-    "cliffs": cliffs,
-    "beams": beams,
-    "history": history,
-    "scoring": scoring,
-    "shards": shards,
-    "serving": serving,
-    "speculation": speculation,
-    "blocks": blocks,
-    "host": host,
-}
+SECTIONS = (
+    "main",
+    "shapes",
+    "settings",
+    "hard",
+    "beams",
+    "hard_beams",
+    "scoring",
+    "shards",
+    "serving",
+    "speculation",
+    "blocks",
+    "host",
+    "first_calls",
+)
+
+
+def section(name: str) -> ModuleType:
+    """Imported late, once it is settled which cupydecode is timed."""
+    return importlib.import_module(f".{name}", __name__)

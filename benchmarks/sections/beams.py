@@ -44,20 +44,23 @@ def table() -> Table:
 
 def cells(peers: bool) -> Iterator[Cell]:
     for requests, width, vocab, options, speedup in CASES:
-        # A wide search would otherwise meet the same few recorded rows, and tie on them.
-        rows = Source(vocab=vocab).logits(requests * width)
-        logits = [each + 0.25 * torch.randn_like(each) for each in rows]
+        logits = noisy_logits(requests * width, vocab)
         yield Cell(
             f"{requests} x {width}, V={vocab:,}" + (", penalties" if options else ""),
             "step",
-            _time_search(logits, width, options),
+            time_search(logits, width, options),
             _time_torch(logits, width),
             speedup and 1 / speedup,
         )
 
 
+def noisy_logits(rows: int, vocab: int) -> list[Tensor]:
+    """A wide search would otherwise meet the same few recorded rows, and tie on them."""
+    return [each + 0.25 * torch.randn_like(each) for each in Source(vocab=vocab).logits(rows)]
+
+
 @reported
-def _time_search(logits: list[Tensor], width: int, options: dict[str, Any]) -> Outcome:
+def time_search(logits: list[Tensor], width: int, options: dict[str, Any]) -> Outcome:
     rows, vocab = logits[0].shape
     search = cupydecode.BeamSearch(
         rows // width,
@@ -66,7 +69,7 @@ def _time_search(logits: list[Tensor], width: int, options: dict[str, Any]) -> O
         max_length=PROMPT_LENGTH + MAX_CALLS,
         like=logits[0],
     )
-    params = cupydecode.BeamParams(end_ids=vocab - 1, **options)  # too rare to end a search
+    params = cupydecode.BeamParams(**{"end_ids": vocab - 1} | options)  # too rare to end a search
     prompts = zipf_ids(rows // width, PROMPT_LENGTH, vocab)
     for slot, prompt in enumerate(prompts.cpu().numpy()):
         search.start(slot, prompt, params)

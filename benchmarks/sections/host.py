@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
+from torch import Tensor
+
+import cupydecode
 
 from ..checks import DrawCheck
 from ..inputs import Source
 from ..measure import measure
 from ..ours import DECODER, time_decoder, time_sample
-from ..results import Cell, Table
+from ..results import Cell, Outcome, Table
 from ..tasks import TOP_K_TOP_P, Task
-from ..timing import host_time
+from ..timing import MAX_CALLS, Call, host_time
 
 
 def table() -> Table:
@@ -27,12 +32,33 @@ def cells(peers: bool) -> Iterator[Cell]:
     import cupy
 
     logits = Source(dtype=torch.float16).logits(8)
+
+    def beside_argmax(name: str, library: str, ours: Outcome, target: float) -> Cell:
+        argmax = measure(lambda n: torch.argmax(logits[n % len(logits)], 1), clock=host_time)
+        return Cell(name, library, ours, argmax, target)
+
     for library, convert in {"CuPy": cupy.from_dlpack, "torch": torch.as_tensor}.items():
-        for name, job, timer, target in [
-            ("Decoder.step", DECODER, time_decoder, 2.5),
-            ("sample", TOP_K_TOP_P, time_sample, 4),
+        for name, job, timer in [
+            ("Decoder.step", DECODER, time_decoder),
+            ("sample", TOP_K_TOP_P, time_sample),
         ]:
             task = Task(job, logits, convert)
-            ours = timer(task, DrawCheck(task), host_time)
-            argmax = measure(lambda n, task=task: torch.argmax(task.logits(n), 1), clock=host_time)
-            yield Cell(name, library, ours, argmax, target)
+            yield beside_argmax(name, library, timer(task, DrawCheck(task), host_time), 2.5)
+        for name, call in _changing_calls(convert).items():
+            yield beside_argmax(name, library, measure(call, clock=host_time), 5)
+
+
+def _changing_calls(convert: Callable[[Tensor], Any]) -> dict[str, Call]:
+    """No two calls of one are alike."""
+    rows = Source(vocab=1024, dtype=torch.float16).logits(MAX_CALLS)[0]
+    batches = [convert(rows[:size]) for size in range(1, MAX_CALLS + 1)]
+    sizes, numbers = itertools.cycle(batches), itertools.count()
+    options = {"top_k": 50, "top_p": 0.9, "seed": 1}
+    return {
+        "sample, a new batch size each call": lambda n: cupydecode.sample(
+            next(sizes), step=n, **options
+        ),
+        "sample, a new temperature each call": lambda n: cupydecode.sample(
+            batches[7], temperature=0.5 + next(numbers) / 1e4, step=n, **options
+        ),
+    }

@@ -9,22 +9,22 @@ from ..checks import DrawCheck
 from ..floor import time_floor
 from ..inputs import PROMPT_LENGTH, VOCAB, Source
 from ..ours import DECODER, DECODER_NOTE, time_decoder, time_sample
-from ..peers import LIBRARIES, time_peers
+from ..peers import COMPILING, LIBRARIES, time_peers
 from ..results import Cell, Table
 from ..tasks import GREEDY, TOP_K_TOP_P, TOP_P, Filters, Job, Task
 
 BATCHES = (1, 8, 64, 256, 1024)
 
-# The most time allowed at each batch size, as a multiple of the floor.
+# The most time allowed at each batch size back to back, as a multiple of the floor.
 _TARGETS = {
     Source(): {
         GREEDY: (1.2, 1.15, 1.3, 1.15, 1.1),
         Job("temperature 0.8", (Filters(temperature=0.8),)): (1.55, 1.6, 1.6, 1.3, 1.2),
         TOP_K_TOP_P: (2.5, 2.5, 2.0, 1.35, 1.3),
         TOP_P: (3.0, 3.0, 2.5, 1.7, 1.5),
-        DECODER: (3.5, 3.5, 2.7, 1.7, 1.5),
+        DECODER: (3.5, 3.5, 2.3, 1.7, 1.3),
     },
-    Source("gaussian"): {
+    Source("Gaussian"): {
         dataclasses.replace(job, name=f"Gaussian: {job.name}"): (None,) * len(BATCHES)
         for job in (TOP_K_TOP_P, TOP_P)
     },
@@ -52,6 +52,6 @@ def cells(peers: bool) -> Iterator[Cell]:
                 if job is DECODER:
                     ours, libraries = time_decoder(task, check), ("transformers",)
                 else:
-                    ours, libraries = time_sample(task, check), LIBRARIES
+                    ours, libraries = time_sample(task, check), LIBRARIES + COMPILING
                 others = time_peers(task, check, libraries) if peers else {}
                 yield Cell(job.name, f"B={batch}", ours, floor, targets[column], others)

@@ -108,4 +108,6 @@ def _time_sample(inputs: list[Tensor]) -> Outcome:
 def _plus_a_copy(floor: Outcome, logits: Tensor) -> Outcome:
     out = torch.empty_like(logits)
     copy = measure(lambda _: out.copy_(logits))
-    return Outcome(floor.micros and copy.micros and floor.micros + copy.micros, error=copy.error)
+    if error := floor.error or copy.error:
+        return Outcome(error=error)
+    return Outcome(floor.micros + copy.micros, back_to_back=floor.back_to_back + copy.back_to_back)

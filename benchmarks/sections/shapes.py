@@ -1,4 +1,4 @@
-"""Unusual shapes, data and settings, against the fastest peer."""
+"""Other shapes, types and filters, against the fastest peer."""
 
 from __future__ import annotations
 
@@ -20,8 +20,7 @@ _SOURCES = {
     **{f"V={vocab:,}": Source(vocab=vocab) for vocab in (1024, 32_000, 50_257, 151_936, 262_144)},
     "float16": Source(dtype=torch.float16),
     "float32": Source(dtype=torch.float32),
-    "Gaussian": Source("gaussian"),
-    "all equal": Source("equal"),
+    "all equal": Source("all equal"),
 }
 _MIXED = (
     Filters(0.7, top_k=50, top_p=0.9),
@@ -45,7 +44,8 @@ _SETTINGS = (
 
 def table() -> Table:
     return Table(
-        "No cliffs", f"Recorded bfloat16 logits and V = {VOCAB:,}, unless the row says otherwise."
+        "Other shapes and filters",
+        f"Recorded bfloat16 logits and V = {VOCAB:,}, unless the row says otherwise.",
     )
 
 
