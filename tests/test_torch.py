@@ -18,6 +18,23 @@ def write_with(call, device):
         result = cd.sample(table, logprobs="raw", top_logprobs=1)
         again = lambda: cd.sample(table, logprobs="raw", top_logprobs=1, out=result)  # noqa: E731
         return list(vars(result).values()), again
+    if call == "score":
+        scored = cd.score(table, ids[0], entropy=True)
+        again = lambda: cd.score(table, ids[0], entropy=True, out=scored)  # noqa: E731
+        return [scored.logprobs, scored.entropy], again
+    if call.startswith("Decoder."):
+        decoder = cd.Decoder(2, vocab_size=2, max_length=4, max_drafts=1, like=table)
+        decoder.start(0, [0])
+        state = [decoder.state.last_tokens, decoder.state.lengths]
+        return {
+            "Decoder.start": (state, lambda: decoder.start(1, [0])),
+            "Decoder.step": ([*state, ids[0]], lambda: decoder.step(table, out=ids[0])),
+            "Decoder.verify": (state, lambda: decoder.verify(table.expand(2, 2, 2), grid[:, :1])),
+        }[call]
+    if call == "BeamSearch.step":
+        search = cd.BeamSearch(1, beam_width=2, vocab_size=2, max_length=4, like=table)
+        search.start(0, [0])
+        return ids[:2], lambda: search.step(table, out=tuple(ids[:2]))
     if call == "BeamHypotheses.init":
         pool = cd.BeamHypotheses(like=table)
         pool.reshape(1, 1, 1)
@@ -39,6 +56,11 @@ def write_with(call, device):
 
 CALLS = [
     "sample",
+    "score",
+    "Decoder.start",
+    "Decoder.step",
+    "Decoder.verify",
+    "BeamSearch.step",
     "BeamHypotheses.init",
     "index_sample",
     "reorder_beams",

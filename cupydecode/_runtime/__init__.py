@@ -1,4 +1,4 @@
-"""Array views, kernel loading and launching: the only code that knows CuPy or torch."""
+"""Array views, kernel loading and launching, for CuPy, torch and NumPy alike."""
 
 from .arrays import common_place, place_like, view
 from .kernel import ClusterRefused, Gpu, Grid, Kernel, Launch
