@@ -60,10 +60,9 @@ __device__ __forceinline__ uint2 block_sums(u32 x, u32 y) {
 }
 
 // The sum over this lane and the lower ones.
-template <class Whole>
-__device__ __forceinline__ Whole warp_running_sum(Whole x) {
+__device__ __forceinline__ u64 warp_running_sum(u64 x) {
   for (int distance = 1; distance < 32; distance *= 2) {
-    const Whole lower = __shfl_up_sync(~0u, x, distance);
+    const u64 lower = __shfl_up_sync(~0u, x, distance);
     if (lane() >= distance) x += lower;
   }
   return x;

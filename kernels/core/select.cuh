@@ -16,7 +16,7 @@ struct Selection {
   union {
     Bin bins[BINS];
     Key sorted[SHORT_LIST];  // for whoever ranks the list
-    u32 counts[512];         // for whoever counts in bins of their own
+    u32 counts[512];         // for whoever needs one a thread
   };
   u32 count;
 };
@@ -124,9 +124,12 @@ __device__ __forceinline__ Key kth_best(Selection& s, Source source, Key low, fl
   return select(s, source, {low, first_key(best)}, Gauge::counting(), {u64(k)}, slack).key;
 }
 
-// A lower bound for the kth best key, from one key a thread: if k threads reach a bound, so do k
-// keys. It halves a range of keys, which settles any ties, until not many more than k reach it.
-// `mine` is 0 for a thread without a key. Returns WORST if fewer than k threads have one.
+// The next two functions find a lower bound for the kth best key from one key a thread: if k
+// threads reach a bound, so do k keys. They stop when not many more than k threads reach it.
+__device__ __forceinline__ bool few_more(int count, int k) { return count <= k + k / 4; }
+
+// By halving a range of keys, which settles any ties. `mine` is 0 for a thread without a key.
+// Returns WORST if fewer than k threads have one.
 __device__ __noinline__ Key bound_by_key(Key mine, int k) {
   if (__syncthreads_count(mine >= WORST) < k) return WORST;
   Key low = block_min(mine >= WORST ? mine : ~Key(0)), high = block_max(mine);
@@ -134,48 +137,43 @@ __device__ __noinline__ Key bound_by_key(Key mine, int k) {
     const Key probe = high - (high - low) / 2;
     const int count = __syncthreads_count(mine >= probe);
     if (count < k) high = probe - 1;
-    else if (low = probe; count <= k + k / 4) break;
+    else if (low = probe; few_more(count, k)) break;
   }
   return low;
 }
 
-// A bound that at least k and at most `most` values reach, or 0 if it finds none, as on ties or a
-// very wide spread. The threads' values are counted by their distance from the best, in 32 steps
-// to each doubling from 1/4 to 64.
-template <int N>
-__device__ __forceinline__ Key bound_by_distance(Selection& s, const float (&mine)[N], float best,
-                                                 u32 k, u32 most) {
-  constexpr int STEPS = 256, SHIFT = 18, NEAREST = (127 - 2) * 32;  // of a float's bits
-  __syncthreads();
-  if (threadIdx.x < STEPS / 2) reinterpret_cast<uint2*>(s.counts)[threadIdx.x] = {0, 0};
-  __syncthreads();
-  unrolled<N>([&](int n) {
-    const int distance = __float_as_uint(fma_down(mine[n], 1, -best)) & 0x7fffffff;  // rounded up
-    if (const int step = max((distance - 1 >> SHIFT) - NEAREST, 0); step < STEPS)
-      atomicAdd(s.counts + step, 1u);
-  });
-  __syncthreads();
-  const uint4* own = reinterpret_cast<const uint4*>(s.counts) + 2 * lane();
-  const uint4 near = own[0], far = own[1];
-  u32 through[] = {near.x, near.y, near.z, near.w, far.x, far.y, far.z, far.w};
-  unrolled<7>([&](int n) { through[n + 1] += through[n]; });
-  const u32 lower = warp_running_sum(through[7]) - through[7];
-  u32 too_few = 0;
-  unrolled<8>([&](int n) { too_few += lower + through[n] < k; });
-  const u32 step = warp_sum(too_few);
-  u32 count = 0;
-  unrolled<8>([&](int n) { count = 8 * lane() + n == step ? lower + through[n] : count; });
-  if (warp_max(count) - 1 >= most) return 0;
-  return last_key(ieee_add(best, -__uint_as_float(NEAREST + step + 1 << SHIFT)));
+struct Reached {
+  Key bound;
+  int count;  // 0 if no bound was found
+};
+
+// By halving the distance from the best value, which is quicker, but fails on ties and on a very
+// wide spread. `count_from(x)` gives the whole block the number of keys that reach x.
+template <class F>
+__device__ __forceinline__ Reached halve_distance(float best, int k, F count_from) {
+  float least = 0, distance = 8;
+  int reached = 0;
+#pragma unroll 1
+  for (float step = 8; step > 1 / 64.f;) {
+    const int count = count_from(best - distance);
+    if (count >= k) least = best - distance, reached = count;
+    if (count >= k && few_more(count, k)) break;
+    if (!reached && distance > 32) break;
+    if (reached) step /= 2;
+    distance += count < k ? step : -step;
+  }
+  return {last_key(least), reached};
 }
 
-// The quick way to what `bound_by_key` finds. Returns 0 if that will not do.
-__device__ __noinline__ Key bound_by_value(Selection& s, float mine, float best, int k) {
-  return bound_by_distance<1>(s, {mine}, best, k, 2 * k + 32);
+// Returns 0 if that will not do.
+__device__ __forceinline__ Key bound_by_value(float mine, float best, int k) {
+  const auto [bound, count] =
+      halve_distance(best, k, [&](float x) { return __syncthreads_count(ieee_at_least(mine, x)); });
+  return count && count <= 2 * k + 32 ? bound : 0;
 }
 
-__device__ __forceinline__ Key bound_from_threads(Selection& s, Key mine, float best, int k) {
-  const Key quick = bound_by_value(s, value_of(mine), best, k);
+__device__ __noinline__ Key bound_from_threads(Key mine, float best, int k) {
+  const Key quick = bound_by_value(value_of(mine), best, k);
   return quick ? quick : bound_by_key(mine, k);
 }
 
@@ -213,14 +211,14 @@ __device__ __forceinline__ Key bound_by_keys(Keys keys, int k) {
 // A key that k tokens reach, or WORST, from the peaks of groups of tokens. It takes one peak from
 // each thread, so it is tight only if k is well below their number.
 template <class Keys>
-__device__ __forceinline__ Key bound_from_few_peaks(Selection& s, Keys peaks, float best, int k) {
+__device__ __forceinline__ Key bound_from_few_peaks(Keys peaks, float best, int k) {
   u32 level = ABSENT;
 #pragma unroll 1
   for (int first = threadIdx.x; first < peaks.count(); first += 8 * blockDim.x)
 #pragma unroll
     for (int n = 0, i = first; n < 8; ++n, i += blockDim.x)
       level = max(level, peaks.level(i < peaks.count() ? i : first));  // no branch between loads
-  const Key bound = bound_by_value(s, value_at(level), best, k);
+  const Key bound = bound_by_value(value_at(level), best, k);
   return bound ? bound : bound_by_keys(peaks, k);
 }
 
@@ -230,7 +228,7 @@ __device__ __forceinline__ Key bound_from_peaks(Selection& s, Keys peaks, float 
   if (k > peaks.count()) return WORST;
   const bool tight = k <= SHORT_LIST || 2 * k < blockDim.x;
   const bool helps = k <= blockDim.x && peaks.count() > 16 * blockDim.x;
-  const Key bound = tight || helps ? bound_from_few_peaks(s, peaks, best, k) : WORST;
+  const Key bound = tight || helps ? bound_from_few_peaks(peaks, best, k) : WORST;
   return tight ? bound : kth_best(s, Indexed<Keys>{peaks}, bound, best, k, k / 4);
 }
 
@@ -249,7 +247,7 @@ __device__ __forceinline__ u32 gather_best(Selection& s, Source source, Key boun
     const u32 count = s.count;
     // Three rounds suffice, unless another stream is changing the keys.
     if (count <= capacity || round == 2) return min(count, capacity);
-    if (!round && k <= blockDim.x) bound = max(bound, bound_from_threads(s, mine, best, k));
+    if (!round && k <= blockDim.x) bound = max(bound, bound_from_threads(mine, best, k));
     else bound = kth_best(s, source, bound, best, k, capacity - k);
   }
 }

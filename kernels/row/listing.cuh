@@ -13,7 +13,7 @@ __device__ __forceinline__ Key bound_from_shares(float best, int k) {
   if (k > 32 * count_tiles(size)) return WORST;
   u32 level = ABSENT;
   Tokens<R>::for_own_peaks([&](int, u32 peak) { level = max(level, peak); });
-  const Key bound = bound_by_value(shared<Summary>().selection, value_at(level), best, k);
+  const Key bound = bound_by_value(value_at(level), best, k);
   return bound ? bound : bound_by_keys(SharePeaks{size}, k);
 }
 
@@ -67,7 +67,7 @@ __device__ __forceinline__ Key trim_list(int count, bool penalise, Key guess, fl
     }
   });
   const Key top = max(mine[0], mine[1]);
-  Key bound = bound_from_threads(s, top, best, k);
+  Key bound = bound_from_threads(top, best, k);
   if (threadIdx.x == 0) s.count = 0;
   // That bound has slack, so it may lie below a guess that holds.
   if (__syncthreads_count(top >= guess) >= k) bound = max(bound, guess);

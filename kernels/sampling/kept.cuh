@@ -38,11 +38,15 @@ __device__ __forceinline__ void for_own_shares(F visit) {
 __device__ __forceinline__ Key below_top_k(int k, float best, int shares) {
   if (k > shares) return WORST;
   float peaks[SHARES_EACH];
-  unrolled<SHARES_EACH>([&](int n) {
-    const int share = threadIdx.x + n * blockDim.x;
+  for_own_shares([&](int n, int share) {
     peaks[n] = value_at(share < shares ? share_peaks()[share] : ABSENT);
   });
-  return max(bound_by_distance(shared<Summary>().selection, peaks, best, k, shares), WORST);
+  const auto [bound, count] = halve_distance(best, k, [&](float x) {
+    u32 mine = 0;
+    for_own_shares([&](int n, int) { mine += ieee_at_least(peaks[n], x); });
+    return block_sum(mine);
+  });
+  return count ? bound : WORST;
 }
 
 // A lower bound for the edge of top-p, from the Summary's sums. The tokens of a share that are
