@@ -142,8 +142,9 @@ __device__ __forceinline__ void write_ids(const GradientArgs& args, RowIndex ind
 template <class T>
 __global__ void __launch_bounds__(256) score_gradient(const GRID_CONSTANT GradientArgs args) {
   await_earlier_kernels();
-  const RowIndex index = locate(args.rows.shape, blockIdx.x / args.pieces);
-  const int piece = blockIdx.x % args.pieces;
+  const u32 block = gridDim.x - 1 - blockIdx.x;  // the last rows may still be in the L2 cache
+  const RowIndex index = locate(args.rows.shape, block / args.pieces);
+  const int piece = block % args.pieces;
   const Temperature temperature = row_temperature(args.rows, index);
   Slope slope;
   const bool needed = find_slope(args, index, temperature, slope);
