@@ -62,7 +62,8 @@ def test_a_green_context_stays_current_and_gets_clusters_that_fit(multiprocessor
     assert current() == primary
 
 
-def test_a_thread_without_a_context_is_left_without_one(gpu):
+def test_a_thread_without_a_context_gets_its_devices_primary_one(gpu):
+    """CuPy sees to a thread's context only once, and that may be during our call."""
     current = pytest.importorskip("cupy").cuda.driver.ctxGetCurrent
 
     logits, driver = gpu.put(LOGITS), ctypes.CDLL("libcuda.so.1")
@@ -70,7 +71,7 @@ def test_a_thread_without_a_context_is_left_without_one(gpu):
     driver.cuCtxSetCurrent(None)
     try:
         sample(logits, temperature=0, out=out)
-        assert not current()
+        assert current() == primary
     finally:
         driver.cuCtxSetCurrent(ctypes.c_void_p(primary))
     assert (gpu.get(out.tokens) == LOGITS.argmax(1)).all()

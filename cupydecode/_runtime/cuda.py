@@ -64,9 +64,13 @@ class CudaGpu(Gpu):
         """The handle of the library's current stream on this device."""
 
     def inside(self, function: Callable[..., T], *args: Any) -> T:
-        """Call `function` in a context of this device, and leave the caller's as it was."""
+        """Call `function` in a context of this device. A caller who has a context keeps it."""
         current = _current_context()
         if current == self._primary:
+            return function(*args)
+        if not current and current_device() == self.index:
+            # CuPy would now make this one current, and from then on take it for granted.
+            _check(_driver().cuCtxSetCurrent(ctypes.c_void_p(self._primary)))
             return function(*args)
         if not current or cupy.cuda.driver.ctxGetDevice() != self.index:
             current = self._primary
