@@ -35,7 +35,7 @@ __device__ __forceinline__ void for_own_shares(F visit) {
 }
 
 // A lower bound for the edge of top-k: a value that k shares' peaks reach.
-__device__ __forceinline__ Key below_top_k(int k, float best, int shares) {
+__device__ __noinline__ Key below_top_k(int k, float best, int shares) {
   if (k > shares) return WORST;
   float peaks[SHARES_EACH];
   for_own_shares([&](int n, int share) {
