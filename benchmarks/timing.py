@@ -44,7 +44,7 @@ def device_time(call: Call, back_to_back: bool = True) -> Outcome:
     Back to back, our kernels start while the last call's are ending. That favours them.
     A call with a history has a `restart()`, so that both times cover the same steps.
     """
-    spacer, spacer_micros = _spacer()
+    spacer, spacer_micros = timed_spacer()
     micros, eager = _replayed(lambda number: (spacer(number), call(number)))
     if back_to_back and hasattr(call, "restart"):
         call.restart()
@@ -73,7 +73,7 @@ def _replayed(call: Call) -> tuple[float, bool]:
 
 
 @functools.cache
-def _spacer() -> tuple[Call, float]:
+def timed_spacer() -> tuple[Call, float]:
     """The least that an ordinary kernel can do, and its time."""
     cell = torch.zeros(1, device="cuda")
 

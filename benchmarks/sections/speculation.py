@@ -17,7 +17,7 @@ from ..floor import time_floor
 from ..inputs import PROMPT_LENGTH, VOCAB, Source, zipf_ids
 from ..measure import measure, reported
 from ..results import Cell, Outcome, Table
-from ..timing import REPLAYS
+from ..timing import REPLAYS, Call, timed_spacer
 
 DRAFTS = 4
 BATCHES = (1, 8, 64, 256)
@@ -93,7 +93,7 @@ class _Case:
                 decoder.draft(self.logits(n)[:, j], drafts[:, :j], out=drafts[:, j])
             drafts.add_(wrong[n]).remainder_(VOCAB)
             decoder.verify(self.logits(n), drafts)
-        outcome = _replayed(lambda n: decoder.verify(self.logits(n), self.drafts[n]), restart)
+        outcome = _time(lambda n: decoder.verify(self.logits(n), self.drafts[n]), restart)
         expected = (1 + (~wrong).cumprod(dim=2).sum(dim=2)).sum(dim=0)
         require(bool((decoder.state.lengths == expected).all()), "other drafts were accepted")
         return outcome
@@ -102,7 +102,7 @@ class _Case:
     def time_steps(self) -> Outcome:
         decoder, restart = self._decoder(self.prompts.repeat_interleave(DRAFTS + 1, dim=0))
         decoder.step(self.logits(0).flatten(0, 1))
-        return _replayed(lambda n: decoder.step(self.logits(n).flatten(0, 1)), restart)
+        return _time(lambda n: decoder.step(self.logits(n).flatten(0, 1)), restart)
 
     def _decoder(self, prompts: Tensor) -> tuple[Decoder, Callable[[], None]]:
         slots, ids = range(len(prompts)), prompts.cpu().numpy()
@@ -113,7 +113,14 @@ class _Case:
         return decoder, lambda: decoder.start_many(slots, ids, params)
 
 
-def _replayed(call: Callable[[int], object], restart: Callable[[], None]) -> Outcome:
+def _time(call: Call, restart: Callable[[], None]) -> Outcome:
+    """As `device_time`, with a restart before each replay."""
+    spacer, spacer_micros = timed_spacer()
+    spaced = _replayed(lambda n: (spacer(n), call(n)), restart)
+    return Outcome(spaced - spacer_micros, back_to_back=_replayed(call, restart))
+
+
+def _replayed(call: Call, restart: Callable[[], None]) -> float:
     graph, times = torch.cuda.CUDAGraph(), []
     graph.capture_begin()
     for number in range(ROUNDS):
@@ -128,4 +135,4 @@ def _replayed(call: Callable[[int], object], restart: Callable[[], None]) -> Out
         end.record()
         end.synchronize()
         times.append(1e3 * start.elapsed_time(end) / ROUNDS)
-    return Outcome(statistics.median(times))
+    return statistics.median(times)
