@@ -171,11 +171,12 @@ def test_start_and_cancel_drop_what_was_not_reported(backend):
     assert decoder.poll(wait=True) == decoder.poll() == []
 
 
-def test_an_error_is_an_update(backend):
-    decoder = new_decoder(backend, 1, token_bytes=None)
+@pytest.mark.parametrize(("top", "tops"), [(0, None), (2, [])])
+def test_an_error_is_an_update(backend, top, tops):
+    decoder = new_decoder(backend, 1, token_bytes=None, top_logprobs=top)
     decoder.start(0, [], SamplingParams(logprobs="raw"))
     decoder.step(backend.put(np.full((1, 10), np.nan)))
-    assert decoder.poll(wait=True) == [Update(0, [], [], None, None, "error", Status.NAN_LOGITS)]
+    assert decoder.poll(wait=True) == [Update(0, [], [], tops, None, "error", Status.NAN_LOGITS)]
 
 
 @pytest.mark.parametrize("wait", [False, True])

@@ -64,7 +64,7 @@ class Updates:
         logprobs: list[Any] = [None] * len(slots)
         tops, texts = logprobs.copy(), logprobs.copy()
         if scored := np.flatnonzero(self._scored[news]).tolist():
-            flat, has_top = report.logprobs[: ends[-1]].tolist(), report.top_tokens.size
+            flat, has_top = report.logprobs[: ends[-1]].tolist(), report.top_tokens.shape[1]
             for i in scored:
                 logprobs[i] = flat[span := spans[i]]
                 if has_top:
