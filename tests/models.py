@@ -15,30 +15,25 @@ VOCAB = 37  # small enough for repeats and early ends
 
 
 @functools.cache
-def folder(name, weights=True):
-    """Where the model's files are. Outside CI, a model that cannot be fetched is a skip."""
-    if os.path.isdir(name):
-        return name
-    from huggingface_hub import snapshot_download
-
+def available(name):
+    """`name`, to load as users do. Outside CI, a model that cannot be fetched is a skip."""
     try:
-        wanted = ["*.json", "*.txt", "*.model"] + ["model.safetensors"] * weights
-        return snapshot_download(name, allow_patterns=wanted, ignore_patterns=["*/*"])
-    except Exception as error:
+        transformers.AutoConfig.from_pretrained(name)
+    except OSError as error:
         if os.environ.get("CI"):
             raise
-        pytest.skip(f"cannot download {name}: {type(error).__name__}")
+        pytest.skip(f"cannot download {name}: {error}")
+    return name
 
 
 def pretrained(name, device):
     """The model in float32, where beams rarely tie, and a function that makes a padded batch."""
-    path = folder(name)
-    has_encoder = transformers.AutoConfig.from_pretrained(path).is_encoder_decoder
+    has_encoder = transformers.AutoConfig.from_pretrained(available(name)).is_encoder_decoder
     kind = transformers.AutoModelForSeq2SeqLM if has_encoder else transformers.AutoModelForCausalLM
     side = "right" if has_encoder else "left"
-    tokenizer = transformers.AutoTokenizer.from_pretrained(path, padding_side=side)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side=side)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    model = kind.from_pretrained(path, dtype=torch.float32).to(device)
+    model = kind.from_pretrained(name, dtype=torch.float32).to(device)
     return model, lambda texts: tokenizer(texts, padding=True, return_tensors="pt").to(device)
 
 

@@ -15,7 +15,7 @@ import pytest
 
 from cupydecode import SamplingParams
 
-from .models import TEST_MODEL, folder, torch
+from .models import TEST_MODEL, available, torch
 
 ROOT = Path(__file__).parents[1]
 
@@ -28,7 +28,7 @@ def _beside_the_examples():
         import models
 
         load = functools.cache(models.load)
-        load(folder(TEST_MODEL))  # which prints, so not inside a test
+        load(available(TEST_MODEL))  # which prints, so not inside a test
         patch.setattr(models, "load", lambda name: (copy.deepcopy(load(name)[0]), load(name)[1]))
         yield
 
@@ -38,7 +38,7 @@ def run(monkeypatch, capsys):
     """Runs a script in this process, which has already spent seconds importing transformers."""
 
     def run(script, *arguments):
-        monkeypatch.setattr(sys, "argv", [script, "--model", folder(TEST_MODEL), *arguments])
+        monkeypatch.setattr(sys, "argv", [script, "--model", available(TEST_MODEL), *arguments])
         runpy.run_path(str(ROOT / script), run_name="__main__")
         return capsys.readouterr().out
 
@@ -61,7 +61,7 @@ def never_waiting(device):
 def example(name):
     """A script's globals, and the model and tokenizer that it would load."""
     names = runpy.run_path(str(ROOT / "examples" / name))
-    return names, *names["load"](folder(TEST_MODEL))
+    return names, *names["load"](available(TEST_MODEL))
 
 
 def test_generate_samples(run):
@@ -104,7 +104,7 @@ def test_a_served_request_equals_the_same_one_alone():
 def test_speculate(run):
     """A model that drafts for itself is always accepted."""
     printed = run(
-        "examples/speculate.py", "--drafter", folder(TEST_MODEL), "--max-new-tokens", "10"
+        "examples/speculate.py", "--drafter", available(TEST_MODEL), "--max-new-tokens", "10"
     )
     assert printed.count("the text equals") == 2 and "draft model: 5.00 tokens" in printed
 
@@ -119,7 +119,7 @@ def test_sharded():
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = str(free.getsockname()[1])
     torchrun = sys.executable, "-m", "torch.distributed.run", "--master-port", port
-    script = ROOT / "examples/sharded.py", "--model", folder(TEST_MODEL), "--max-new-tokens", "6"
+    script = ROOT / "examples/sharded.py", "--model", available(TEST_MODEL), "--max-new-tokens", "6"
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     done = subprocess.run(
         [*torchrun, "--nproc-per-node", "2", *script],

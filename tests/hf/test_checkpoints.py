@@ -8,7 +8,7 @@ import pytest
 
 import cupydecode
 
-from ..models import TEST_MODEL, folder, pretrained, torch, transformers
+from ..models import TEST_MODEL, available, pretrained, torch, transformers
 from .compare import assert_same, no_fallback
 
 CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -59,7 +59,7 @@ def test_a_pipeline_streams_from_a_thread_until_a_stop_string(torch_device, capt
         return pieces
 
     pipe = transformers.pipeline(
-        "text-generation", folder(TEST_MODEL), device=torch_device, dtype=torch.float32
+        "text-generation", available(TEST_MODEL), device=torch_device, dtype=torch.float32
     )
     pieces = before_and_after(pipe.model, run)
     assert "e " in "".join(pieces) and len(pieces) < 30
@@ -74,7 +74,7 @@ def hum(seconds, pitch):
 def speech(torch_device):
     """Whisper's pipeline, with its encoder cut to two seconds, which is all the time it takes."""
     pipe = transformers.pipeline(
-        "automatic-speech-recognition", folder(WHISPER), device=torch_device, dtype=torch.float32
+        "automatic-speech-recognition", available(WHISPER), device=torch_device, dtype=torch.float32
     )
     encoder = pipe.model.get_encoder()
     encoder.embed_positions = torch.nn.Embedding.from_pretrained(

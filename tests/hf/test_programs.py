@@ -4,7 +4,7 @@ import io
 import runpy
 import sys
 
-from ..models import folder, tiny, torch, transformers
+from ..models import available, tiny, torch, transformers
 from ..sources import ROOT
 from .compare import no_fallback
 from .test_checkpoints import CHAT
@@ -12,7 +12,7 @@ from .test_checkpoints import CHAT
 
 def test_chat_remembers_the_last_turn(monkeypatch, capsys):
     monkeypatch.syspath_prepend(ROOT / "examples")
-    arguments = "--model", folder(CHAT), "--temperature", "0", "--max-new-tokens", "8"
+    arguments = "--model", available(CHAT), "--temperature", "0", "--max-new-tokens", "8"
     monkeypatch.setattr(sys, "argv", ["chat.py", *arguments])
     monkeypatch.setattr(sys, "stdin", io.StringIO("My name is Ottilie.\n\nWhat is my name?\n"))
     with no_fallback():

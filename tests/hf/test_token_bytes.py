@@ -4,7 +4,7 @@ import pytest
 
 import cupydecode
 
-from ..models import folder, transformers
+from ..models import available, transformers
 
 TEXT = "Le café de Zoë, naïve 🙂👍🏽 — 日本語\n\n  x = 1\t# ok"
 
@@ -17,7 +17,7 @@ def joined(table, ids):
     "name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "google-t5/t5-small"]
 )
 def test_real_tokenizer(name):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder(name, weights=False))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(available(name))
     table = cupydecode.hf.token_bytes(tokenizer)
     options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
     ids = [*tokenizer.encode(TEXT), tokenizer.eos_token_id]
