@@ -15,9 +15,6 @@ struct Summary {
     Selection selection;
   };
   u32 picked;  // how many shares are in `share_list`
-
-  // The two Tiles as four arrays, so that four lanes can store to one each.
-  __device__ u32* tile_words(int array) { return reinterpret_cast<u32*>(this) + array * TILES; }
 };
 
 // The launch's shared memory holds six bytes a share: its peak, and room in a list of shares.
@@ -103,7 +100,8 @@ struct Summariser {
     const int share = tile * 32 + lane();
     if (wanted.shares) store(share_peaks() + share, found.share_peak);
     if (wanted.scale) store(summary.share_sums + share, found.share_sum);
-    if (lane() < 4) store(summary.tile_words(lane()) + tile, found.tile_word);
+    Tiles& tiles = lane() & 2 ? summary.raw_tiles : summary.tiles;
+    if (lane() < 4) store(tiles.word(lane() & 1, tile), found.tile_word);
   }
 };
 

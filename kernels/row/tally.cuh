@@ -62,6 +62,9 @@ struct alignas(16) Tiles {
     u32 peak_id[TILES];  // after a greedy scan, for the tiles that reach the row's peak
   };
 
+  // A tile's peak or its second word, so that two lanes can store one each.
+  __device__ u32* word(bool second, int tile) { return (second ? peak_id : peak) + tile; }
+
   // For the tiles past the row's end.
   __device__ void clear(int tile) { peak[tile] = ABSENT, sum[tile] = 0; }
 };

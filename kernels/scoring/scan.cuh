@@ -19,6 +19,9 @@ __device__ __forceinline__ float lowered(float spread, float sum, float peak, We
 struct TileExtras {
   float spread[TILES];
   u32 ahead[TILES];
+
+  // As Tiles::word.
+  __device__ u32* word(bool second, int tile) { return (second ? ahead : (u32*)spread) + tile; }
 };
 
 // What a scan finds besides the tiles' peaks.
@@ -103,8 +106,9 @@ struct Scorer {
   template <class Store>
   __device__ __forceinline__ void leave(const Found& found, int tile, Store store) const {
     if (sought.shares) store(share_peaks() + tile * 32 + lane(), found.share_peak);
-    u32* words = lane() & 2 ? (u32*)&shared<TileExtras>() : (u32*)&shared<Summary>().tiles;
-    if (lane() < 4) store(words + lane() % 2 * TILES + tile, found.tile_word);
+    u32* word = lane() & 2 ? shared<TileExtras>().word(lane() & 1, tile)
+                           : shared<Summary>().tiles.word(lane() & 1, tile);
+    if (lane() < 4) store(word, found.tile_word);
   }
 };
 
