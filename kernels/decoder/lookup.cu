@@ -21,7 +21,9 @@ __global__ void __launch_bounds__(512) lookup(const GRID_CONSTANT LookupArgs arg
 
   // The longest match wins, then the one with most ids after it, then the latest.
   u64 best = 0;
+  const int before = ids[max(history.size() - 2, 0)];
   history.for_each_index_of(last, [&](int i) {
+    if (args.min_match > 1 && ids[max(i - 1, 0)] != before) return;  // the usual case, and quick
     const int after = min(history.size() - 1 - i, args.count);
     const int match = after ? history.echo(history, i + 1, args.max_match) : 0;
     if (match >= args.min_match) best = max(best, u64(match << 8 | after) << 32 | (i + 1));
