@@ -112,18 +112,23 @@ struct Scorer {
   }
 };
 
-// Every thread of the team calls this. It returns true in the first block, with `bad_id` set if one
-// of the row's ids is past the vocabulary. That block may then call the functions below.
+struct GivenIds {
+  bool bad;      // one is past the vocabulary
+  bool padding;  // as `is_padding`
+};
+
+// Every thread of the team calls this. It returns true in the first block, with `ids` filled in.
+// That block may then call the functions below.
 template <class R>
 __device__ __forceinline__ bool scan_scored(const ScoredRows& rows, RowIndex index, const R& row,
-                                            Sought sought, Team team, bool& bad_id) {
+                                            Sought sought, Team team, GivenIds& ids) {
   if (sought.shares && threadIdx.x == 0) shared<R>() = row;
   // The last warp has the fewest tiles. It fetches ahead the logits that the results start from.
-  bool bad = false;
+  bool bad = false, real = false;
 #pragma unroll 1
   for (u32 n = blockDim.x - 1 - threadIdx.x; !team.rank() && n < rows.count; n += blockDim.x) {
     const int token = row_token(rows, index, n);
-    bad |= token == rows.vocab_size;
+    bad |= token == rows.vocab_size, real |= token >= 0;
     if (const u32 id = token - rows.first; id < row.logits.size)
       prefetch(row.logits.data + id * row.logits.step);
   }
@@ -132,7 +137,8 @@ __device__ __forceinline__ bool scan_scored(const ScoredRows& rows, RowIndex ind
     shared<Summary>().tiles.clear(tile);
     shared<TileExtras>().spread[tile] = 0, shared<TileExtras>().ahead[tile] = 0;
   }
-  bad_id = __syncthreads_or(bad);
+  ids.bad = __syncthreads_or(bad);
+  ids.padding = !__syncthreads_or(real) && rows.count;
   team.await_summary();
   return true;
 }

@@ -35,13 +35,10 @@ __global__ void __launch_bounds__(512, 2) score(const GRID_CONSTANT ScoreArgs ar
   const RowIndex index = locate(rows.shape, team.row());
   const R row = scored_row<T>(rows, index);
   team.meet();
-  if (team.blocks > 1) team.prefetch_row(row.logits);  // while the ids arrive
   if (args.width.data && team.rank() == 0 && threadIdx.x == 0)
     args.width.at<int>(index) = args.columns;
-  if (is_padding(rows, index)) {
-    if (team.rank() == 0) write_blanks(rows, out, index, STATUS_OK);
-    return team.leave();
-  }
+  // A team has few loads to save, so it scans without waiting for the ids.
+  if (team.blocks == 1 && is_padding(rows, index)) return write_blanks(rows, out, index, STATUS_OK);
 
   const auto logit = [&](u32 token) { return row.at(min(token - rows.first, u32(rows.size))); };
   const auto key = [&](int n) {
@@ -50,17 +47,17 @@ __global__ void __launch_bounds__(512, 2) score(const GRID_CONSTANT ScoreArgs ar
     const float x = args.partial ? args.picked.at<float>(index, n) : logit(token);
     return x == x ? rank_key(rows, token, x) : 0;
   };
-  const Temperature temperature = row_temperature(rows, index);
   const bool ranks = out.ranks.data, sums = !args.partial || out.softmax.data;
-  const Sought sought{sums ? temperature.scale : 0, out.entropy.data != nullptr,
+  const Sought sought{sums ? row_temperature(rows, index).scale : 0, out.entropy.data != nullptr,
                       out.top_count || (ranks && rows.count > 1),
                       ranks && rows.count == 1 ? key(0) : 0};
-  bool bad_id;
-  if (!scan_scored(rows, index, row, sought, team, bad_id)) return;
+  GivenIds ids;
+  if (!scan_scored(rows, index, row, sought, team, ids)) return;
 
+  const Temperature temperature = row_temperature(rows, index);  // again, or it would spill
   const u32 peak = row_peak(shared<Summary>().tiles);
-  if (const int status = scored_status(peak, bad_id || !temperature.scale))
-    return write_blanks(rows, out, index, status);
+  const int status = ids.padding ? STATUS_OK : scored_status(peak, ids.bad || !temperature.scale);
+  if (ids.padding || status) return write_blanks(rows, out, index, status);
   if (warp() && warp() * 32 >= rows.count && !sought.shares) return;
   const RowSoftmax softmax = row_softmax(peak, sought);
   const auto report = [&](float x) {
