@@ -128,6 +128,17 @@ def test_odd_sizes_and_views(backend, size):
         assert (backend.get(sample(logits[cut], top_k=5, seed=0).tokens) == expected).all()
 
 
+@pytest.mark.parametrize(("centre", "spread"), [(0, 1e-2), (0, 1e-33), (1e4, 1e-2), (-7, 1)])
+def test_a_large_top_k_of_flat_rows(backend, centre, spread):
+    """A row with many tiles gets bins as narrow as its peaks, and a fifth of it lies far below."""
+    rng = np.random.default_rng(0)
+    row = np.float32(centre + spread * (rng.normal(size=40001) - 99 * (rng.random(40001) < 0.2)))
+    order, logits = np.argsort(-row, kind="stable"), backend.put(row)
+    for k in (5000, 36000):
+        kept = np.flatnonzero(backend.get(probabilities(logits, top_k=k, temperature=9)))
+        np.testing.assert_array_equal(kept, np.sort(order[:k]))
+
+
 def test_parameters_match_axes_from_the_left(backend):
     logits = backend.put(np.zeros((2, 2, 4)))
     by_request, by_codebook = (

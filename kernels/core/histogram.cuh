@@ -36,16 +36,17 @@ struct Range {
 // power of two, so that a bin's ends are exact. Ties within a chunk always share a bin.
 struct Binning {
   static constexpr float WHOLE = 0x1.8p23f;  // floats near this are whole numbers
+  static constexpr float DEPTH = 31;         // about what a model's logits span
   float per_value;                           // 0 to go by key
   int shift;
   u32 first;  // the cell of the range's best key
 
   Binning() = default;
 
-  // The range may reach far below every key, so steps of value cover only its top. Steps of key
-  // take 8 bits off any range, so they suit every round but a search's first.
-  __device__ Binning(Range range, bool by_value) {
-    const float top = value_of(range.high), span = fminf(top - value_of(range.low), 31);
+  // The range may reach far below every key, so steps of value cover only `depth` of it. Steps of
+  // key take 8 bits off any range, so they suit every round but a search's first.
+  __device__ Binning(Range range, bool by_value, float depth = DEPTH) {
+    const float top = value_of(range.high), span = fminf(top - value_of(range.low), depth);
     per_value = __uint_as_float(__float_as_uint(__fdividef(BINS - 2, span)) & 0x7f800000);
     if (!(by_value && span > 1e-30f && fabsf(top) * per_value < 0x1p21f)) per_value = 0;
     shift = max(__ffs(CHUNK) - 1, 64 - __clzll(range.high - range.low) - (__ffs(BINS) - 1));
@@ -102,11 +103,11 @@ struct Histogram {
     bins[binning.of(x, key)].add(times * gauge.of(x));
   }
 
-  // Those of N values of one chunk that are not NaN. With few branches, their latencies overlap.
+  // Those of N tokens that are not NaN. With few branches, their latencies overlap.
   template <int N>
-  __device__ __forceinline__ void add_several(const float (&x)[N], u32 id) const {
+  __device__ __forceinline__ void add_several(const float (&x)[N], const u32 (&ids)[N]) const {
     Bin* to[N];
-    const auto by_key = [&](int n) { return binning.of(0, make_key(level_of(x[n]), id)); };
+    const auto by_key = [&](int n) { return binning.of(0, make_key(level_of(x[n]), ids[n])); };
     if (binning.per_value) unrolled<N>([&](int n) { to[n] = bins + binning.of(x[n], 0); });
     else unrolled<N>([&](int n) { to[n] = bins + by_key(n); });
     if (!gauge.unit) return unrolled<N>([&](int n) { atomicAdd(to[n]->low(), u32(x[n] == x[n])); });

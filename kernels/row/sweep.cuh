@@ -60,7 +60,7 @@ __device__ __forceinline__ u32 list_ids(int first, u32 hits) {
   return hits;
 }
 
-// Adds them to the histogram: a chunk's at once if they tie or are many, and otherwise singly.
+// Adds them to the histogram: a chunk's at once if they tie, and otherwise a few at a time.
 template <class R>
 __device__ __forceinline__ void tally_hits(int first, u32 hits, u32 marked, Extremes& seen) {
   const Errand& errand = shared<Errand>();
@@ -73,18 +73,23 @@ __device__ __forceinline__ void tally_hits(int first, u32 hits, u32 marked, Extr
       histogram.add(value_at(level), make_key(level, first), __popc(u8(hits)));
     return;
   }
-  u32 singly = __popc(hits) <= 6 ? hits : hits & marked;
-  for (hits ^= singly; singly; singly &= singly - 1) {
-    const u32 id = next_id(first, singly);
-    const float x = singly & -singly & marked ? Tokens<R>::value(id) : logits.within(id);
+  for (u32 left = hits & marked; left; left &= left - 1) {
+    const u32 id = next_id(first, left);
+    const float x = Tokens<R>::value(id);
     seen.note(x), errand.histogram().add(x, make_key(level_of(x), id));
   }
+  constexpr int TOGETHER = 8;
 #pragma unroll 1
-  for (; hits; hits >>= CHUNK, first += CHUNK_GAP) {
-    const auto chunk = logits.template load<1>(first);
-    float x[CHUNK];
-    unrolled<CHUNK>([&](int n) { seen.note(x[n] = hits >> n & 1 ? chunk[n] : NOT_A_NUMBER); });
-    errand.histogram().add_several(x, first);
+  for (hits &= ~marked; hits;) {
+    float x[TOGETHER];
+    u32 ids[TOGETHER];
+    unrolled<TOGETHER>([&](int n) {
+      const u32 last = 31 - __clz(hits | 1);  // one slow instruction, where __ffs is two
+      ids[n] = first + nth_offset(last);
+      seen.note(x[n] = hits ? logits.within(ids[n]) : NOT_A_NUMBER);
+      hits &= ~(1u << last);
+    });
+    errand.histogram().add_several(x, ids);
   }
 }
 
@@ -148,6 +153,16 @@ __device__ __forceinline__ u32 count_ahead(Key key) {
   return sweep<R>({{key + 1, first_key(INF)}, {}, Gauge::counting(), true}).count;
 }
 
+// About how far below `best` most of the row lies. Where even the lowest of many tiles' peaks is
+// near it, the row is flat, and bins of the usual width would not separate it. A warp calls as one.
+__device__ __forceinline__ float row_depth(float best, int tiles) {
+  const u32* peaks = shared<Summary>().tiles.peak;
+  u32 lowest = ~0u;
+  unrolled<TILES / 32>([&](int n) { lowest = min(lowest, peaks[min(32 * n + lane(), tiles - 1)]); });
+  const float depth = 4 * (best - value_at(warp_min(lowest)));
+  return tiles >= 32 && depth > 0 ? fminf(depth, Binning::DEPTH) : Binning::DEPTH;
+}
+
 struct RowCut {
   Cut cut;
   u32 listed;  // if not 0, the Selection's list starts with so many keys: all down to the cut
@@ -164,7 +179,7 @@ __device__ __noinline__ RowCut select_in_row(Key low, float best, Gauge gauge, T
   if (listed) __syncthreads();
 #pragma unroll 1
   for (bool first = true, done = listed; !done; first = false) {
-    const Binning binning(range, first);
+    const Binning binning(range, first, row_depth(best, Tokens<R>::tiles()));
     const Swept swept = sweep<R>({range, binning, gauge, false});
     listed = swept.count, done = listed <= SPARED;
     if (done) break;

@@ -91,4 +91,5 @@ inline float __fdividef(float a, float b) { return a / b; }
 inline unsigned long long __float2ull_rn(float x) { return llrintf(x); }
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
 inline int __ffs(unsigned x) { return __builtin_ffs(x); }
+inline int __clz(unsigned x) { return x ? __builtin_clz(x) : 32; }
 inline int __clzll(unsigned long long x) { return x ? __builtin_clzll(x) : 64; }
