@@ -25,7 +25,7 @@ class Budget(NamedTuple):
 SCAN_SHARED = 24 * 1024
 BUDGETS = {
     "sample": Budget(64, SCAN_SHARED, 32, 256),
-    "probabilities": Budget(64, SCAN_SHARED, 40, 48),
+    "probabilities": Budget(64, SCAN_SHARED, 16, 88),
     "score": Budget(64, SCAN_SHARED, 8),
     "score_gradient": Budget(64, 8 * 1024),
     "merge_scores": Budget(64, SCAN_SHARED),

@@ -128,7 +128,8 @@ struct Logits {
   }
 
   // For an id in the row.
-  __device__ float within(u32 id) const { return W::element(W::read(data + id * step), 0); }
+  __device__ float within(u32 id) const { return read(data + id * step); }
+  __device__ static float read(const char* from) { return W::element(W::read(from), 0); }
 
   // Starts to load the share's part of its tile's first slab.
   __device__ void prefetch_share(u32 share) const {

@@ -1,7 +1,6 @@
 // Drawing a token from a scanned row. cupydecode/reference/sampling.py defines which one.
 #pragma once
 #include "core/noise.cuh"
-#include "row/listing.cuh"
 #include "sampling/kept.cuh"
 
 struct Choice {
@@ -13,27 +12,6 @@ struct Choice {
 // Out of line, for where it is rare.
 __device__ __noinline__ float rare_variate(const Noise& noise, u32 race, u32 runner) {
   return noise.variate(race, runner);
-}
-
-// How many of the first `listed` keys of the short list top-p and min-p keep. A warp calls as one.
-__device__ __forceinline__ int count_kept(const Filters& filters, Weights weights, int listed) {
-  constexpr int EACH = SHORT_LIST / 32;
-  const Key edge = filters.edge_at(filters.min_p, weights.best);
-  Key keys[EACH];
-  u64 before[EACH + 1] = {};
-#pragma unroll
-  for (int i = 0; i < EACH; ++i) {
-    const int index = EACH * lane() + i;
-    const Key key = short_list()[min(index, listed - 1)];
-    keys[i] = index < listed ? key : last_key(-INF);  // weighs nothing, and is below any edge
-    before[i + 1] = before[i] + weights.mass(keys[i]);
-  }
-  const u64 through = warp_running_sum(before[EACH]), lower = through - before[EACH];
-  const u64 nucleus = filters.nucleus(__shfl_sync(~0u, through, 31));
-  u32 count = 0;
-#pragma unroll
-  for (int i = 0; i < EACH; ++i) count += keys[i] >= edge && lower + before[i] < nucleus;
-  return warp_sum(count);
 }
 
 // A small top-k, from the short list: one warp cuts the list while the others race all of it.

@@ -1,8 +1,29 @@
 // Which tokens of a scanned row the filters keep.
 #pragma once
-#include "row/sweep.cuh"
+#include "row/listing.cuh"
 #include "sampling/estimate.cuh"
 #include "sampling/filters.cuh"
+
+// How many of the first `listed` keys of the short list top-p and min-p keep. A warp calls as one.
+__device__ __forceinline__ int count_kept(const Filters& filters, Weights weights, int listed) {
+  constexpr int EACH = SHORT_LIST / 32;
+  const Key edge = filters.edge_at(filters.min_p, weights.best);
+  Key keys[EACH];
+  u64 before[EACH + 1] = {};
+#pragma unroll
+  for (int i = 0; i < EACH; ++i) {
+    const int index = EACH * lane() + i;
+    const Key key = short_list()[min(index, listed - 1)];
+    keys[i] = index < listed ? key : last_key(-INF);  // weighs nothing, and is below any edge
+    before[i + 1] = before[i] + weights.mass(keys[i]);
+  }
+  const u64 through = warp_running_sum(before[EACH]), lower = through - before[EACH];
+  const u64 nucleus = filters.nucleus(__shfl_sync(~0u, through, 31));
+  u32 count = 0;
+#pragma unroll
+  for (int i = 0; i < EACH; ++i) count += keys[i] >= edge && lower + before[i] < nucleus;
+  return warp_sum(count);
+}
 
 // Whether a token's own probability shows that it is kept: top-p drops at most 1 - p in all, and
 // fewer than k tokens outweigh one that has over 1 / k. A warp calls as one.
