@@ -158,7 +158,9 @@ __device__ __forceinline__ u32 count_ahead(Key key) {
 __device__ __forceinline__ float row_depth(float best, int tiles) {
   const u32* peaks = shared<Summary>().tiles.peak;
   u32 lowest = ~0u;
-  unrolled<TILES / 32>([&](int n) { lowest = min(lowest, peaks[min(32 * n + lane(), tiles - 1)]); });
+  unrolled<TILES / 32>([&](int n) {
+    lowest = min(lowest, peaks[min(32 * n + lane(), tiles - 1)]);
+  });
   const float depth = 4 * (best - value_at(warp_min(lowest)));
   return tiles >= 32 && depth > 0 ? fminf(depth, Binning::DEPTH) : Binning::DEPTH;
 }
