@@ -34,7 +34,7 @@ def score(
     logits : float32, float16 or bfloat16 [..., V]
     tokens : integer [...] or [..., n], optional
         One id a row, or n. A negative id gets logprob 0, rank 0 and no gradient. A row with only
-        such ids is not read, and has entropy 0.
+        such ids has entropy 0, whatever its logits.
     temperature : finite, above 0
         A number, or an array that matches the leading axes of `logits` from the left.
     bitmask, vocab_size

@@ -6,13 +6,23 @@
 __device__ __forceinline__ Key* short_list() { return shared<Summary>().selection.sorted; }
 static_assert(MAX_TOP_LOGPROBS <= SHORT_LIST);
 
-// A key that k shares' peaks reach, or WORST.
+// The highest level among this thread's part of a short row.
+template <class R>
+__device__ __noinline__ u32 own_token_peak() {
+  float peak = -INF;
+#pragma unroll 1
+  for (int id = threadIdx.x; id < Tokens<R>::row().logits.size; id += blockDim.x)
+    peak = larger<false>(peak, Tokens<R>::row().at(id));
+  return level_of(peak);
+}
+
+// A key that k shares' peaks reach, or WORST. In a row with too few shares, k tokens reach it.
 template <class R>
 __device__ __forceinline__ Key bound_from_shares(float best, int k) {
   const int size = Tokens<R>::row().logits.size;
-  if (k > 32 * count_tiles(size)) return WORST;
   u32 level = ABSENT;
-  Tokens<R>::for_own_peaks([&](int, u32 peak) { level = max(level, peak); });
+  if (k > 32 * count_tiles(size)) level = own_token_peak<R>();
+  else Tokens<R>::for_own_peaks([&](int, u32 peak) { level = max(level, peak); });
   const Key bound = bound_by_value(value_at(level), best, k);
   return bound ? bound : bound_by_keys(SharePeaks{size}, k);
 }
