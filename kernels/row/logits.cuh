@@ -1,5 +1,6 @@
 // Loading logits as they are stored: any float type, stride and alignment.
 #pragma once
+#include "core/block.cuh"
 #include "row/shares.cuh"
 
 // How each type sits in 32-bit words. float64 is narrowed as it is loaded.
@@ -130,6 +131,11 @@ struct Logits {
   // For an id in the row.
   __device__ float within(u32 id) const { return read(data + id * step); }
   __device__ static float read(const char* from) { return W::element(W::read(from), 0); }
+
+  // Starts to load the slab at id `first`. A warp calls as one.
+  __device__ void prefetch_slab(int first) const {
+    if (const int id = first + lane() * (SLAB / 32); id < size) prefetch(data + id * step);
+  }
 
   // Starts to load the share's part of its tile's first slab.
   __device__ void prefetch_share(u32 share) const {

@@ -32,8 +32,7 @@ struct Team {
   // Starts a warp's first loads, for a kernel that must wait for something else before it scans.
   template <class T>
   __device__ void prefetch_row(const Logits<T>& logits) const {
-    const int id = first_tile() * SLAB + lane() * (SLAB / 32);
-    if (id < logits.size) prefetch(logits.data + id * logits.step);
+    logits.prefetch_slab(first_tile() * SLAB);
   }
 
   // The first block calls this between a scan and its first look at what the scan left.

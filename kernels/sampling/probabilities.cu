@@ -50,8 +50,7 @@ __device__ __forceinline__ void write_slab(const R& row, Distribution by, float 
   if (any_kept) {
     const Logits logits = row.logits;
     // The loads below go out a few at a time, so this asks for all of their lines first.
-    if (const int line = first + EACH * lane(); line < logits.size)
-      prefetch(logits.data + line * logits.step);
+    logits.prefetch_slab(first);
     const char* from = logits.data + id * logits.step;
     unrolled<EACH>([&](int n) {
       x[n] = 32 * n < logits.size - id ? logits.read(from) : -INF;
