@@ -9,13 +9,14 @@ import functools
 import struct
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .kernel import ClusterRefused, Gpu, Grid, Kernel
 from .numpy_arrays import dtype_name
+from .toolchain import check_card, check_driver
 
 T = TypeVar("T")
 
@@ -51,7 +52,7 @@ class CudaGpu(Gpu):
     def __init__(self, index: int) -> None:
         self.index = index
         self.device = f"cuda:{index}"
-        properties = cupy.cuda.runtime.getDeviceProperties(index)
+        properties = _supported_properties(index)
         self.multiprocessors = properties["multiProcessorCount"]
         self.has_clusters = properties["major"] >= 9
         primary = ctypes.c_void_p()
@@ -121,9 +122,29 @@ def current_device() -> int:
     try:
         return int(cupy.cuda.runtime.getDevice())
     except cupy.cuda.runtime.CUDARuntimeError as error:
-        raise RuntimeError(
-            f"CuPy found no usable GPU ({error}): install or update the NVIDIA driver."
-        ) from error
+        _raise_no_usable_gpu(error)
+
+
+def _supported_properties(index: int) -> dict[str, Any]:
+    """The device's properties. Raises if the driver, the card or NVRTC cannot run the kernels."""
+    try:
+        properties: dict[str, Any] = cupy.cuda.runtime.getDeviceProperties(index)
+    except cupy.cuda.runtime.CUDARuntimeError as error:
+        _raise_no_usable_gpu(error)
+    try:
+        version, archs = cupy.cuda.nvrtc.getVersion(), cupy.cuda.nvrtc.getSupportedArchs()
+    except (ImportError, OSError, RuntimeError) as error:
+        raise RuntimeError(f"cupydecode needs NVRTC to compile its kernels: {_INSTALL}.") from error
+    arch = 10 * properties["major"] + properties["minor"]
+    check_card(properties["name"].decode(), arch, version, archs)
+    return properties
+
+
+def _raise_no_usable_gpu(error: Exception) -> NoReturn:
+    check_driver(cupy.cuda.runtime.driverGetVersion(), cupy.cuda.driver.get_build_version())
+    raise RuntimeError(
+        f"CuPy found no usable GPU ({error}): install or update the NVIDIA driver."
+    ) from error
 
 
 @contextlib.contextmanager
@@ -149,10 +170,6 @@ def _pushed(context: int) -> Iterator[None]:
 @functools.cache
 def _load(kernel: Kernel, entry: str, primary_context: int) -> Any:
     """The device's green contexts can launch this too, and it outlives them."""
-    try:
-        cupy.cuda.nvrtc.getVersion()
-    except (ImportError, OSError, RuntimeError) as error:
-        raise RuntimeError(f"cupydecode needs NVRTC to compile its kernels: {_INSTALL}.") from error
     with _pushed(primary_context):
         module = cupy.RawModule(
             code=kernel.source(), options=kernel.options(), name_expressions=[entry]
