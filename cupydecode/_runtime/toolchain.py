@@ -13,17 +13,24 @@ _CLUSTER_ARCH = 90
 _CLUSTER_NVRTC = (12, 8)  # Older ones lack the PTX with which a cluster's blocks send results.
 _OLDEST_DRIVERS = {12: 525, 13: 580}  # These run all that the same major version of CUDA compiles.
 
+# Even CuPy for CUDA 12 loads CUDA 13's NVRTC if that is installed, so both must go.
+_TO_CUDA_12 = (
+    "uninstall cupy-cuda13x and nvidia-cuda-nvrtc and install cupydecode's cuda12 extra, beside a "
+    "torch that is built for CUDA 12 if you use torch"
+)
+_TO_CUDA_13 = "uninstall cupy-cuda12x and install cupydecode's cuda13 extra"
 
-def check_driver(driver_cuda: int, cupy_cuda: int) -> None:
-    """Raises if the driver is too old for CuPy's CUDA. A version of 0 means no driver at all."""
-    has, needs = driver_cuda // 1000, cupy_cuda // 1000
+
+def check_driver(driver_cuda: int, library_cuda: int) -> None:
+    """Raises if the driver is too old for the CUDA of CuPy or NVRTC. With no driver, it is 0."""
+    has, needs = driver_cuda // 1000, library_cuda // 1000
     if not 0 < has < needs:
         return
     release = f" to release {_OLDEST_DRIVERS[needs]} or later" if needs in _OLDEST_DRIVERS else ""
-    other_way = f", or {_switch_extra(needs, has)}" if has in _OLDEST_DRIVERS else ""
+    other_way = f", or {_TO_CUDA_12}" if has == 12 else ""
     raise RuntimeError(
-        f"The NVIDIA driver supports CUDA {has}.{driver_cuda % 1000 // 10}, but CuPy is built for "
-        f"CUDA {needs}: update the driver{release}{other_way}."
+        f"The NVIDIA driver supports CUDA {has}.{driver_cuda % 1000 // 10}, but CuPy or NVRTC is "
+        f"built for CUDA {needs}: update the driver{release}{other_way}."
     )
 
 
@@ -36,9 +43,7 @@ def check_card(name: str, arch: int, nvrtc: tuple[int, int], nvrtc_archs: Sequen
             f"this one is {card}: use a newer card, or arrays on the CPU."
         )
     if arch < min(nvrtc_archs):
-        raise RuntimeError(
-            f"{version} no longer compiles for {card}: {_switch_extra(nvrtc[0], 12)}."
-        )
+        raise RuntimeError(f"{version} no longer compiles for {card}: {_TO_CUDA_12}.")
     if arch >= _CLUSTER_ARCH and nvrtc < _CLUSTER_NVRTC:
         raise RuntimeError(
             f"cupydecode needs NVRTC {_CLUSTER_NVRTC[0]}.{_CLUSTER_NVRTC[1]} or later for {card}, "
@@ -48,7 +53,7 @@ def check_card(name: str, arch: int, nvrtc: tuple[int, int], nvrtc_archs: Sequen
     # that code runs on later cards of the same generation.
     newest = max(nvrtc_archs)
     if arch not in nvrtc_archs and not (arch > newest and arch // 10 == newest // 10):
-        other_way = f" If none knows the card, {_switch_extra(12, 13)}." if nvrtc[0] == 12 else ""
+        other_way = f" If none knows the card, {_TO_CUDA_13}." if nvrtc[0] == 12 else ""
         raise RuntimeError(f"{card} is newer than {version}: {_upgrade(nvrtc[0])}.{other_way}")
 
 
@@ -58,7 +63,3 @@ def _upgrade(major: int) -> str:
         f"upgrade cupy-cuda{major}x and {package}, or, if torch brought that NVRTC, install a "
         "torch that is built for a newer CUDA"
     )
-
-
-def _switch_extra(old: int, new: int) -> str:
-    return f"uninstall cupy-cuda{old}x and install cupydecode's cuda{new} extra"
