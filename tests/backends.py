@@ -64,8 +64,8 @@ def obstacle(name):
     if name in ("cupy", "torch_cuda"):
         try:
             place_like(None)
-        except RuntimeError:
-            return "no GPU"
+        except RuntimeError as error:
+            return f"no GPU: {error.__cause__}"
     if name.startswith("torch") and not importlib.util.find_spec("torch"):
         return "torch is not installed"
     if name == "torch_cuda" and not importlib.import_module("torch").cuda.is_available():

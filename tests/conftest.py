@@ -1,7 +1,11 @@
+from pathlib import Path
+
 import pytest
 from hypothesis import HealthCheck, settings
 
+from . import older_cards
 from .backends import require
+from .passed_file import PassedFile
 
 settings.register_profile(
     "quick",
@@ -17,38 +21,52 @@ settings.load_profile("quick")
 
 def pytest_addoption(parser):
     parser.addoption(
-        "--no-clusters", action="store_true", help="launch as on a card older than sm_90"
+        "--arch",
+        type=int,
+        choices=list(older_cards.MULTIPROCESSORS),
+        help="run the kernels on this GPU as an older card compiles and launches them",
+    )
+    parser.addoption(
+        "--passed-file",
+        type=Path,
+        help="leave out the tests that this file lists, and add to it those that pass",
     )
 
 
-def _backend(request):
-    backend = require(request.param)
-    if backend.runs_kernels and request.config.getoption("--no-clusters"):
-        backend.place.has_clusters = False
-    return backend
+def pytest_configure(config):
+    """This runs in the main process and in each of xdist's workers."""
+    if arch := config.getoption("--arch"):
+        older_cards.imitate(arch)
+    if path := config.getoption("--passed-file"):
+        config.pluginmanager.register(PassedFile(path))
+
+
+def pytest_report_header(config):
+    if arch := config.getoption("--arch"):
+        return f"The kernels run as sm_{arch} compiles them."
 
 
 @pytest.fixture(scope="session", params=["numpy", "torch_cpu", "emulator", "cupy", "torch_cuda"])
 def backend(request):
     """Every kind of array."""
-    return _backend(request)
+    return require(request.param)
 
 
 @pytest.fixture(scope="session", params=["emulator", "cupy", "torch_cuda"])
 def device(request):
     """The backends that run kernels, for comparing with the reference."""
-    return _backend(request)
+    return require(request.param)
 
 
 @pytest.fixture(scope="session", params=["cupy", "torch_cuda"])
 def gpu(request):
     """The backends with streams and graphs."""
-    return _backend(request)
+    return require(request.param)
 
 
 @pytest.fixture(scope="session", params=["emulator"])
 def emulator(request):
-    return _backend(request)
+    return require(request.param)
 
 
 @pytest.fixture(params=["cpu", "cuda"])

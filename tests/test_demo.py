@@ -1,5 +1,6 @@
 """``python -m cupydecode``, and what importing the package loads."""
 
+import importlib.util
 import re
 import subprocess
 import sys
@@ -38,10 +39,13 @@ def test_demo_refuses_a_bad_count():
     assert "--sentences must be from 1" in python("-m", "cupydecode", "--sentences", "0").stderr
 
 
-def test_import_loads_no_optional_package():
+@pytest.mark.parametrize("package", ["cupy", "matplotlib", "torch", "transformers"])
+def test_import_loads_no_optional_package(package):
+    if not importlib.util.find_spec(package):
+        pytest.skip(f"{package} is not installed")
     loaded = python("-c", "import sys, cupydecode; print(*sys.modules)").stdout.split()
     assert "cupydecode" in loaded
-    assert not {"cupy", "matplotlib", "torch", "transformers"} & set(loaded)
+    assert package not in loaded
 
 
 @pytest.mark.parametrize(("extra", "needed"), [("hf", "torch"), ("plot", "matplotlib")])

@@ -8,8 +8,11 @@ import pytest
 import cupydecode._score.gradient
 import cupydecode._shards  # noqa: F401  (defines the kernels)
 from cupydecode._runtime import Kernel
+from cupydecode._runtime.toolchain import check_card
 
-ARCHITECTURES = [90, 75, 80, 120]
+from .nvrtc import compile_kernel
+
+ARCHITECTURES = [90, 75, 80, 120, 70]
 
 
 class Budget(NamedTuple):
@@ -27,6 +30,7 @@ BUDGETS = {
     "sample": Budget(64, SCAN_SHARED, 32, 256),
     "probabilities": Budget(64, SCAN_SHARED, 16, 88),
     "score": Budget(64, SCAN_SHARED, 8),
+    "pack_mask": Budget(64),
     "score_gradient": Budget(64, 8 * 1024),
     "merge_scores": Budget(64, SCAN_SHARED),
     "draw_from_shards": Budget(64, SCAN_SHARED),
@@ -55,17 +59,14 @@ BUDGETS = {
 def compiled(kernel, entry, arch):
     """The PTX, and what the assembler reports."""
     nvrtc = pytest.importorskip("cupy.cuda").nvrtc
-    program = nvrtc.createProgram(kernel.source(), "kernel.cu", [], [])
-    nvrtc.addNameExpression(program, entry)
-    options = [*kernel.options(), "-ftz=true", f"-arch=sm_{arch}", "--ptxas-options=-v"]
     try:
-        nvrtc.compileProgram(program, options)
-    except nvrtc.NVRTCError:
-        pytest.fail(nvrtc.getProgramLog(program))
-    assert nvrtc.getCUBIN(program).startswith(b"\x7fELF")
-    ptx, log = nvrtc.getPTX(program).decode(), nvrtc.getProgramLog(program)
-    nvrtc.destroyProgram(program)
-    return ptx, log
+        check_card("this card", arch, nvrtc.getVersion(), nvrtc.getSupportedArchs())
+    except RuntimeError as error:
+        pytest.skip(str(error))
+    result = compile_kernel(kernel, entry, f"-arch=sm_{arch}", "--ptxas-options=-v")
+    assert result.cubin.startswith(b"\x7fELF")
+    # NVRTC 12.8 and 12.9 warn that sm_70 is deprecated, whatever the source.
+    return result.ptx, re.sub(r"nvrtc: warning: Architectures prior to .*", "", result.log)
 
 
 def check_budget(kernel, log):
