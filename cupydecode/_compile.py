@@ -13,13 +13,28 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
+def _dynamo_is_loaded() -> bool:
+    return "torch._dynamo" in sys.modules
+
+
+# This is `torch.compiler.assume_constant_result`, without the import. If torch traced the function,
+# it would touch every module, and fail when a lazy one such as CuPy's `cupyx` imports more.
+_dynamo_is_loaded._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def _is_compiling() -> bool:
+    import torch
+
+    return bool(torch.compiler.is_compiling())
+
+
 def compilable(function: Callable[P, R]) -> Callable[P, R]:
     """While torch traces a call on tensors, `function` gives way to its twin in `_traced`."""
-    eager, name, modules = untraced(function), function.__qualname__, sys.modules
+    eager, name = untraced(function), function.__qualname__
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        if "torch._dynamo" in modules and modules["torch"].compiler.is_compiling():
+        if _dynamo_is_loaded() and _is_compiling():
             from . import _traced
 
             twin: Any = _traced.twin(name, args, kwargs)
