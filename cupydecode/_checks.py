@@ -30,16 +30,6 @@ def logit_array(value: Any) -> View:
     return logits
 
 
-def mask_words(value: Any) -> View:
-    """A grammar bitmask, whose words have 32 bits with or without a sign."""
-    mask = integers(value, "bitmask")
-    if not hasattr(value, "dtype"):  # a list's words have no width
-        mask = view(mask.array.astype(np.int32), "bitmask")
-    if mask.itemsize != 4:
-        raise TypeError(f"bitmask must be int32, got {mask.dtype}")
-    return mask
-
-
 def per_row(array: View) -> View:
     """A `[B]` or `[B, 1]` array as `[B]`."""
     if len(array.shape) == 1:

@@ -1,5 +1,8 @@
 """The calls under torch.compile: whole graphs, any batch size, and CUDA graphs on a GPU."""
 
+import importlib.util
+import sys
+
 import pytest
 
 import cupydecode as cd
@@ -56,6 +59,48 @@ def test_lists_and_out(torch_device):
     torch._dynamo.mark_static_address(ours)
     assert_equal(compiled(calls, torch_device)(logits, ours), calls(logits, theirs))
     assert_equal(ours, theirs)
+
+
+def test_tracing_leaves_lazy_modules_alone(monkeypatch, tmp_path):
+    """CuPy has such modules, and torch fails if one imports another while a call is traced."""
+    (path := tmp_path / "lazy.py").write_text("raise AssertionError('the module was loaded')")
+    spec = importlib.util.spec_from_file_location("lazy", path)
+    module = importlib.util.module_from_spec(spec)
+    importlib.util.LazyLoader(spec.loader).exec_module(module)
+    function = compiled(cd.probabilities, "cpu")
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "lazy", module)
+        shares = function(torch.zeros(2))
+    assert shares.tolist() == [0.5, 0.5]
+
+
+def test_a_mask_of_booleans(torch_device):
+    def calls(logits, mask, decoder, search):
+        return (
+            cd.sample(logits, seed=1, bitmask=mask).tokens,
+            cd.probabilities(logits, bitmask=[True, False, True] * 10),
+            cd.score(logits, bitmask=mask, entropy=True).entropy,
+            decoder.step(logits, bitmask=mask),
+            decoder.verify(logits[:, None], [[]] * 5, bitmask=mask[:, None]),
+            search.step(logits, bitmask=mask),
+        )
+
+    logits, function = torch.randn(5, 30, device=torch_device), compiled(calls, torch_device)
+    ours, eager = (
+        (decoder, cd.BeamSearch(5, beam_width=2, vocab_size=30, max_length=8, like=logits))
+        for decoder in decoders(logits, 2)
+    )
+    for _, search in (ours, eager):
+        search.start_many(list(range(5)), [[0]] * 5)
+    for _ in range(4):
+        mask = torch.rand(5, 30, device=torch_device) < 0.5
+        assert_equal(function(logits, mask, *ours), calls(logits, mask, *eager))
+
+
+def test_a_list_of_integer_flags_is_refused():
+    function = compiled(lambda x: cd.probabilities(x, bitmask=[1, 0, 1, 1]), "cpu")
+    with pytest.raises(ValueError, match="pass booleans"):
+        function(torch.zeros(4))
 
 
 def test_no_seed_draws_anew_on_each_call(torch_device):

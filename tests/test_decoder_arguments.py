@@ -143,7 +143,7 @@ def test_a_bad_step_writes_nothing(backend):
         (ValueError, "slots", [0, 1, 0]),
         (IndexError, "slots", [0, 1, 3]),
         (TypeError, "slots", [0.0, 1.0, 2.0]),
-        (TypeError, "bitmask", backend.put(np.ones((3, 5), bool))),
+        (ValueError, "bitmask", backend.put(np.ones((3, 4), bool))),
         (TypeError, "bitmask", backend.put(np.ones((3, 1), np.int64))),
         (ValueError, "bitmask", backend.put(np.ones((2, 1), np.int32))),
         (TypeError, "out", [0, 0, 0]),

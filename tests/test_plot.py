@@ -51,8 +51,9 @@ def test_distribution(backend):
     assert after == pytest.approx([4 / 7, 3 / 7, 0, 0], abs=1e-5)
 
 
-def test_distribution_shows_an_unlikely_token_that_a_mask_keeps():
-    ax = cd.plot.distribution([3.0, 2, 1, -9, 50], bitmask=[0b1000], vocab_size=4, max_tokens=2)
+@pytest.mark.parametrize("mask", [[0b1000], [False, False, False, True]])
+def test_distribution_shows_an_unlikely_token_that_a_mask_keeps(mask):
+    ax = cd.plot.distribution([3.0, 2, 1, -9, 50], bitmask=mask, vocab_size=4, max_tokens=2)
     assert ticks(ax) == ["0", "3", "(2 more)"]
 
 

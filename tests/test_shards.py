@@ -69,7 +69,8 @@ def test_draws_what_sample_draws(backend, logits, count, options, top_k, rng):
         options["temperature"] = rng.choice([0, 0.5, 3], rows)
         options["seed"] = rng.integers(0, 2**63, rows)
     if rng.random() < 0.5:
-        options["bitmask"] = pack_mask(rng.random(logits.shape) < rng.choice([0.002, 0.5]))
+        flags = rng.random(logits.shape) < rng.choice([0.002, 0.5])
+        options["bitmask"] = pack_mask(flags) if rng.random() < 0.5 else flags
     options = on(backend, options)
     expected = cd.sample(backend.put(logits), **options)
     got = sample(backend, split(backend, logits, count), size, **options)

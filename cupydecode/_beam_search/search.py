@@ -135,8 +135,9 @@ class BeamSearch(Slots[BeamParams]):
         logits : float32, float16 or bfloat16 [rows, at least V] or [rows, 1, at least V]
             B * K rows, one a beam, or B rows, one for all the beams of a request. Only live beams'
             rows are read, and a new request has one live beam, its first.
-        bitmask : int32 [rows, words] or [words], optional
-            Bit ``t % 32`` of word ``t // 32`` allows token t. On the device of `logits`.
+        bitmask : int32 [rows, words] or bool [rows, V], optional
+            Bit ``t % 32`` of word ``t // 32``, or True in column t, allows token t. One row can
+            serve all. On the device of `logits`.
         out : pair of int64 [B * K] or [B * K, 1], optional
 
         Returns
@@ -154,7 +155,7 @@ class BeamSearch(Slots[BeamParams]):
                 f"got {rows}"
             )
         if bitmask is not None:
-            bitmask = self._bitmask(bitmask, rows)
+            bitmask = self._bitmask(bitmask, source)
         if out is None:
             tokens = source.place.result((beams,), "int64", "tokens")
             parents = source.place.result((beams,), "int64", "parents")
@@ -165,6 +166,7 @@ class BeamSearch(Slots[BeamParams]):
             apart(tokens, parents, source, bitmask)
             apart(parents, source, bitmask)
         self._place.note_writes(self._exposed)
+        bitmask = bitmask and self._for_engine(bitmask, source)
         self._engine.step(source, bitmask, tokens, parents)
         return tokens.array, parents.array
 

@@ -154,8 +154,9 @@ class Decoder(Slots[SamplingParams]):
             Each row's slot; a negative one skips the row. On the host, a slot that is repeated or
             too large raises. In a GPU array such a row is skipped, and the first to name a slot
             steps it.
-        bitmask : int32 [rows, words] or [words], optional
-            Bit ``t % 32`` of word ``t // 32`` allows token t. On the device of `logits`.
+        bitmask : int32 [rows, words] or bool [rows, V], optional
+            Bit ``t % 32`` of word ``t // 32``, or True in column t, allows token t. One row can
+            serve all. On the device of `logits`.
         out : int64 [rows] or [rows, 1], optional
 
         Returns
@@ -168,9 +169,10 @@ class Decoder(Slots[SamplingParams]):
         rows = source.shape[0]
         slots = self._slot_map(slots, rows, source.place)
         if bitmask is not None:
-            bitmask = self._bitmask(bitmask, rows)
+            bitmask = self._bitmask(bitmask, source)
         tokens = self._result(out, "out", (rows,), source.place, source, bitmask)
         self._place.note_writes(self._exposed)
+        bitmask = bitmask and self._for_engine(bitmask, source)
         self._engine.step(source, slots, bitmask, tokens)
         return tokens.array
 
@@ -200,10 +202,11 @@ class Decoder(Slots[SamplingParams]):
         slots : integer [rows], optional
             As in `step`.
         offsets : integer [rows + 1], optional
-            Makes `logits` ``[N, at least V]`` and `bitmask` ``[N, words]``. Row r has the positions
-            from ``offsets[r]`` to ``offsets[r + 1]``, at most n + 1. Other offsets raise on the
-            host; in a GPU array they skip the row.
-        bitmask : int32 [rows, n + 1, words] or [words], optional
+            Makes `logits` ``[N, at least V]`` and `bitmask` ``[N, words or V]``. Row r has the
+            positions from ``offsets[r]`` to ``offsets[r + 1]``, at most n + 1. Other offsets raise
+            on the host; in a GPU array they skip the row.
+        bitmask : int32 [rows, n + 1, words] or bool [rows, n + 1, V], optional
+            As in `step`.
         out : pair of int64 [rows, n + 1] and int32 [rows], optional
 
         Returns
@@ -226,12 +229,13 @@ class Decoder(Slots[SamplingParams]):
             )
         drafts, slots = beside(place, drafts), self._slot_map(slots, rows, place, "drafts")
         if bitmask is not None:
-            bitmask = self._bitmask(bitmask, *source.shape[:-1])
+            bitmask = self._bitmask(bitmask, source)
         first, second = (None, None) if out is None else out_pair(out, "tokens, counts")
         read = source, drafts, offsets, bitmask
         tokens = self._result(first, "out[0]", (rows, n + 1), place, *read)
         counts = self._result(second, "out[1]", (rows,), place, tokens, *read, dtype="int32")
         self._place.note_writes(self._exposed)
+        bitmask = bitmask and self._for_engine(bitmask, source)
         self._engine.verify(source, drafts, slots, offsets, bitmask, tokens, counts)
         return tokens.array, counts.array
 
@@ -268,8 +272,9 @@ class Decoder(Slots[SamplingParams]):
             drafts = beside(place, draft_rows(drafts, rows, self._config))
         slots = self._slot_map(slots, rows, place)
         if bitmask is not None:
-            bitmask = self._bitmask(bitmask, rows)
+            bitmask = self._bitmask(bitmask, source)
         tokens = self._result(out, "out", (rows,), place, source, drafts, bitmask)
+        bitmask = bitmask and self._for_engine(bitmask, source)
         self._engine.draft(source, drafts, slots, bitmask, tokens)
         return tokens.array
 

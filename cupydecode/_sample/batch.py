@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from .._checks import beside, integer, integers, mask_words, operand, real
+from .._checks import beside, integer, integers, operand, real
 from .._constants import MAX_VOCAB
 from .._filters import Filters
+from .._masks import check_mask_width, read_mask
 from .._runtime import Grid, Numbering, Packed, View, pack, row_batches, view
 from .._scan import count_mask_words, pack_filters, scan_grid
 from .._values import BOUNDS
@@ -58,7 +59,7 @@ def read_batch(logits: View, bitmask: Any, filters: Sequence[Any]) -> dict[str, 
     """The arguments by name, each a View, a number or None."""
     arguments: dict[str, Any] = {"logits": logits, "bitmask": None}
     if bitmask is not None:
-        arguments["bitmask"] = operand(logits, bitmask, "bitmask", lambda v, _: mask_words(v))
+        arguments["bitmask"] = operand(logits, bitmask, "bitmask", read_mask)
     for name, value in zip(FILTERS, filters, strict=True):
         arguments[name] = parameter(logits, value, name)
     return arguments
@@ -101,6 +102,8 @@ class Batch:
         mask, seed = arguments["bitmask"], arguments.get("seed")
         self._seed_shape = seed.shape if isinstance(seed, View) else ()
         self.bitmask = mask and aligned(mask, self.shape, own_axes=1)
+        if mask:
+            check_mask_width(mask, self.vocab_size, columns)
         self.parameters: dict[str, Any] = {
             name: aligned(value, self.shape) if isinstance(value, View) else value
             for name, value in arguments.items()

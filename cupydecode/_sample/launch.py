@@ -9,6 +9,7 @@ import math
 from typing import Any
 
 from .._checks import integer
+from .._masks import as_words
 from .._runtime import ROW_AXES, Kernel, Launch, Plans, View
 from .._scan import pack_filters, scan_grid
 from .batch import FILTERS, Batch
@@ -21,6 +22,9 @@ def launch(kernel: Kernel, arguments: dict[str, Any], vocab_size: Any, **constan
     logits, mask = arguments["logits"], arguments["bitmask"]
     if vocab_size is not None:
         vocab_size = integer(vocab_size, "vocab_size", 1, 2**63 - 1)
+    if mask and mask.dtype == "bool":
+        mask = as_words(mask, logits.place, Batch(arguments, vocab_size).vocab_size)
+        arguments = arguments | {"bitmask": mask}
     leading = logits.shape[:-1]
     # One launch covers the rows, so that its fields suit any size of the first axis.
     resizable = leading[:1] if 0 < len(leading) <= ROW_AXES and leading[0] > 1 else None

@@ -49,8 +49,9 @@ def sample(
         A draw is a function of these, its row and its filters. Rows that share a seed through
         broadcasting draw independently. By default each call takes a fresh seed. To capture a
         random draw, give at least one of the two as a GPU array.
-    bitmask : int32 [..., ceil(V / 32)], optional
-        Bit ``t % 32`` of word ``t // 32`` allows token t. On the device of `logits`.
+    bitmask : int32 [..., ceil(V / 32)] or bool [..., V], optional
+        Bit ``t % 32`` of word ``t // 32``, or True in column t, allows token t. On the device of
+        `logits`.
     vocab_size : int, optional
         Columns from this one on are ignored.
     logprobs : {None, "raw", "filtered"}

@@ -47,6 +47,8 @@ def sample_if_usual(
     if bitmask is not None:
         if type(bitmask) is not library or (mask := view(bitmask, "bitmask")).place is not place:
             return None
+        if mask.dtype == "bool":  # it needs a launch of its own
+            return None
         form += mask.shape[-1:], _form(mask, rows)
         values.append(mask.pointer)
     for value, (name, number, high) in zip(parameters, _LIMITS, strict=True):

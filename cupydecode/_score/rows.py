@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .._checks import beside, integer, integers, mask_words, operand, real
+from .._checks import beside, integer, integers, operand, real
 from .._constants import MAX_TEMPERATURE, MAX_VOCAB
+from .._masks import as_words, check_mask_width, read_mask
 from .._runtime import Grid, Kernel, Shape, View, launch_rows, view
 from .._sample.batch import aligned
 from .._scan import count_mask_words, scan_grid
@@ -40,6 +41,7 @@ class Rows:
     bitmask: View | None
     vocab_size: int
     first: int = 0
+    _words: View | None = None  # the mask as the kernels read it, from the first launch on
 
     @staticmethod
     def read(
@@ -62,8 +64,8 @@ class Rows:
         if tokens is not None:
             tokens = operand(logits, tokens, "tokens", lambda v, _: _tokens(v, shape, size))
         if bitmask is not None:
-            mask = operand(logits, bitmask, "bitmask", lambda v, _: mask_words(v))
-            bitmask = aligned(mask, shape, own_axes=1)
+            bitmask = aligned(operand(logits, bitmask, "bitmask", read_mask), shape, own_axes=1)
+            check_mask_width(bitmask, size, columns)
         first = min(shard * logits.shape[-1], size)
         return Rows(logits, tokens, _temperature(logits, temperature), bitmask, size, first)
 
@@ -116,17 +118,19 @@ class Rows:
         """Queue `kernel` on `grid(a row count)`. Keys are the paths of its fields beside `rows`."""
         logits, per_row = self.logits, self.temperatures
         temperature = 1.0 if per_row else _rounded(self.temperature)
+        if self.bitmask and not self._words:
+            self._words = as_words(self.bitmask, logits.place, self.vocab_size)
         own_arrays = {
             "rows.logits": logits,
             "rows.tokens": self.tokens,
-            "rows.bitmask": self.bitmask,
+            "rows.bitmask": self._words,
             "rows.temperatures": per_row,
         }
         own_numbers = {
             "rows.first": self.first,
             "rows.size": self.size,
             "rows.vocab_size": self.vocab_size,
-            "rows.mask_words": count_mask_words(self.bitmask),
+            "rows.mask_words": count_mask_words(self._words),
             "rows.temperature": temperature,
             "rows.scale": _LOG2_E / temperature,
             "rows.count": self.count,

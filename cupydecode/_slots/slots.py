@@ -8,8 +8,9 @@ from typing import Any, Generic, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from .._checks import beside, integer, integers, logit_array, mask_words, per_row, writable
+from .._checks import beside, integer, integers, logit_array, per_row, writable
 from .._constants import MAX_LENGTH, MAX_SLOTS, MAX_VOCAB, Finish
+from .._masks import as_words, check_mask_width, read_mask
 from .._params import P, Params, for_vocabulary
 from .._runtime import View, place_like, untraced, view
 from .handles import new_handle
@@ -196,20 +197,26 @@ class Slots(Generic[P]):
             )
         return rows
 
-    def _bitmask(self, bitmask: Any, *rows: int) -> View:
-        """As int32 `[*rows, words]`."""
-        mask = mask_words(bitmask)
+    def _bitmask(self, bitmask: Any, logits: View) -> View:
+        """With a row for each row of `logits`."""
+        mask, rows = read_mask(bitmask), logits.shape[:-1]
         if not hasattr(bitmask, "shape"):  # a list
             mask = beside(self._place, mask)
         self._check_device(mask)
         if not mask.shape or mask.shape[:-1] not in (rows, (1,) * len(rows), (1,), ()):
             raise ValueError(
-                f"bitmask must have shape [{', '.join(map(str, rows))}, words] to match logits, "
-                f"or be one row; got {list(mask.shape)}"
+                f"bitmask must have shape [{', '.join(map(str, rows))}, "
+                f"{'V' if mask.dtype == 'bool' else 'words'}] to match logits, or be one row; "
+                f"got {list(mask.shape)}"
             )
+        check_mask_width(mask, self._vocab_size, logits.shape[-1])
         if mask.shape[:-1] == rows:
             return mask
         return mask.restrided((*rows, mask.shape[-1]), (0,) * len(rows) + mask.strides[-1:])
+
+    def _for_engine(self, mask: View, logits: View) -> View:
+        """The reference reads booleans as they are, and the kernels read only words."""
+        return as_words(mask, logits.place, self._vocab_size) if self._place.on_gpu else mask
 
     def _out(self, out: Any, name: str, shape: tuple[int, ...], dtype: str = "int64") -> View:
         target = writable(out, name)

@@ -24,8 +24,10 @@ def integers(value: Any, logits: Tensor) -> Any:
 
 
 def mask(bitmask: Any, logits: Tensor) -> Any:
-    words = tensor(bitmask, logits)
-    return words.to(torch.int32) if isinstance(bitmask, (list, tuple)) else words
+    """A list's integers become 32-bit words, and its booleans stay booleans."""
+    array = integers(bitmask, logits)
+    is_words = isinstance(bitmask, (list, tuple)) and array.dtype == torch.int64
+    return array.to(torch.int32) if is_words else array
 
 
 def real(value: Any, logits: Tensor) -> tuple[Tensor | None, float]:

@@ -16,10 +16,12 @@ def as_float32(logits: NDArray[Any]) -> Row:
         return logits.astype(np.float32, copy=False)
 
 
-def allowed(words: NDArray[Any], vocab_size: int) -> NDArray[np.bool_]:
-    """The tokens that one row of a grammar bitmask allows."""
+def allowed(mask: NDArray[Any], vocab_size: int) -> NDArray[np.bool_]:
+    """The tokens that one row of a grammar mask allows. The row holds booleans or 32-bit words."""
+    if mask.dtype == bool:
+        return mask[:vocab_size].copy()
     bits = np.zeros(vocab_size, bool)
-    unpacked = np.unpackbits(words.astype("<u4").view(np.uint8), bitorder="little")[:vocab_size]
+    unpacked = np.unpackbits(mask.astype("<u4").view(np.uint8), bitorder="little")[:vocab_size]
     bits[: len(unpacked)] = unpacked
     return bits
 
