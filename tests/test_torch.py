@@ -150,6 +150,24 @@ def test_a_call_is_at_most_one_graph_break(torch_device, call):
     assert len(graphs) <= 2
 
 
+def test_poll_is_one_graph_break(torch_device):
+    logits = torch.eye(1, 2, device=torch_device)
+    decoder = cd.Decoder(1, vocab_size=2, max_length=8, like=logits)
+    decoder.start(0, [0], cd.SamplingParams(temperature=0))
+
+    def around(x):
+        x = x * 2
+        updates = decoder.poll(wait=True)
+        return x + 1, updates
+
+    function, graphs = compiled(around)
+    for _ in range(3):
+        decoder.step(logits)
+        result, (update,) = function(torch.ones(1))
+        assert (result.tolist(), update.tokens) == ([3], [0])
+    assert len(graphs) == 2
+
+
 def test_compiled_code_gets_the_same_results(torch_device):
     def draw(x):
         return cd.sample(x * 2, top_k=3, seed=1).tokens + 1, cd.probabilities(x, top_p=0.5) * 2

@@ -19,7 +19,7 @@ from .gpu import GpuDecoder
 from .host import HostDecoder
 from .results import REASONS, Completion, DecoderState, Update, alternatives
 from .text import Text, token_table
-from .updates import Updates
+from .updates import Bookmark, Updates
 
 
 class Decoder(Slots[SamplingParams]):
@@ -311,12 +311,12 @@ class Decoder(Slots[SamplingParams]):
         self._engine.lookup(min_match, max_match, slots, drafts)
         return drafts.array
 
-    @untraced
     def poll(self, *, wait: bool = False) -> list[Update]:
         """What is new, for each slot that has news.
 
         A request's updates hold each token once, in order, and the last has a `finish_reason`.
-        `start` and `cancel` drop what the slot had not yet reported.
+        `start` and `cancel` drop what the slot had not yet reported. A call that Ctrl-C interrupts
+        has reported nothing.
 
         Parameters
         ----------
@@ -324,11 +324,13 @@ class Decoder(Slots[SamplingParams]):
             Wait for the GPU, and cover all that has been queued. Otherwise the call never waits: it
             returns what an earlier call asked for, if that has arrived, and asks again.
         """
-        self._place.refuse_capture("poll reads on the host")
-        engine = self._engine
-        return self._updates.poll(
-            engine.mailbox if isinstance(engine, GpuDecoder) else engine, wait
-        )
+        # This is outside `untraced`, so that no code runs between the guard and the caller.
+        bookmarks: list[Bookmark] = []
+        try:
+            return self._poll(wait, bookmarks)
+        except BaseException:
+            self._updates.rewind(bookmarks)
+            raise
 
     @untraced
     def result(self, slot: int) -> Completion:
@@ -355,6 +357,13 @@ class Decoder(Slots[SamplingParams]):
             f"Decoder({self._batch_size}, vocab_size={self._vocab_size}, "
             f"max_length={self._max_length}, device={self._place.device!r})"
         )
+
+    @untraced
+    def _poll(self, wait: bool, bookmarks: list[Bookmark]) -> list[Update]:
+        self._place.refuse_capture("poll reads on the host")
+        engine = self._engine
+        reporter = engine.mailbox if isinstance(engine, GpuDecoder) else engine
+        return self._updates.poll(reporter, wait, bookmarks)
 
     def _params(self, params: Any) -> SamplingParams:
         checked = super()._params(params)

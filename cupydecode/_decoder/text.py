@@ -89,16 +89,16 @@ stops_for = functools.lru_cache(maxsize=256)(Stops)  # a server's requests mostl
 class Text:
     """Turns one request's tokens into text, holding back what the next ones may change."""
 
-    __slots__ = ("_end_ids", "_held", "_stops", "_table")
+    __slots__ = ("_end_ids", "_stops", "_table", "held")
 
     def __init__(self, table: Sequence[bytes], params: SamplingParams) -> None:
         self._table, self._end_ids = table, params.end_ids
         self._stops = stops_for(params.stop_strings) if params.stop_strings else None
-        self._held = b""
+        self.held = b""
 
     def take(self, tokens: list[int], finish: int) -> str:
         """What `tokens` settle. `finish` is how the request stands after them."""
-        data, stops = self._held, self._stops
+        data, stops = self.held, self._stops
         if len(tokens) == 1 and tokens[0] not in self._end_ids:  # as at most polls
             data += self._table[tokens[0]]
         else:
@@ -108,7 +108,7 @@ class Text:
             if stops and data and data[-1] in stops.inner_bytes:
                 settled = data[: len(data) - stops.undecided(data)]
             text, used = codecs.utf_8_decode(settled, "replace")
-            self._held = data[used:]
+            self.held = data[used:]
             return text
         if finish == Finish.STOP and stops:
             data = stops.cut(data, len(self._table[tokens[-1]]))
