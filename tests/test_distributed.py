@@ -47,9 +47,13 @@ def shard_of(logits, group):
     return padded.chunk(group.size(), -1)[group.rank()]
 
 
-def mask_of(logits):
+def flags_of(logits):
     allowed = np.random.default_rng(0).random(logits.shape) < 0.4
-    return torch.from_numpy(pack_mask(allowed)).to(logits.device)
+    return torch.from_numpy(allowed).to(logits.device)
+
+
+def mask_of(logits):
+    return torch.from_numpy(pack_mask(flags_of(logits).cpu().numpy())).to(logits.device)
 
 
 def assert_same(got, expected, tolerance=0):
@@ -73,7 +77,8 @@ def draws(group, device):
             {"top_k": 5, "logprobs": "raw", "top_logprobs": 3, "step": each},
             {"top_p": 0.5, "logprobs": "filtered"},
         ]
-        masks = itertools.cycle([None, mask_of(logits)][:: (-1) ** group.size()])
+        masks = [None, mask_of(logits), flags_of(logits)]
+        masks = itertools.islice(itertools.cycle(masks), group.size(), None)
         for job, bitmask in zip(jobs, masks, strict=False):
             job = {"seed": 2**64 - 5, "bitmask": bitmask, "vocab_size": SIZE} | job
             got = distributed.sample(shard_of(logits, group), group=group, **job)
@@ -86,7 +91,8 @@ def scores(group, device):
         if shape == (5,):
             logits[1, -1], logits[4, :-200] = torch.nan, -torch.inf
         tokens = torch.randint(-500, SIZE, shape + several, generator=torch.manual_seed(1))
-        job = {"bitmask": mask_of(logits), "vocab_size": SIZE, "temperature": 0.7}
+        mask = flags_of(logits) if group.size() == 3 else mask_of(logits)
+        job = {"bitmask": mask, "vocab_size": SIZE, "temperature": 0.7}
         job |= {"tokens": tokens.to(device), "ranks": True, "entropy": True, "top_logprobs": 4}
         shard = shard_of(logits, group).requires_grad_()
         results = (
@@ -209,34 +215,99 @@ def refusals(group, device):
         (distributed.own_rows, {"shard": shard[0]}, r"shape \[B, "),
         (distributed.own_rows, {"shard": [[0.0]]}, "torch tensor"),
     ]
-    distributed.own_rows(shard, group=group)  # a group's first call compares the widths
     with Traffic(group) as traffic:
         for call, arguments, message in cases:
             with pytest.raises((TypeError, ValueError), match=message):
                 call(**{"shard": shard, "group": group} | arguments)
-    return traffic.received
+    return traffic.received / len(cases)
 
 
-def test_a_bad_argument_raises_on_every_rank_before_any_collective(ranks, torch_device):
-    assert ranks.run(3, refusals, torch_device) == [0, 0, 0]
+def test_a_bad_argument_raises_on_every_rank_with_no_exchange_but_the_comparison(
+    ranks, torch_device
+):
+    assert ranks.run(3, refusals, torch_device) == pytest.approx([2 * 8] * 3)
 
 
-def uneven(group, device):
-    distributed._group._even_groups.clear()  # as before the group's first call
-    for widths in ([4, 4, 3], [2, 2, 0]):
-        shard, size = torch.zeros(3, widths[group.rank()], device=device), sum(widths)
-        for call, arguments in [
-            (distributed.own_rows, {}),
-            (distributed.sample, {"top_p": 0.9}),
-            (distributed.sample, {"top_k": 2, "vocab_size": size}),
-            (distributed.score, {"tokens": [size - 1] * 3}),
-        ]:
-            with pytest.raises(ValueError, match=re.escape(f"on every rank, got {widths}")):
-                call(shard, group=group, **arguments)
+def assert_usable(group, device):
+    shard = torch.full((2, 4), float(group.rank()), device=device)
+    tokens = distributed.sample(shard, group=group, temperature=0).tokens
+    assert tokens.tolist() == [4 * (group.size() - 1)] * 2
 
 
-def test_unequal_widths_raise_on_every_rank(ranks, torch_device):
-    ranks.run(3, uneven, torch_device)
+def uneven(group, device, widths):
+    shard, size = torch.zeros(3, widths[group.rank()], device=device), sum(widths)
+    for call, arguments in [
+        (distributed.own_rows, {}),
+        (distributed.sample, {"top_p": 0.9}),
+        (distributed.sample, {"top_k": 2, "vocab_size": size}),
+        (distributed.score, {"tokens": [size - 1] * 3}),
+    ]:
+        assert_usable(group, device)
+        with pytest.raises(ValueError, match=re.escape(f"on every rank, got {widths}; pad")):
+            call(shard, group=group, **arguments)
+
+
+@pytest.mark.parametrize("widths", [[51, 50], [4, 4, 3], [2, 2, 0]])
+def test_unequal_widths_raise_on_every_rank(ranks, torch_device, widths):
+    ranks.run(len(widths), uneven, torch_device, widths)
+
+
+def odd_one_out(group, device):
+    shard, sample, score = torch.zeros(3, 4, device=device), distributed.sample, distributed.score
+    out = cd.Sample(torch.zeros(3, dtype=torch.int64, device=device))
+    for call, usual, odd, message in [
+        (sample, {}, {"call": score}, "the function must be"),
+        (sample, {}, {"shard": shard[:2]}, r"leading axes .* \[\[3\], \[2\], \[3\]\]"),
+        (score, {}, {"shard": shard[None]}, "leading axes must be"),
+        (distributed.own_rows, {}, {"shard": shard.half()}, "dtype must be"),
+        (sample, {"top_k": 11}, {"vocab_size": 11}, "vocab_size must be the same"),
+        (sample, {"top_k": 2}, {"top_k": 3}, r"top_k .* \[2, 3, 2\]"),
+        (sample, {}, {"temperature": 0}, r"greedy.* \[0, 1, 0\]"),
+        (sample, {"top_k": 2}, {"seed": 1}, "whether seed is None"),
+        (sample, {}, {"logprobs": "raw"}, "^logprobs must be"),
+        (sample, {"logprobs": "raw"}, {"top_logprobs": 2}, "top_logprobs must be"),
+        (sample, {}, {"out": out}, "fields of out"),
+        (score, {"tokens": [0] * 3}, {"tokens": [[0, 1]] * 3}, "shape of tokens"),
+        (score, {"tokens": [0] * 3}, {"ranks": True}, "ranks must be"),
+        (score, {}, {"entropy": True}, "entropy must be"),
+        (score, {}, {"top_logprobs": 2}, "top_logprobs must be"),
+        (score, {}, {"vocab_size": 11}, "vocab_size must be the same"),
+        (sample, {}, {"top_p": 2.0}, "top_p must be from 0 to 1"),
+        (sample, {}, {"logprobs": "\U0001f600" * 9000}, "logprobs must be one of"),
+        (score, {}, {"out": cd.Score(), "entropy": True}, r"out\.entropy is None"),
+        (score, {}, {"shard": shard[0, 0]}, "width must be"),
+    ]:
+        arguments = {"call": call, "shard": shard} | usual | (odd if group.rank() == 1 else {})
+        with pytest.raises(ValueError, match=message):
+            arguments.pop("call")(group=group, **arguments)
+    with pytest.raises(TypeError if group.rank() == 1 else ValueError, match="torch tensor"):
+        sample([0.0] if group.rank() == 1 else shard, group=group)
+    assert_usable(group, device)
+
+
+def test_whatever_would_unbalance_an_exchange_raises_on_every_rank(ranks, torch_device):
+    ranks.run(3, odd_one_out, torch_device)
+
+
+def without_a_cpu_backend(group):
+    """gloo stands in for NCCL, which cannot have several ranks on one GPU."""
+    shard, received = torch.zeros(2, 4, device="cuda"), []
+    try:
+        with mock.patch.object(dist, "get_backend_config", return_value="cuda:nccl"):
+            with pytest.raises(ValueError, match=re.escape("on every rank, got [4, 3]")):
+                distributed.own_rows(shard[:, group.rank() :], group=group)
+            for _ in range(2):
+                with Traffic(group) as traffic:
+                    distributed.own_rows(shard, group=group)
+                received.append(traffic.received)
+    finally:
+        distributed._compare._compared_on_gpu.clear()
+    return received[0] - received[1]
+
+
+def test_a_group_that_would_wait_for_the_gpu_compares_until_a_call_passes(ranks):
+    require("torch_cuda")
+    assert ranks.run(2, without_a_cpu_backend) == [8, 8]
 
 
 def shares_of_a_gather(group, device):

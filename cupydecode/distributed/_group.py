@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import weakref
+import contextlib
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -11,10 +12,9 @@ from torch import Tensor
 from torch.distributed import tensor as dtensor
 
 from .._checks import integer, logit_array
-from .._runtime import View, untraced, view
+from .._runtime import View, untraced
 from .._shards import Records
-
-_even_groups: weakref.WeakSet[Any] = weakref.WeakSet()  # whose shards were seen to have one width
+from ._compare import WIDTH, Facts, compare
 
 
 class Shard(NamedTuple):
@@ -23,27 +23,6 @@ class Shard(NamedTuple):
     rank: int
     ranks: int
     columns: int  # of all shards together, but for any padding that was added here
-
-    @staticmethod
-    def read(shard: Any, group: Any) -> Shard:
-        if not isinstance(shard, Tensor):
-            raise TypeError(f"shard must be a torch tensor, got {type(shard).__name__}")
-        if not shard.ndim:
-            raise ValueError("shard must have shape [..., V / ranks], got []")
-        columns = None
-        if isinstance(shard, dtensor.DTensor):
-            if group is not None:
-                raise ValueError("a DTensor names its own group; leave out group=")
-            columns, (shard, group) = shard.shape[-1], _local(shard)
-        rank, ranks = dist.get_rank(group), dist.get_world_size(group)
-        if rank < 0:
-            raise ValueError("this process is not a member of group")
-        logits, width = logit_array(shard), shard.shape[-1]
-        if columns is None and ranks > 1:
-            _compare_widths(shard, group or dist.group.WORLD, ranks)
-        if not width:
-            raise ValueError(f"shard must have shape [..., V / ranks], got {list(shard.shape)}")
-        return Shard(logits, group, rank, ranks, columns or width * ranks)
 
     def vocabulary(self, vocab_size: Any) -> int:
         given = self.columns if vocab_size is None else vocab_size
@@ -74,20 +53,36 @@ class Shard(NamedTuple):
         return rows[..., : self.columns], starts[self.rank]
 
 
-def _compare_widths(shard: Tensor, group: Any, ranks: int) -> None:
-    """No rank can tell alone that it is the odd one. This waits, so a group does it only once."""
-    if group is None or group in _even_groups:
-        return
-    mine = shard.new_full((1,), shard.shape[-1], dtype=torch.int64)
-    gathered = mine.new_empty(ranks)
-    dist.all_gather_into_tensor(gathered, mine, group)
-    widths = view(gathered, "widths").values().tolist()
-    if len(set(widths)) > 1:
-        raise ValueError(
-            f"shard must have one width on every rank, got {widths}; pad the last ones and cut "
-            "the padding with vocab_size, or pass a DTensor"
-        )
-    _even_groups.add(group)
+@contextlib.contextmanager
+def checking(call: str, shard: Any, group: Any) -> Iterator[tuple[Shard, Facts]]:
+    """Surrounds a call's checks, so that either every rank goes on or every rank raises.
+
+    The body adds to the facts whatever else decides which arrays the ranks exchange.
+    """
+    columns = None
+    if isinstance(shard, dtensor.DTensor) and shard.ndim:
+        if group is not None:
+            raise ValueError("a DTensor names its own group; leave out group=")
+        columns, (shard, group) = shard.shape[-1], _local(shard)
+    rank, ranks = dist.get_rank(group), dist.get_world_size(group)
+    if rank < 0:
+        raise ValueError("this process is not a member of group")
+    facts: Facts = {"the function": call}
+    members, tensor = group or dist.group.WORLD, None
+    try:
+        if not isinstance(shard, Tensor):
+            raise TypeError(f"shard must be a torch tensor, got {type(shard).__name__}")
+        if shard.is_cuda and columns is None:  # a DTensor's even shards are not worth a wait
+            tensor = shard
+        *rows, width = shard.shape or (0,)
+        facts |= {WIDTH: width, "shard's leading axes": rows, "shard's dtype": str(shard.dtype)}
+        if not width:
+            raise ValueError(f"shard must have shape [..., V / ranks], got {list(shard.shape)}")
+        yield Shard(logit_array(shard), group, rank, ranks, columns or width * ranks), facts
+    except Exception as error:
+        compare(members, facts, error, tensor)
+        raise
+    compare(members, facts, None, tensor)
 
 
 def _local(shard: Any) -> tuple[Tensor, Any]:
@@ -121,7 +116,7 @@ def own_rows(shard: Any, *, group: Any = None) -> tuple[Any, int]:
     first : int
         The number of the first of them.
     """
-    own = Shard.read(shard, group)
-    if len(own.logits.shape) < 2:
-        raise ValueError(f"shard must have shape [B, ..., V / ranks], got {list(shard.shape)}")
+    with checking("own_rows", shard, group) as (own, _):
+        if len(own.logits.shape) < 2:
+            raise ValueError(f"shard must have shape [B, ..., V / ranks], got {list(shard.shape)}")
     return own.own_rows(own.logits.array)

@@ -12,7 +12,7 @@ from .._runtime import View, untraced, view
 from .._sample.batch import Batch
 from .._sample.fill import fill, is_greedy, read_draw, refuse_repeats
 from .._sample.results import Report, Sample, read_report, result_arrays
-from ._group import Shard
+from ._group import Shard, checking
 
 
 @untraced
@@ -43,17 +43,26 @@ def sample(
     The others are as in `cupydecode.sample`, and must be the same on every rank. Ids, `bitmask`
     and `vocab_size` are of the whole vocabulary.
     """
-    own = Shard.read(shard, group)
-    logits = own.logits
-    arguments = read_draw(logits, bitmask, (temperature, top_k, top_p, min_p), seed, step)
-    report = read_report(logprobs, top_logprobs, invalid_token)
-    results = result_arrays(arguments, report, out)
-    whole = logits.restrided((*logits.shape[:-1], own.columns), logits.strides)  # never read
-    batch = Batch(arguments | {"logits": whole}, vocab_size)
-    refuse_repeats(arguments)
+    with checking("sample", shard, group) as (own, facts):
+        logits = own.logits
+        arguments = read_draw(logits, bitmask, (temperature, top_k, top_p, min_p), seed, step)
+        report = read_report(logprobs, top_logprobs, invalid_token)
+        results = result_arrays(arguments, report, out)
+        whole = logits.restrided((*logits.shape[:-1], own.columns), logits.strides)  # never read
+        batch = Batch(arguments | {"logits": whole}, vocab_size)
+        refuse_repeats(arguments)
+        listed = 0 if logprobs else _shards.listed_top_k(batch)
+        agree = bool(listed) and seed is None and not is_greedy(arguments)
+        facts |= {
+            "vocab_size": batch.vocab_size,
+            "logprobs": logprobs,
+            "top_logprobs": report[1],
+            "top_k (1 if greedy, and 0 if whole rows are exchanged)": listed,
+            "whether seed is None": agree,
+            "the fields of out": [name for name, array in results.items() if array],
+        }
 
-    if not logprobs and _shards.listed_top_k(batch):
-        agree = seed is None and not is_greedy(arguments)
+    if listed:
         records = _shards.summarise_for_draw(logits, own.rank, batch, agree)
         if agree:
             records.bytes_of("seed").view(torch.int64).fill_(arguments["seed"] - 2**63)

@@ -12,7 +12,7 @@ from .._runtime import untraced
 from .._score import autograd
 from .._score.results import Arrays, Score, Shapes, result_arrays, result_shapes
 from .._score.rows import Rows
-from ._group import Shard
+from ._group import Shard, checking
 
 
 @untraced
@@ -42,15 +42,23 @@ def score(
     The others are as in `cupydecode.score`, and must be the same on every rank. Ids, `bitmask`
     and `vocab_size` are of the whole vocabulary.
     """
-    own = Shard.read(shard, group)
-    size = own.vocabulary(vocab_size)
-    rows = Rows.read(own.logits, tokens, temperature, bitmask, size, own.rank, own.ranks)
-    ids = rows.tokens.shape if rows.tokens else None
-    shapes = result_shapes(rows.shape, ids, ranks, entropy, top_logprobs)
-    if autograd.is_recorded(own.logits.array, temperature, out):
+    with checking("score", shard, group) as (own, facts):
+        size = own.vocabulary(vocab_size)
+        rows = Rows.read(own.logits, tokens, temperature, bitmask, size, own.rank, own.ranks)
+        ids = rows.tokens.shape if rows.tokens else None
+        shapes = result_shapes(rows.shape, ids, ranks, entropy, top_logprobs)
+        recorded = autograd.is_recorded(own.logits.array, temperature, out)
+        arrays = {} if recorded else result_arrays(rows, shapes, out)
+        facts |= {
+            "vocab_size": size,
+            "the shape of tokens": ids,
+            "ranks": bool(ranks),
+            "entropy": bool(entropy),
+            "top_logprobs": int(top_logprobs),
+        }
+    if recorded:
         *results, _ = _Recorded.apply(own.logits.array, own, rows, shapes)
         return Score(**dict(zip(shapes, results, strict=True)))
-    arrays = result_arrays(rows, shapes, out)
     _fill(own, rows, arrays)
     return out or Score(*[array and array.array for array in arrays.values()])
 
