@@ -2,10 +2,13 @@
 
 import importlib.util
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import cupydecode as cd
+
+from .backends import require
 
 torch = pytest.importorskip("torch")
 
@@ -107,6 +110,39 @@ def test_no_seed_draws_anew_on_each_call(torch_device):
     function = compiled(lambda x: [cd.sample(x).tokens for _ in range(2)], torch_device)
     logits = torch.zeros(8, 1000, device=torch_device)
     assert len({tuple(tokens.tolist()) for _ in range(5) for tokens in function(logits)}) == 10
+
+
+def test_no_seed_draws_anew_when_torch_repeats_itself_in_a_replay():
+    require("torch_cuda")
+    function = compiled(lambda x: [cd.sample(x).tokens for _ in range(2)], "cuda")
+    logits, draws = torch.zeros(8, 1000, device="cuda"), set()
+    for _ in range(6):  # a warm-up, a capture and four replays
+        torch.manual_seed(0)
+        draws |= {tuple(tokens.tolist()) for tokens in function(logits)}
+    assert len(draws) == 12
+
+
+def test_no_seed_follows_manual_seed_outside_cuda_graphs(torch_device):
+    function = torch.compile(lambda x: cd.sample(x).tokens, fullgraph=True, backend="aot_eager")
+    logits, draws = torch.zeros(8, 1000, device=torch_device), []
+    for seed in (1, 1, 2):
+        torch.manual_seed(seed)
+        draws.append(function(logits).tolist())
+    assert draws[0] == draws[1] != draws[2]
+
+
+def test_no_seed_draws_anew_in_each_thread(torch_device):
+    function = torch.compile(lambda x: cd.sample(x).tokens, fullgraph=True, backend="aot_eager")
+    logits = torch.zeros(8, 1000, device=torch_device)
+    function(logits)
+    with ThreadPoolExecutor(4) as threads:
+        assert len(set(threads.map(lambda x: tuple(function(x).tolist()), [logits] * 20))) == 20
+
+
+def test_the_seed_passes_opcheck(torch_device):
+    ops = traced_ops(lambda x: cd.sample(x).tokens, torch.zeros(2, 3, device=torch_device))
+    assert len(ops) == 2
+    torch.library.opcheck(*ops[0])
 
 
 def test_the_gradient_is_the_eager_one(torch_device):

@@ -29,6 +29,7 @@ SCAN_SHARED = 24 * 1024
 BUDGETS = {
     "sample": Budget(64, SCAN_SHARED, 32, 256),
     "probabilities": Budget(64, SCAN_SHARED, 16, 88),
+    "replay_seed": Budget(),
     "score": Budget(64, SCAN_SHARED, 8),
     "pack_mask": Budget(64),
     "score_gradient": Budget(64, 8 * 1024),

@@ -18,10 +18,22 @@ from .results import FIELDS, Report
 
 _SAMPLE = Kernel("sampling/sample.cu", "sample", LOGIT_TYPES)
 _PROBABILITIES = Kernel("sampling/probabilities.cu", "probabilities", LOGIT_TYPES)
+_REPLAY_SEED = Kernel("sampling/replay_seed.cu", "replay_seed")
 
 
 def new_seed() -> int:
     return secrets.randbits(64)
+
+
+def replay_seed(seed: View) -> Any:
+    """A copy of an int64 seed, to which each replay of a CUDA graph adds a number of its own."""
+    place = seed.place
+    out = place.result((), "int64", "seed")
+    if place.on_gpu:  # also outside a capture, so that a warm-up loads the kernel
+        _REPLAY_SEED.launch(place, 1, 32, seed=seed, out=out, captured=place.capturing())
+    else:
+        out.numpy()[...] = seed.numpy()
+    return out.array
 
 
 def read_draw(logits: View, bitmask: Any, filters: Any, seed: Any, step: Any) -> dict[str, Any]:

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from .._checks import logit_array
-from .._sample.fill import distribution, fill, read_draw
+from .._runtime import view
+from .._sample.fill import distribution, fill, read_draw, replay_seed
 from .._sample.results import FIELDS, Sample, read_report, result_arrays, result_shapes
 from .._score import autograd, results
 from .arguments import delivered_fields, integers, mask, real, signed, whole
@@ -31,8 +32,10 @@ def sample(
     out: Sample | None = None,
     **batch: Any,
 ) -> Any:
-    if seed is None:  # a compiled graph, and its replays, advance torch's generator
-        seed = torch.randint(2**63 - 1, (), device=logits.device)
+    if seed is None:
+        # torch's generator makes the seed follow `torch.manual_seed`, and keeps the compiler from
+        # merging two calls. But it can give a replay an earlier number again, so replays count too.
+        seed = _replay_seed_op(torch.randint(2**63 - 1, (), device=logits.device))
     noise = *whole(signed(seed), logits), *whole(step, logits)
     arrays = _sample_op(*_batch(logits, **batch), *noise, logprobs, top_logprobs, invalid_token)
     return delivered_fields(Sample(*arrays), out, FIELDS, ("status", "ranks"))
@@ -113,6 +116,14 @@ _sample_op = torch.library.custom_op(
     ),
 )
 _sample_op.register_fake(_fake_sample)
+
+_replay_seed_op = torch.library.custom_op(
+    "cupydecode::replay_seed",
+    lambda seed: replay_seed(view(seed, "seed")),
+    mutates_args=(),
+    schema="(Tensor seed) -> Tensor",
+)
+_replay_seed_op.register_fake(torch.empty_like)
 
 _probabilities_op = torch.library.custom_op(
     "cupydecode::probabilities", _probabilities, mutates_args=(), schema=f"({_BATCH}) -> Tensor"
