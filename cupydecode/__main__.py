@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import itertools
 import re
+import sys
 import textwrap
 import time
 from collections import Counter
@@ -74,7 +75,8 @@ def main() -> None:
         where = f"the GPU ({place.device}) with CuPy"
     except RuntimeError as error:
         place = place_like(np.empty(0))
-        where = f"the CPU with NumPy. {error.__cause__}".removesuffix(".")
+        reason = "CUDA does not run on macOS" if sys.platform == "darwin" else error.__cause__
+        where = f"the CPU with NumPy. {reason}".removesuffix(".")
     model = _Trigrams(place)
     before_last = last = place.zeros((count,), "int64")
     decoder = Decoder(count, vocab_size=len(model.words), max_length=_MAX_LENGTH, like=last)

@@ -29,10 +29,12 @@ def test_demo():
     assert ("on the CPU" if obstacle("cupy") else "on the GPU") in report
 
 
-def test_demo_without_cupy():
-    run = without("cupy", "from cupydecode.__main__ import main; main()")
+@pytest.mark.parametrize(("system", "reason"), [("linux", "cuda12"), ("darwin", "macOS")])
+def test_demo_without_cupy(system, reason):
+    code = f"from cupydecode.__main__ import main; sys.platform = {system!r}; main()"
+    run = without("cupy", code)
     assert run.returncode == 0, run.stderr
-    assert "CPU with NumPy" in run.stdout and "cuda12" in run.stdout
+    assert "CPU with NumPy" in run.stdout and reason in run.stdout
 
 
 def test_demo_refuses_a_bad_count():
