@@ -10,6 +10,7 @@ from ._blocks.attention_padding_mask import attention_padding_mask
 from ._blocks.index_sample import index_sample
 from ._blocks.save_output_dygraph import save_output_dygraph
 from ._blocks.set_stop_value_multi_ends import set_stop_value_multi_ends
+from ._capture import capture
 from ._constants import Status
 from ._decoder import Completion, Decoder, Update
 from ._params import BeamParams, SamplingParams
@@ -20,7 +21,7 @@ from ._score import Score
 from ._score.score import score
 from ._trie import TokenTrie
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "BeamHypotheses",
@@ -36,6 +37,7 @@ __all__ = [
     "TokenTrie",
     "Update",
     "attention_padding_mask",
+    "capture",
     "index_sample",
     "probabilities",
     "reorder_beams",

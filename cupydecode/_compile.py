@@ -3,23 +3,13 @@
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
-from ._runtime import untraced
+from ._runtime import dynamo_is_loaded, untraced
 
 P = ParamSpec("P")
 R = TypeVar("R")
-
-
-def _dynamo_is_loaded() -> bool:
-    return "torch._dynamo" in sys.modules
-
-
-# This is `torch.compiler.assume_constant_result`, without the import. If torch traced the function,
-# it would touch every module, and fail when a lazy one such as CuPy's `cupyx` imports more.
-_dynamo_is_loaded._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _is_compiling() -> bool:
@@ -34,7 +24,7 @@ def compilable(function: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        if _dynamo_is_loaded() and _is_compiling():
+        if dynamo_is_loaded() and _is_compiling():
             from . import _traced
 
             twin: Any = _traced.twin(name, args, kwargs)

@@ -7,25 +7,21 @@ import contextlib
 import ctypes
 import functools
 import struct
-import sys
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from . import graphs
+from .driver import INSTALL, check, cupy, driver
 from .kernel import ClusterRefused, Gpu, Grid, Kernel
 from .numpy_arrays import dtype_name
+from .references import CAPTURED
 from .toolchain import check_card, check_driver
 
 T = TypeVar("T")
-
-_INSTALL = "install cupydecode's cuda12 extra, or cuda13 if your other packages use CUDA 13"
-
-try:
-    import cupy as cupy
-except ImportError as error:
-    raise ImportError(f"cupydecode needs CuPy to run on a GPU: {_INSTALL}.") from error
 
 # CUlaunchConfig, and two CUlaunchAttributes for cards that have clusters. The first is programmatic
 # stream serialisation (`await_earlier_kernels` in the kernels); the second, the cluster.
@@ -56,7 +52,7 @@ class CudaGpu(Gpu):
         self.multiprocessors = properties["multiProcessorCount"]
         self.has_clusters = properties["major"] >= 9
         primary = ctypes.c_void_p()
-        _check(_driver().cuDevicePrimaryCtxRetain(ctypes.byref(primary), index))
+        check(driver().cuDevicePrimaryCtxRetain(ctypes.byref(primary), index))
         self._primary = primary.value
         self._refused_clusters: set[tuple[int, int]] = set()  # a stream's context, and a size
 
@@ -71,7 +67,7 @@ class CudaGpu(Gpu):
             return function(*args)
         if not current and current_device() == self.index:
             # CuPy would now make this one current, and from then on take it for granted.
-            _check(_driver().cuCtxSetCurrent(ctypes.c_void_p(self._primary)))
+            check(driver().cuCtxSetCurrent(ctypes.c_void_p(self._primary)))
             return function(*args)
         if not current or cupy.cuda.driver.ctxGetDevice() != self.index:
             current = self._primary
@@ -81,6 +77,14 @@ class CudaGpu(Gpu):
     def capturing(self) -> bool:
         stream = self.stream()  # 0 is the default one, which cannot be captured
         return bool(stream and self.inside(cupy.cuda.runtime.streamIsCapturing, stream))
+
+    def new_stream(self) -> Any:
+        """A CuPy stream that nothing else uses, and that the default stream does not order."""
+        return self.inside(functools.partial(cupy.cuda.Stream, non_blocking=True))
+
+    def record(self, stream: Any, work: Callable[[], T]) -> tuple[graphs.Graph, T]:
+        """A graph of what `work` queues on `stream`, which is current, and what `work` returns."""
+        return self.inside(graphs.record, self, stream, work)
 
     def upload(self, values: NDArray[Any]) -> Any:
         values = np.asarray(values, order="C")
@@ -111,11 +115,13 @@ class CudaGpu(Gpu):
         # would need a compilation for each batch size.
         attributes = ctypes.addressof(_ATTRIBUTES[cluster]), self.has_clusters + (cluster > 1)
         config = _CONFIG.pack(blocks, 1, 1, threads, 1, 1, shared, stream, *attributes)
-        if code := _driver().cuLaunchKernelEx(config, function, ctypes.c_char_p(args), None):
+        if code := driver().cuLaunchKernelEx(config, function, ctypes.c_char_p(args), None):
             if code == _INVALID_CLUSTER_SIZE and cluster > 1:
                 refused.add((cupy.cuda.driver.streamGetCtx(stream), cluster))
                 raise ClusterRefused
-            _check(code)
+            check(code)
+        if stream and cupy.cuda.runtime.streamIsCapturing(stream):
+            CAPTURED[threading.get_ident()] = graphs.kept_by(stream)
 
 
 def current_device() -> int:
@@ -134,7 +140,7 @@ def _supported_properties(index: int) -> dict[str, Any]:
     try:
         version, archs = cupy.cuda.nvrtc.getVersion(), cupy.cuda.nvrtc.getSupportedArchs()
     except (ImportError, OSError, RuntimeError) as error:
-        raise RuntimeError(f"cupydecode needs NVRTC to compile its kernels: {_INSTALL}.") from error
+        raise RuntimeError(f"cupydecode needs NVRTC to compile its kernels: {INSTALL}.") from error
     arch = 10 * properties["major"] + properties["minor"]
     check_card(properties["name"].decode(), arch, version, archs)
     return properties
@@ -151,20 +157,20 @@ def _raise_no_usable_gpu(error: Exception) -> NoReturn:
 def relaxed_capture() -> Iterator[None]:
     """Lets this thread call cudaMalloc, which a strict graph capture forbids."""
     mode = ctypes.byref(ctypes.c_int(_RELAXED_CAPTURE))
-    _check(_driver().cuThreadExchangeStreamCaptureMode(mode))
+    check(driver().cuThreadExchangeStreamCaptureMode(mode))
     try:
         yield
     finally:
-        _check(_driver().cuThreadExchangeStreamCaptureMode(mode))
+        check(driver().cuThreadExchangeStreamCaptureMode(mode))
 
 
 @contextlib.contextmanager
 def _pushed(context: int) -> Iterator[None]:
-    _check(_driver().cuCtxPushCurrent_v2(ctypes.c_void_p(context)))
+    check(driver().cuCtxPushCurrent_v2(ctypes.c_void_p(context)))
     try:
         yield
     finally:
-        _check(_driver().cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p())))
+        check(driver().cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p())))
 
 
 @functools.cache
@@ -175,16 +181,3 @@ def _load(kernel: Kernel, entry: str, primary_context: int) -> Any:
             code=kernel.source(), options=kernel.options(), name_expressions=[entry]
         )
         return module.get_function(entry).kernel
-
-
-def _check(code: int) -> None:
-    if code:
-        raise cupy.cuda.driver.CUDADriverError(code)
-
-
-@functools.cache
-def _driver() -> Any:
-    driver = ctypes.CDLL("nvcuda" if sys.platform == "win32" else "libcuda.so.1")
-    pointer, arguments = ctypes.c_void_p, ctypes.POINTER(ctypes.c_char_p)
-    driver.cuLaunchKernelEx.argtypes = [ctypes.c_char_p, pointer, arguments, pointer]
-    return driver

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
-from collections.abc import Iterable
-from typing import Any
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 
 from numpy.typing import NDArray
 
-from .cuda import CudaGpu, cupy, current_device, relaxed_capture
+from . import graphs
+from .cuda import CudaGpu, current_device, relaxed_capture
+from .driver import cupy
 from .numpy_arrays import NUMPY, dtype_name
+from .references import arrays_in
 from .views import Shape, View
 
-_kept_for_graphs: list[Any] = []
+T = TypeVar("T")
 
 
 class CupyGpu(CudaGpu):
@@ -21,7 +26,7 @@ class CupyGpu(CudaGpu):
         return int(cupy.cuda.get_current_stream(self.index).ptr)
 
     def empty(self, shape: Shape, dtype: str) -> Any:
-        return self.inside(_outside_the_graph if self.capturing() else cupy.ndarray, shape, dtype)
+        return self.inside(self._for_graph if self.capturing() else cupy.ndarray, shape, dtype)
 
     def address(self, array: Any) -> int:
         return int(array.data.ptr)
@@ -32,12 +37,40 @@ class CupyGpu(CudaGpu):
         return array
 
     def results(self, forms: Iterable[tuple[Shape, str]]) -> list[Any]:
-        if not self.capturing():
-            return self.inside(list, itertools.starmap(cupy.ndarray, forms))
-        # CuPy's pool knows nothing of graphs and would hand a dropped array's memory out again.
-        arrays = super().results(forms)
-        _kept_for_graphs.extend(arrays)  # for good: nothing tells us when the graph dies
-        return arrays
+        allocate = self._for_graph if self.capturing() else cupy.ndarray
+        return self.inside(list, itertools.starmap(allocate, forms))
+
+    def capture(self, work: Callable[[], T]) -> Callable[[], T]:
+        self.refuse_capture("capture runs its work once")
+        with _without_tensors():
+            graph, result = self.inside(lambda: self._warm_up_and_record(work))
+
+        def replay() -> T:
+            graph.launch()
+            return result
+
+        return replay
+
+    def _warm_up_and_record(self, work: Callable[[], T]) -> tuple[graphs.Graph, T]:
+        work()
+        read = arrays_in(work, through_functions=True)  # its names may later mean other arrays
+        stream, pool = self.new_stream(), cupy.cuda.MemoryPool()
+        with stream, cupy.cuda.using_allocator(pool.malloc):
+            graph, result = self.record(stream, work)
+        graph.kept += work, read, pool, stream
+        return graph, result
+
+    def _for_graph(self, shape: Shape, dtype: str) -> Any:
+        """A new array during capture, which CuPy's pool will not hand out while the graph lives."""
+        # A stream-ordered allocator, such as `MemoryAsyncPool`, would record an allocation that
+        # nothing frees, and a graph with one can be launched only once.
+        pool = getattr(cupy.cuda.get_allocator(), "__self__", None)
+        if not isinstance(pool, cupy.cuda.MemoryPool):
+            pool = cupy.get_default_memory_pool()
+        with relaxed_capture(), cupy.cuda.using_allocator(pool.malloc):
+            array = cupy.ndarray(shape, dtype)
+        graphs.kept_by(self.stream()).append(array)
+        return array
 
     def _upload_through_pinned(self, values: NDArray[Any]) -> Any:
         # CuPy would read later from values that are themselves pinned.
@@ -48,11 +81,13 @@ class CupyGpu(CudaGpu):
         return NUMPY.download(self.inside(array.get))
 
 
-def _outside_the_graph(shape: Shape, dtype: str) -> Any:
-    """A new array during capture. A stream-ordered allocator, such as `MemoryAsyncPool`, would
-    record an allocation that nothing frees, and a graph with one can be launched only once."""
-    with relaxed_capture(), cupy.cuda.using_allocator(cupy.get_default_memory_pool().malloc):
-        return cupy.ndarray(shape, dtype)
+def _without_tensors() -> Any:
+    """A context that refuses CUDA tensors, whose kernels a CuPy capture would silently miss."""
+    if not (sys.modules.get("torch") and sys.modules["torch"].cuda.is_initialized()):
+        return contextlib.nullcontext()
+    from .torch_arrays import NoCudaTensors
+
+    return NoCudaTensors()
 
 
 _place = functools.cache(CupyGpu)

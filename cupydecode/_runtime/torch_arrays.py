@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from .numpy_arrays import Host
+from .references import arrays_in
 from .views import Place, Shape, View
 
 
@@ -53,6 +54,20 @@ class TorchHost(Tensors, Host):
 
 
 _CPU = TorchHost()
+_NOT_CUPY = "capture records CuPy's work, and not torch's; for CUDA tensors, use torch.cuda.graph"
+
+
+class NoCudaTensors(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        self._refuse([args, kwargs])
+        self._refuse(result := function(*args, **kwargs or {}))
+        return result
+
+    def _refuse(self, values: Any) -> None:
+        if any(torch.is_tensor(each) and each.is_cuda for each in arrays_in(values)):
+            raise TypeError(_NOT_CUPY)
 
 
 def _cuda_place(device: Any) -> Place:
@@ -64,6 +79,9 @@ def _cuda_place(device: Any) -> Place:
         def stream(self) -> int:
             # torch.cuda.current_stream builds an object, which takes as long as the launch.
             return int(torch._C._cuda_getCurrentRawStream(self.index))
+
+        def capture(self, work: Callable[[], Any]) -> NoReturn:
+            raise TypeError(_NOT_CUPY)
 
         def _upload_through_pinned(self, values: NDArray[Any]) -> Any:
             pinned = self.inside(torch.from_numpy(values.copy()).pin_memory)

@@ -1,4 +1,4 @@
-"""Keep torch.compile out of the public calls, whose addresses and caches it cannot follow."""
+"""What surrounds every public call."""
 
 from __future__ import annotations
 
@@ -7,22 +7,39 @@ import sys
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
+from .references import CAPTURED, keep_call
+
 P = ParamSpec("P")
 R = TypeVar("R")
 
 
+def dynamo_is_loaded() -> bool:
+    return "torch._dynamo" in sys.modules
+
+
+# This is `torch.compiler.assume_constant_result`, without the import. If torch traced the function,
+# it would touch every module, and fail when a lazy one such as CuPy's `cupyx` imports more.
+dynamo_is_loaded._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 def untraced(function: Callable[P, R]) -> Callable[P, R]:
-    """Under torch.compile, `function` is one graph break, and runs as it does anywhere else."""
+    """Marks a public call, whose addresses and caches torch.compile cannot follow.
+
+    There it is one graph break. If a CUDA graph captures the call, that graph keeps its memory.
+    """
     disabled: Callable[P, R] | None = None
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
         nonlocal disabled
-        if "torch._dynamo" not in sys.modules:  # loading it would take seconds
-            return function(*args, **kwargs)
-        if disabled is None:
-            disabled = _disable(function, call)
-        return disabled(*args, **kwargs)
+        if not dynamo_is_loaded():  # loading it would take seconds
+            result = function(*args, **kwargs)
+        else:
+            disabled = disabled or _disable(function, call)
+            result = disabled(*args, **kwargs)
+        if CAPTURED:
+            keep_call(args, kwargs, result)
+        return result
 
     return call
 

@@ -5,15 +5,16 @@ from __future__ import annotations
 import abc
 import functools
 import math
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 Shape = tuple[int, ...]
+T = TypeVar("T")
 
 
 class Place(abc.ABC):
@@ -47,7 +48,7 @@ class Place(abc.ABC):
         return self.full(shape, dtype, 0)
 
     def results(self, forms: Iterable[tuple[Shape, str]]) -> list[Any]:
-        """New small arrays, which a captured graph may go on writing after they are dropped."""
+        """As `empty` for each shape and dtype, in less time."""
         return [self.empty(shape, dtype) for shape, dtype in forms]
 
     def result(self, shape: Shape, dtype: str, name: str) -> View:
@@ -60,6 +61,11 @@ class Place(abc.ABC):
 
     def note_state(self, arrays: Sequence[Any]) -> None:  # noqa: B027
         """Tell this place's library that an object will keep changing these arrays in place."""
+
+    def capture(self, work: Callable[[], T]) -> Callable[[], T]:
+        """Warms `work` up, and returns what replays it. Without graphs, that is `work` itself."""
+        work()
+        return work
 
     def capturing(self) -> bool:
         return False

@@ -1,0 +1,72 @@
+"""Find the arrays that a graph must keep alive, since it knows them only by address."""
+
+from __future__ import annotations
+
+import gc
+import sys
+import threading
+import types
+from collections.abc import Iterator
+from typing import Any
+
+# For each thread whose public call has launched into a capture: what that graph keeps.
+CAPTURED: dict[int, list[Any]] = {}
+
+
+class Opaque:
+    """An object whose arrays `arrays_in` leaves out."""
+
+
+_NOT_FOLLOWED = type, types.ModuleType, types.FrameType, Opaque
+
+
+def keep_call(args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+    """If a public call was captured, its graph keeps its object's state and its CuPy arrays.
+
+    Tensors that are passed or returned are left to torch, which reuses those of a graph's pool.
+    """
+    if (kept := CAPTURED.pop(threading.get_ident(), None)) is None:
+        return
+    if args and hasattr(args[0], "_place"):
+        kept += arrays_in(args[0])
+        args = args[1:]
+    kept += [each for each in arrays_in([args, kwargs, result]) if not hasattr(each, "data_ptr")]
+
+
+def arrays_in(root: Any, through_functions: bool = False) -> list[Any]:
+    """The CuPy arrays and tensors that `root` refers to now, directly or not."""
+    libraries = (sys.modules.get("cupy"), "ndarray"), (sys.modules.get("torch"), "Tensor")
+    arrays = tuple(getattr(library, name) for library, name in libraries if library)
+    found, seen, pending = [], set(), [root]
+    while pending:
+        kind = type(thing := pending.pop())
+        if id(thing) in seen or issubclass(kind, _NOT_FOLLOWED):
+            continue
+        seen.add(id(thing))
+        if issubclass(kind, arrays):
+            found.append(thing)
+        elif kind is types.FunctionType:
+            pending += _named_by(thing, arrays) if through_functions else ()
+        elif not (kind is dict and "__builtins__" in thing):  # a module's or a notebook's globals
+            pending += gc.get_referents(thing)
+    return found
+
+
+def _named_by(function: types.FunctionType, arrays: tuple[type, ...]) -> Iterator[Any]:
+    """Its closure, its defaults, the globals that it names, and the arrays of modules it names."""
+    yield from (function.__closure__, function.__defaults__, function.__kwdefaults__)
+    names = set(names_in(function.__code__))
+    for value in map(function.__globals__.get, names):
+        yield value
+        if isinstance(value, types.ModuleType):
+            yield from (each for each in map(vars(value).get, names) if type(each) in arrays)
+
+
+def names_in(code: types.CodeType) -> Iterator[str]:
+    """Its globals and attributes, and the strings that it may pass to `getattr`."""
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from names_in(constant)
+        elif isinstance(constant, str) and constant.isidentifier():
+            yield constant
