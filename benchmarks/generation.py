@@ -1,11 +1,14 @@
 """A whole call of transformers' generate, plain and after cupydecode.hf.enable.
 
-Weights are random and in bfloat16, and no row may end early.
+Weights are random and in bfloat16. Each model is saved, and then loaded as users load theirs.
 """
 
 import argparse
+import random
 import statistics
+import tempfile
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
@@ -14,7 +17,7 @@ import torch
 import transformers as tf
 
 from cupydecode import hf
-from cupydecode.hf import _cache, _enable, _graphs
+from cupydecode.hf import _cache, _snapshot
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 IDS = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
@@ -42,6 +45,12 @@ SHAPES: dict[str, Callable[[], Any]] = {
 BATCHES = [(1, 1), (32, 1), (1, 4), (8, 4)]  # prompts, and beams for each
 PROMPT_LENGTH = 128
 LONG_PROMPTS = [(32, 4096), (1, 32768)]
+SHORT_ROWS = (1, 4, 32, 256)
+SHORT_SETTINGS: dict[str, tuple[dict[str, Any], bool]] = {  # for `enable`, and whether hooked
+    "by default": ({}, False),
+    "`max_memory=0`": ({"max_memory": 0}, False),
+    "a model that cannot replay": ({}, True),
+}
 
 
 class Streamer:
@@ -74,7 +83,9 @@ def build(shape: str) -> Any:
     with torch.device(DEVICE):
         model = auto.from_config(config, dtype=torch.bfloat16).eval()
     model.generation_config = tf.GenerationConfig(**IDS, decoder_start_token_id=1)
-    return model
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        return auto.from_pretrained(folder, device_map=DEVICE)
 
 
 def prompts(model: Any, rows: int, length: int) -> dict[str, Any]:
@@ -99,7 +110,7 @@ def seconds(call: Callable[[], Any], repeats: int) -> float:
 
 
 class Job:
-    """One call of generate."""
+    """One call of generate, in which no row ends early."""
 
     def __init__(self, model: Any, run: argparse.Namespace, **options: Any) -> None:
         self.model, self.options, self._run = model, options, run
@@ -123,7 +134,7 @@ class Job:
 
 def model_alone(job: Job, inputs: dict[str, Any], beams: int, steps: int) -> float:
     """Seconds for the prefill, and for `steps` replays of the job's forward pass and no more."""
-    model, space = job.model, _enable._STATES[job.model].replays._idle[-1]
+    model, space = job.model, vars(job.model)[_snapshot.STATE].replays.idle[-1]
     ids = torch.ones((space.shape.rows, 1), dtype=torch.int64, device=DEVICE)
 
     def prefill() -> None:
@@ -134,7 +145,7 @@ def model_alone(job: Job, inputs: dict[str, Any], beams: int, steps: int) -> flo
             model(inputs["input_ids"].repeat_interleave(beams, 0), logits_to_keep=1)
 
     space.move_on(-1)
-    replay = _graphs.capture(lambda: space.forward(ids), space.device)
+    replay = space.recorder.capture(lambda: space.forward(ids))
     return seconds(prefill, 3) + seconds(lambda: [replay() for _ in range(steps)], 3)
 
 
@@ -215,7 +226,37 @@ def long(run: argparse.Namespace) -> Iterator[list[str]]:
         yield [f"{rows} x {length:,} prompt tokens", *compared(job, rows * run.new_tokens)[0]]
 
 
-TABLES = {table.__name__: table for table in (shapes, options, loops, long)}
+def short(run: argparse.Namespace) -> Iterator[list[str]]:
+    """Random calls whose answers end after a few tokens, where fixed costs count the most."""
+    shape = next(iter(SHAPES))
+    yield [f"{shape}, time over plain `generate`'s", "Median", "Worst", "Worst call"]
+    model, rng, calls = build(shape), random.Random(0), {}
+    for _ in range(run.short_calls):
+        rows, length, count = map(rng.choice, (SHORT_ROWS, (8, PROMPT_LENGTH), (1, 2, 3, 5, 9)))
+        ends = {"sequence_bias": [[[2], 1e3]], "min_new_tokens": count - 1, "max_new_tokens": 512}
+        more = rng.choice([{}, SAMPLING, {"return_dict_in_generate": True}])
+        calls[f"{rows} x {length} + {count}"] = prompts(model, rows, length) | ends | more
+
+    def warm(options: dict[str, Any]) -> float:
+        seconds(lambda: model.generate(**options), 2)
+        return seconds(lambda: model.generate(**options), 2 * run.repeats + 1)
+
+    for name, (how, is_hooked) in SHORT_SETTINGS.items():
+        hook = is_hooked and model.register_forward_hook(lambda *_: None)
+        ratios = {}
+        for call, options in calls.items():
+            hf.disable(model)
+            plain = warm(options)
+            hf.enable(model, **how)
+            with warnings.catch_warnings(action="ignore" if hook else None):
+                ratios[call] = warm(options) / plain
+        if hook:
+            hook.remove()
+        worst = max(ratios, key=ratios.__getitem__)
+        yield [name, f"{statistics.median(ratios.values()):.2f}", f"{ratios[worst]:.2f}", worst]
+
+
+TABLES = {table.__name__: table for table in (shapes, options, loops, long, short)}
 
 
 @torch.no_grad()
@@ -225,14 +266,16 @@ def main() -> None:
     parser.add_argument("--new-tokens", type=int, default=128)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--plain-repeats", type=int, default=1, help="they take most of the time")
+    parser.add_argument("--short-calls", type=int, default=12, help="in the table of those")
     parser.add_argument("--cudnn", action="store_true", help="leave cuDNN's attention on")
     run = parser.parse_args()
-    if run.new_tokens < 4 or min(run.repeats, run.plain_repeats) < 1:
-        parser.error("--new-tokens must be at least 4, and repeats at least 1")
+    if run.new_tokens < 4 or min(run.repeats, run.plain_repeats, run.short_calls) < 1:
+        parser.error("--new-tokens must be at least 4, and the other counts at least 1")
 
     # It plans anew for each length of cache, which slows plain generate.
     torch.backends.cuda.enable_cudnn_sdp(run.cudnn)
     tf.logging.set_verbosity_error()
+    tf.logging.disable_progress_bar()
     machine = torch.cuda.get_device_name() if DEVICE == "cuda" else "CPU"
     print(
         f"{machine}, torch {torch.__version__}, "

@@ -4,6 +4,7 @@ import argparse
 import time
 from typing import Any
 
+import torch
 from models import load, positive
 from transformers import TextStreamer
 
@@ -26,7 +27,8 @@ def answer(model: Any, tokenizer: Any, messages: list[Any], options: argparse.Na
         streamer=TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True),
     )
     tokens = sequences[0, prompt["input_ids"].shape[1] :]
-    print(f"({len(tokens) / (time.perf_counter() - start):.0f} tokens a second)\n")
+    source = ", from a CUDA graph" if cupydecode.hf.info(model).graph else ""
+    print(f"({len(tokens) / (time.perf_counter() - start):.0f} tokens a second{source})\n")
     return tokenizer.decode(tokens, skip_special_tokens=True)
 
 
@@ -42,7 +44,7 @@ def main() -> None:
     if not options.temperature >= 0:
         parser.error(f"--temperature must be at least 0, got {options.temperature}")
 
-    model, tokenizer = load(options.model)
+    model, tokenizer = load(options.model, "auto" if torch.cuda.is_available() else torch.float32)
     if not tokenizer.chat_template:
         parser.error(f"{options.model} has no chat template")
     if not options.plain:

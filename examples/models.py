@@ -28,14 +28,14 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def load(name: str) -> tuple[Any, Any]:
+def load(name: str, dtype: Any = torch.float32) -> tuple[Any, Any]:
     """The model, on the GPU if there is one, and a tokenizer that pads on the left."""
     tokenizer = AutoTokenizer.from_pretrained(
         name, padding_side="left", clean_up_tokenization_spaces=False
     )
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device)
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, device_map=device)
     print(f"{name} on {model.device}\n")
     return model, tokenizer
 

@@ -2,15 +2,21 @@
 
 import functools
 import os
+import tempfile
 
 import pytest
 
+from . import hub_kernels
+
 torch = pytest.importorskip("torch")
+hub_kernels.stand_in()
 transformers = pytest.importorskip("transformers")
+transformers.logging.disable_progress_bar()
 torch.set_num_threads(1)  # on a busy machine, threads that spin cost more than these models do
 
 # A name or a folder: any decoder-only model with a tokenizer.
 TEST_MODEL = os.environ.get("CUPYDECODE_TEST_MODEL", "EleutherAI/pythia-14m")
+_LOADING = {"attn_implementation", "experts_implementation", "dtype"}  # of from_pretrained
 VOCAB = 37  # small enough for repeats and early ends
 
 
@@ -33,7 +39,7 @@ def pretrained(name, device):
     side = "right" if has_encoder else "left"
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side=side)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    model = kind.from_pretrained(name, dtype=torch.float32).to(device)
+    model = kind.from_pretrained(name, dtype=torch.float32, device_map=device)
     return model, lambda texts: tokenizer(texts, padding=True, return_tensors="pt").to(device)
 
 
@@ -70,14 +76,19 @@ def _config(kind):
     if kind in ("ministral", "gemma2", "gemma3_text"):
         sizes["layer_types"] = ["sliding_attention", "full_attention"]
     if kind == "gemma2":
-        sizes |= {"attn_logit_softcapping": 1.0, "attn_implementation": "eager"}
+        sizes["attn_logit_softcapping"] = 1.0
     if kind.endswith("_moe"):
         sizes |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
     return ids | sizes
 
 
 def build(kind, device="cpu", **changes):
-    """A random model with weights large enough for its output to depend on its input."""
+    """A random model with weights large enough for its output to depend on its input.
+
+    It is saved, and then loaded as users load theirs.
+    """
+    options = {"attn_implementation": "eager"} if kind == "gemma2" else {}
+    options |= {name: changes.pop(name) for name in _LOADING & changes.keys()}
     torch.manual_seed(0)
     auto = transformers.AutoModelForCausalLM
     if kind == "gemma3":
@@ -93,10 +104,12 @@ def build(kind, device="cpu", **changes):
         auto = transformers.AutoModelForSeq2SeqLM
     if kind == "whisper":
         auto = transformers.AutoModelForSpeechSeq2Seq
-    model = auto.from_config(config)
+    model = auto.from_config(config, attn_implementation="eager")
     if kind == "bart":
         model.generation_config.update(forced_bos_token_id=3, forced_eos_token_id=2)
-    return model.eval().to(device)
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        return auto.from_pretrained(folder, device_map=device, **options)
 
 
 tiny = functools.cache(build)  # for tests that leave it as it is

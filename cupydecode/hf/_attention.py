@@ -8,9 +8,21 @@ from typing import Any
 import torch
 import transformers
 
+from ._obstacle import Obstacle
+
 # A fused kernel gives each head of each row one block, which reads all of its keys while most of
 # the GPU idles. So matrix products take many keys, in pieces.
 MANY_KEYS, PIECE = 512, 256
+# Arguments that change no value: the mask already shows the window, and the others are for the
+# rest of the model or choose between equal ways.
+_NO_EFFECT = {
+    *("sliding_window", "position_ids", "use_cache", "logits_to_keep", "return_dict"),
+    *("output_attentions", "output_hidden_states", "output_router_logits"),
+}
+_NO_EFFECT_ON_MASKS = {
+    *("kv_offset", "local_size", "config", "use_vmap"),
+    *("allow_is_causal_skip", "allow_is_bidirectional_skip"),
+}
 
 
 def implementation(usual: str) -> str:
@@ -27,9 +39,10 @@ def mask(
     dtype: Any,
     device: Any,
     q_offset: Any = 0,
-    **_: Any,
+    **others: Any,
 ) -> Any:
     """Additive, `[rows, 1, q_length, kv_length]`. Under self-attention `q_offset` is by row."""
+    _refuse_unknown(others, _NO_EFFECT_ON_MASKS)
     arange = functools.partial(torch.arange, device=device)
     rows, keys = arange(batch_size).view(-1, 1, 1, 1), arange(kv_length)
     if torch.is_tensor(q_offset):
@@ -53,8 +66,9 @@ def attend(
     scaling: float | None = None,
     softcap: float | None = None,
     position_bias: Any = None,
-    **_: Any,
+    **others: Any,
 ) -> tuple[Any, None]:
+    _refuse_unknown(others, _NO_EFFECT)
     rows, heads, length, size = query.shape
     kv_heads, bias = key.shape[1], attention_mask
     if position_bias is not None:
@@ -65,26 +79,57 @@ def attend(
         bias = bias.repeat(1, 1, heads // kv_heads, 1)
 
     keys = key.shape[2]
-    is_long = bias is not None and keys >= MANY_KEYS
-    if softcap is None and not is_long:
+    is_long = bias is not None and keys >= MANY_KEYS and _widens(key)
+    # Without its math backend, torch may have no kernel that takes these arguments.
+    if softcap is None and not is_long and _has_math_backend():
         output = torch.nn.functional.scaled_dot_product_attention(
             query, key, value, bias, dropout, scale=scaling
         )
     else:
-        scores = _product(query, key.mT) * (size**-0.5 if scaling is None else scaling)
+        scale = size**-0.5 if scaling is None else scaling
+        # In 16 bits, the product could overflow before it is scaled.
+        scores = (
+            _product(query, key.mT) * scale if _widens(key) else _product(query * scale, key.mT)
+        )
         if softcap is not None:
             scores = (scores / softcap).tanh() * softcap
-        weights = torch.nn.functional.dropout((scores + bias).softmax(-1), dropout)
-        piece = PIECE if keys % PIECE == 0 else keys
+        scores = scores if bias is None else scores + bias
+        weights = scores.softmax(-1, dtype=torch.promote_types(scores.dtype, torch.float32))
+        weights = torch.nn.functional.dropout(weights, dropout)
+        piece = PIECE if keys % PIECE == 0 else PIECE // 4 if keys % (PIECE // 4) == 0 else keys
         weights = weights.unflatten(3, (-1, piece)).transpose(2, 3)
         weights = weights.to(value.dtype, memory_format=torch.contiguous_format)
         output = _product(weights, value.unflatten(2, (-1, piece))).sum(2).to(value.dtype)
     return output.reshape(rows, heads, length, -1).transpose(1, 2).contiguous(), None
 
 
+def _refuse_unknown(arguments: dict[str, Any], known: set[str]) -> None:
+    for name, value in arguments.items():
+        if value is not None and name not in known:
+            raise Obstacle(f"its attention takes {name}, which the graph's attention does not have")
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _has_math_backend() -> bool:
+    return bool(torch.backends.cuda.math_sdp_enabled())
+
+
+def _widens(factor: Any) -> bool:
+    """Whether its products have at least float32's precision, as they do inside a fused kernel."""
+    if factor.itemsize > 2:
+        return True
+    return bool(factor.is_cuda and _has_wide_output(factor.dtype, factor.device))
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _has_wide_output(dtype: Any, device: Any) -> bool:
+    if dtype == torch.float16:
+        return not torch.backends.cuda.matmul.allow_fp16_accumulation
+    return bool(torch.cuda.get_device_capability(device)[0] >= 8)
+
+
 def _product(left: Any, right: Any) -> Any:
-    """On a GPU, 16-bit factors give float32, as they do inside a fused kernel."""
-    wide = {"out_dtype": torch.float32} if right.is_cuda and right.itemsize == 2 else {}
+    wide = {"out_dtype": torch.float32} if right.itemsize == 2 and _widens(right) else {}
     with torch.autocast(right.device.type, enabled=False):
         product = torch.bmm(left.to(right.dtype).flatten(0, -3), right.flatten(0, -3), **wide)
     return product.unflatten(0, left.shape[:-2])

@@ -14,9 +14,10 @@ import torch
 from transformers.cache_utils import Cache, CacheLayerMixin
 
 from .._beam_search import reorder_beams
+from . import _memory
 
-# Layers share an allocation, so that one launch reorders them all. The bound lets a large cache
-# move into the next size a piece at a time.
+# Layers share an allocation, so that one launch reorders them all. It is at most this large, and a
+# quarter of a large cache, which can therefore move into the next size a piece at a time.
 SLAB_BYTES = 2**30
 
 
@@ -27,6 +28,21 @@ class Layout(NamedTuple):
     features: int
     dtype: Any
     ring: int  # its size if it is one, or 0
+
+
+class Span(NamedTuple):
+    """A layer's keys or values, with position p in slot ``(p - first) % size``."""
+
+    tensor: Any
+    first: int
+
+    def read(self, start: int, stop: int) -> Any:
+        """A copy of those positions. A ring may have overwritten some."""
+        return self.tensor[:, :, _slots(self.tensor, start - self.first, stop - self.first)]
+
+
+def position_bytes(layouts: tuple[Layout, ...], rows: int) -> int:
+    return rows * sum(int(each.heads * each.features * each.dtype.itemsize) for each in layouts)
 
 
 class FixedCache(Cache):  # type: ignore[misc]
@@ -43,6 +59,9 @@ class FixedCache(Cache):  # type: ignore[misc]
             for heads, features, dtype, ring in layouts
         ]
         self.nbytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in self._shapes)
+        self.slab_bytes = min(
+            max(self.nbytes // 4, 2 * _memory.SPARE_BYTES), SLAB_BYTES, self.nbytes
+        )
         self.rows = torch.arange(len(lengths), device=lengths.device)[:, None]
         super().__init__(layers=[_Layer(self, each.ring > 0) for each in layouts[::2]])
 
@@ -59,32 +78,19 @@ class FixedCache(Cache):  # type: ignore[misc]
         for layer in self.layers:
             layer.slots = slots[layer.get_max_length()]
 
-    def fill(self, sources: list[Any], end: int | None = None) -> None:
-        """Takes over `sources`, letting go of each in turn.
-
-        They hold the positions up to `end` or, with None, are the tensors of a smaller cache.
-        """
+    def fill(self, spans: list[Span]) -> None:
+        """Copies each span, which must fit, and at once replaces it in the list with its copy."""
         for slab in self._slabs:
             slab.zero_()  # a NaN from an earlier call would come through the mask
-        for index in range(len(sources)):
-            source, sources[index] = sources[index], None
-            target = self._tensor(index)
-            size, count = target.shape[2], source.shape[2]
-            stop = count if end is None else end
-            if stop <= size:
-                target[:, :, stop - count : stop] = source
-            else:
-                count = min(count, size)
-                target[:, :, _slots(target, stop - count, stop)] = source[:, :, -count:]
+        for index, (source, first) in enumerate(spans):
+            target, stop = self._tensor(index), first + source.shape[2]
+            slots = slice(first, stop) if stop <= target.shape[2] else _slots(target, first, stop)
+            target[:, :, slots] = source
+            spans[index] = Span(target, 0)
         for layer, keys, values in zip(
             self.layers, self.tensors[::2], self.tensors[1::2], strict=True
         ):
             layer.keys, layer.values = keys, values
-
-    def release(self) -> list[Any]:
-        """Hands over the tensors, after which the cache is of no use."""
-        tensors, self.tensors, self._slabs, self.layers = self.tensors, [], [], []
-        return tensors
 
     def reorder(self, parents: Any, width: int, start: int, stop: int) -> None:
         """Beams differ only in the positions from `start` to `stop`."""
@@ -98,7 +104,7 @@ class FixedCache(Cache):  # type: ignore[misc]
         if self.tensors[index] is None:
             shape, dtype = kind = self._shapes[index]
             alike = (i for i in range(index, len(self._shapes)) if self._shapes[i] == kind)
-            most = max(SLAB_BYTES // (math.prod(shape) * dtype.itemsize), 1)
+            most = max(self.slab_bytes // (math.prod(shape) * dtype.itemsize), 1)
             members = list(itertools.islice(alike, most))
             self._slabs.append(self.lengths.new_zeros((len(members), *shape), dtype=dtype))
             for member, part in zip(members, self._slabs[-1], strict=True):
@@ -133,11 +139,6 @@ class _Layer(CacheLayerMixin):  # type: ignore[misc]
 
     def get_max_length(self) -> Any:
         return self.keys.shape[2]
-
-
-def read(tensor: Any, start: int, stop: int) -> Any:
-    """A copy of those positions of a layer's keys or values. A ring may have overwritten some."""
-    return tensor[:, :, _slots(tensor, start, stop)]
 
 
 def _slots(tensor: Any, start: int, stop: int) -> Any:

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import inspect
+import math
 from typing import Any
 
 import torch
 import transformers
 
 from .._constants import MAX_BEAM_WIDTH, MAX_END_IDS, MAX_LENGTH
+from ._code import inner_origin, origin
 
 # Options that ask for another loop, and the value besides None that turns each off.
 _MODES: dict[str, Any] = {
@@ -21,6 +24,11 @@ _MODES: dict[str, Any] = {
     "use_mtp": False,
 }
 _BEAM_MODES: dict[str, Any] = {"do_sample": False, "low_memory": False, "num_beam_groups": 1}
+# The methods that our loop calls just as transformers' does, so that a model may override them.
+_CALLED = {
+    *("_prefill", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation"),
+    *("_valid_auto_compile_criteria", "_optimize_model_for_decode"),
+}
 
 
 @dataclasses.dataclass
@@ -71,6 +79,22 @@ class Call:
     def pad_id(self) -> int:
         return (id_list(self.config._pad_token_tensor) or [0])[0]
 
+    def draw_seeds(self) -> list[int]:
+        """One for each row that samples, from the generator of the model's device."""
+        if not self.config.do_sample:
+            return []
+        device = self.model.device
+        device = self.ids.device if device.type == "meta" else device
+        return list(torch.randint(2**63 - 1, (len(self.ids),), device=device).tolist())
+
+    def may_change_model(self, processors: Any) -> bool:
+        """Whether any of the processors, or a stopping criterion, runs the user's code."""
+        carriers = list, transformers.PrefixConstrainedLogitsProcessor
+        return any(
+            isinstance(each, carriers) or not origin(each).startswith("transformers.")
+            for each in (*processors, *self.stops.others)
+        )
+
     def foreign_mode(self) -> str:
         """What makes this a call for another loop, if anything does."""
         config, beams = self.config, self.width > 1
@@ -84,12 +108,23 @@ class Call:
             found += ["penalty_alpha"] * ((config.top_k or 0) > 1)
         if self.model.device.type not in ("cpu", "cuda", "meta"):  # meta: offloaded weights
             found.append(f"a model on {self.model.device.type}")
+        for name in _loop_methods(beams):
+            if inner_origin(getattr(self.model, name)) != "transformers.generation.utils":
+                found.append(f"a model that has its own {name}")
         if self.ids.dim() != 2:
             found.append(f"input_ids of shape {list(self.ids.shape)}")
         return ", ".join(found)
 
     def _turned_on(self, options: dict[str, Any]) -> list[str]:
         return [k for k, off in options.items() if getattr(self.config, k, None) not in (None, off)]
+
+
+@functools.cache
+def _loop_methods(beams: bool) -> list[str]:
+    """The other methods that transformers' loop calls."""
+    methods = vars(transformers.GenerationMixin)
+    loop = inspect.unwrap(methods["_beam_search" if beams else "_sample"])
+    return sorted({*loop.__code__.co_names} & methods.keys() - _CALLED)
 
 
 class Stops:
@@ -102,7 +137,7 @@ class Stops:
         length = MAX_LENGTH
         for each in criteria:
             if known(each, transformers.MaxLengthCriteria, "max_length max_position_embeddings"):
-                length = min(length, each.max_length)
+                length = math.ceil(min(length, each.max_length))
             elif known(each, transformers.EosTokenCriteria, "eos_token_id") and (
                 len(ids := self.end_ids + id_list(each.eos_token_id)) <= MAX_END_IDS
             ):

@@ -9,25 +9,25 @@ from __future__ import annotations
 import copy
 import dataclasses
 import functools
-import warnings
-import weakref
+import sys
 from typing import Any, TypeVar
 
 import torch
 import transformers
 
-from ._call import Call
-from ._loop import generate
-from ._runner import Runner
-from ._static import Replays
-from ._trust import Untrusted, check
+from .._fields import whole
+from ._replays import Replays
+from ._snapshot import STATE
+from ._state import State
 from ._versions import warn_if_untested
 
 M = TypeVar("M")
 _LOOPS = ("_sample", "_beam_search", "_assisted_decoding")
 
 
-def enable(model: M, *, graph: bool = True, compile: bool = False) -> M:
+def enable(
+    model: M, *, graph: bool = True, compile: bool = False, max_memory: int | None = None
+) -> M:
     """Make ``model.generate`` run on cupydecode, with no further argument.
 
     Parameters
@@ -38,6 +38,9 @@ def enable(model: M, *, graph: bool = True, compile: bool = False) -> M:
         On a GPU, replay the forward pass and the step from a CUDA graph.
     compile : bool
         Also pass the graph's forward pass through ``torch.compile``.
+    max_memory : int, optional
+        The bytes of GPU memory that caches and graphs may hold between calls. 0 keeps nothing. The
+        default is a sixteenth of what is free when a call ends.
 
     Returns
     -------
@@ -55,21 +58,78 @@ def enable(model: M, *, graph: bool = True, compile: bool = False) -> M:
     """
     if compile and not graph:
         raise ValueError("compile=True compiles the graph's forward pass, so it needs graph=True")
+    if max_memory is not None:
+        max_memory = whole(0, sys.maxsize)(max_memory, "max_memory, in bytes,")
     warn_if_untested()
     for each in _generators(model):
         if not hasattr(each, "_cupydecode_base"):
             each.__class__ = _enabled_class(each.__class__)
-        _STATES[each] = _State(Replays(graph, compile))
+        # In the model, so that one which refers to itself is still collected.
+        vars(each)[STATE] = State(Replays(graph, compile, max_memory))
     return model
 
 
 def disable(model: Any) -> None:
     """Undo `enable`, and free the model's graphs and caches. Any other model stays as it is."""
     for each in _generators(model):
-        _STATES.pop(each, None)
+        vars(each).pop(STATE, None)
         # A subclass that came later, as FSDP's does, stays. Without a state, its loops are plain.
         if plain := vars(type(each)).get("_cupydecode_base"):
             each.__class__ = plain
+
+
+@dataclasses.dataclass(frozen=True)
+class Info:
+    """How a model's last call of ``generate`` ran, and what the model holds.
+
+    Attributes
+    ----------
+    graph : bool
+        Whether the call replayed a CUDA graph.
+    reason : str or None
+        If it did not: why, and what to do about it.
+    fused : tuple of str
+        The modules that run on cupydecode's own kernels. This release replaces none.
+    captures : int
+        The graphs that were captured since `enable`.
+    bytes_held : int
+        The GPU memory of the caches and graphs that are kept for later calls.
+    """
+
+    graph: bool
+    reason: str | None
+    fused: tuple[str, ...]
+    captures: int
+    bytes_held: int
+
+    def __str__(self) -> str:
+        how = "The last call replayed a CUDA graph."
+        if not self.graph:
+            how = f"No CUDA graph was replayed, because {self.reason}"
+        return f"{how}\nCaptures so far: {self.captures}. Held: {self.bytes_held / 2**20:,.1f} MiB."
+
+
+def info(model: Any) -> Info:
+    """Whether the model's last call replayed a graph, and if not, why.
+
+    Parameters
+    ----------
+    model
+        As in `enable`. If it holds several models that generate, the counts cover them all.
+
+    Examples
+    --------
+    >>> from transformers import GPT2Config, GPT2LMHeadModel
+    >>> print(info(enable(GPT2LMHeadModel(GPT2Config(n_layer=1, n_head=1, n_embd=8)))))
+    No CUDA graph was replayed, because generate has not been called yet.
+    Captures so far: 0. Held: 0.0 MiB.
+    """
+    found = [vars(each)[STATE].replays for each in _generators(model) if STATE in vars(each)]
+    if not found:
+        return Info(False, "the model is not enabled. Pass it to cupydecode.hf.enable.", (), 0, 0)
+    reason = max(found, key=lambda each: each.last_call).reason
+    captures = sum(each.capture_count for each in found)
+    return Info(reason is None, reason, (), captures, sum(each.bytes_held for each in found))
 
 
 def _generators(model: Any) -> list[Any]:
@@ -82,36 +142,20 @@ def _generators(model: Any) -> list[Any]:
     )
 
 
-@dataclasses.dataclass
-class _State:
-    """What an enabled model keeps between calls."""
-
-    replays: Replays
-    warned: set[str] = dataclasses.field(default_factory=set)
-
-    def warn(self, message: str) -> None:
-        if message not in self.warned:
-            self.warned.add(message)
-            warnings.warn(f"cupydecode.hf {message}", stacklevel=2)
-
-
-# Outside the models, so that neither a copy nor a file holds a graph.
-_STATES: weakref.WeakKeyDictionary[Any, _State] = weakref.WeakKeyDictionary()
-
-
 @functools.cache
 def _enabled_class(base: Any) -> Any:
-    def ours(name: str) -> Any:
-        theirs = getattr(base, name)
+    def ours(name: str, run: Any) -> Any:
+        @functools.wraps(getattr(base, name))  # generate reads the signature
+        def method(model: Any, *args: Any, **kwargs: Any) -> Any:
+            if state := vars(model).get(STATE):
+                return run(state, model, getattr(base, name), args, kwargs)
+            return getattr(base, name)(model, *args, **kwargs)
 
-        @functools.wraps(theirs)  # generate reads the signature
-        def loop(model: Any, *args: Any, **kwargs: Any) -> Any:
-            state = _STATES.get(model)
-            if state is not None and (call := _accept(model, state, theirs, args, kwargs)):
-                return generate(call, functools.partial(_faster, call, state))
-            return theirs(model, *args, **kwargs)
+        return method
 
-        return loop
+    def without_state(model: Any) -> dict[str, Any]:
+        """Neither a copy nor a file holds a graph."""
+        return {name: value for name, value in base.__getstate__(model).items() if name != STATE}
 
     def as_plain(model: Any, protocol: int) -> Any:
         return object.__new__, (base,), model.__getstate__()
@@ -119,46 +163,16 @@ def _enabled_class(base: Any) -> Any:
     def as_enabled(model: Any, memo: dict[int, Any]) -> Any:
         twin = memo[id(model)] = object.__new__(type(model))
         twin.__setstate__(copy.deepcopy(model.__getstate__(), memo))
-        if state := _STATES.get(model):
-            _STATES[twin] = _State(Replays(state.replays.graph, state.replays.compile))
+        if state := vars(model).get(STATE):
+            own = state.replays
+            vars(twin)[STATE] = State(Replays(own.graph, own.compile, own.max_memory))
         return twin
 
     # transformers knows a model by these names, and writes them into its files.
     names = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
-    loops = {name: ours(name) for name in _LOOPS if hasattr(base, name)}
-    copying = {"__reduce_ex__": as_plain, "__deepcopy__": as_enabled}
-    return type(base)(base.__name__, (base,), names | loops | copying | {"_cupydecode_base": base})
-
-
-def _accept(model: Any, state: _State, theirs: Any, args: Any, kwargs: Any) -> Call | None:
-    """The call, unless it must go to transformers' loop."""
-    if theirs is not getattr(transformers.GenerationMixin, theirs.__name__, None):
-        cause = f"{type(model).__name__}, which has a loop of its own"
-    else:
-        call = Call.of(model, *args, **kwargs)
-        if not (cause := call.foreign_mode() or _lookup_obstacle(call)):
-            return call
-        if call.config.is_assistant:  # the model that it assists has the say
-            return None
-    state.warn(f"runs transformers' own loop for {cause}")
-    return None
-
-
-def _lookup_obstacle(call: Call) -> str:
-    """The eager runner takes no drafts, so transformers' loop is the faster where it can run."""
-    if call.config.prompt_lookup_num_tokens and len(call.ids) == 1:
-        try:
-            check(call.model, call.model.device)
-        except Untrusted as cause:
-            return f"prompt_lookup_num_tokens, because {cause}"
-    return ""
-
-
-def _faster(call: Call, state: _State, runner: Runner, rules: Any) -> Any:
-    """A runner that takes over from the eager one after the prompt, or that one."""
-    try:
-        return state.replays.runner(call, runner, rules, state.warn)
-    except Untrusted as cause:
-        if state.replays.captures(runner.logits.device):
-            state.warn(f"runs the model without a CUDA graph, because {cause}")
-        return runner
+    methods = {name: ours(name, State.loop) for name in _LOOPS if hasattr(base, name)}
+    methods["generate"] = ours("generate", State.generate)
+    copying = {"__getstate__": without_state, "__reduce_ex__": as_plain, "__deepcopy__": as_enabled}
+    return type(base)(
+        base.__name__, (base,), names | methods | copying | {"_cupydecode_base": base}
+    )

@@ -1,6 +1,6 @@
 """The generation loop.
 
-On a GPU the host queues the next forward pass before it reads what the last step did, so that
+With a graph, the host queues the next forward pass before it reads what the last step did, so that
 the GPU never waits for Python. Ended requests ignore the one step that this adds.
 """
 
@@ -30,17 +30,21 @@ _OUTPUTS = {
 
 def generate(
     call: Call,
+    prefill: Callable[[Call], Runner] = Runner,
     faster: Callable[[Runner, Rules], Any] | None = None,
     always_score_beams: bool = False,
 ) -> Any:
     """`faster` may give another runner, which goes on from the eager one's pass over the prompt."""
-    prompts = call.ids.cpu().numpy()
-    runner = Runner(call)
+    prompts, seeds = call.ids.cpu().numpy(), call.draw_seeds()  # before the GPU has work queued
+    runner = prefill(call)
     rules = Rules(call, prompts, like=runner.logits)
-    if faster and rules.max_new_tokens > 1:
+    if faster:
         runner = faster(runner, rules)
-    kind = Beams if call.width > 1 else Lookup if runner.drafts else Sampling
-    search = kind(call, rules, runner)
+    search: Search
+    if call.width > 1:
+        search = Beams(call, rules, runner)
+    else:
+        search = (Lookup if runner.drafts else Sampling)(call, rules, runner, seeds)
     records = _Records(call)
 
     with runner.decoding():

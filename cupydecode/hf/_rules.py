@@ -67,7 +67,7 @@ class Rules:
         try:
             # Only torch writes out whole rows of scores.
             taken = self._translate([] if call.wants("scores") else processors, prompts)
-        except ValueError:  # a value past one of the library's limits
+        except (TypeError, ValueError):  # a value that only torch takes, or one past a limit
             taken = self._translate([], prompts)
         self.in_torch = tf.LogitsProcessorList(processors[: len(processors) - taken])
         self.needs_scores = bool(self.in_torch) or call.wants("scores")
@@ -76,6 +76,13 @@ class Rules:
                 self._translate([], prompts)
                 self.in_torch = tf.LogitsProcessorList(processors)
             self.params = self._params(normalize="never")
+
+    @property
+    def sure_steps(self) -> int:
+        """How many new tokens the call is known to generate."""
+        if self._call.stops.others:
+            return 1
+        return int(self.params.min_new_tokens) if self.end_ids else self.max_new_tokens
 
     def bitmask(self, step: int) -> Any:
         """The mask for generated token `step`, or None."""

@@ -11,6 +11,7 @@ from transformers import EncoderDecoderCache
 from transformers.generation.utils import ALL_CACHE_NAMES
 
 from ._call import Call
+from ._trust import MODEL_TYPES
 
 T = TypeVar("T")
 
@@ -25,7 +26,10 @@ class Runner:
         self._call, self._kwargs, self._ids = call, call.model_kwargs, call.ids
         self._forward = model
         # The same choices as plain generate, so that the logits are the same to the bit.
-        if call.width == 1 and model._valid_auto_compile_criteria(self._kwargs, config):
+        self._is_compiled = call.width == 1 and model._valid_auto_compile_criteria(
+            self._kwargs, config
+        )
+        if self._is_compiled:
             self._forward = model.get_compiled_call(config.compile_config)
         text = model.config.get_text_config(decoder=True)
         limits = ("max_target_positions", "max_position_embeddings")
@@ -42,7 +46,7 @@ class Runner:
         return self._kwargs.get(self._cache_name())
 
     def keep(self, make: Callable[[int], T], length: int) -> T:
-        """The search's state, for at least `length` new tokens."""
+        """The search's state, for at least `length` ids."""
         return make(length)
 
     def decoding(self) -> Any:
@@ -52,7 +56,12 @@ class Runner:
         return contextlib.nullcontext()
 
     def may_overrun(self) -> bool:
-        """Whether one `advance` too many would go unnoticed."""
+        """Whether one `advance` too many would go unnoticed, and would save more than it costs.
+
+        Unless the forward pass is compiled, Python sets the pace, and the GPU waits in any case.
+        """
+        if not self._is_compiled or self._call.model.config.model_type not in MODEL_TYPES:
+            return False
         noticed = self.cache_is_seen or self._call.synced_gpus
         return not noticed and self._embedded + self._ids.shape[1] < self.positions
 
@@ -66,21 +75,30 @@ class Runner:
             ids = ids.index_select(0, parents.to(ids.device))
             self._reorder_cache(parents)
         self._ids = torch.cat([ids, tokens.to(ids.device)[:, None]], dim=1)
-        self._take(self._forward(**self.inputs(self._ids), return_dict=True))
+        self._take(self._forward(**self._inputs(self._ids), return_dict=True))
         if then:
             then(self.logits)
 
     def agree(self, count: int) -> None:
         """In the cache, each request's beams have the same first `count` new tokens."""
 
-    def inputs(self, ids: Any) -> Any:
-        """The arguments of the forward pass for the last of `ids`."""
-        return self._model.prepare_inputs_for_generation(
-            ids, next_sequence_length=1 if self._kwargs["use_cache"] else None, **self._kwargs
-        )
+    def next_inputs(self) -> Any:
+        """The arguments of the next forward pass, with any ids."""
+        return self._inputs(torch.nn.functional.pad(self._ids, (0, 1)))
+
+    def skip(self, count: int) -> None:
+        """Another runner has added `count` positions to the cache. Their ids are not read again."""
+        self._ids = torch.nn.functional.pad(self._ids, (0, count))
+        for _ in range(count):
+            self._update({})
 
     def finish(self, steps: int) -> None:
         """The longest sequence has `steps` new tokens."""
+
+    def _inputs(self, ids: Any) -> Any:
+        return self._model.prepare_inputs_for_generation(
+            ids, next_sequence_length=1 if self._kwargs["use_cache"] else None, **self._kwargs
+        )
 
     def _take(self, outputs: Any) -> None:
         self.logits = outputs.logits[:, -1]
@@ -89,6 +107,9 @@ class Runner:
         if self.logits.dtype == torch.float64:
             self.logits = self.logits.float()
         self.layers = {k: v for k, v in outputs.items() if k.endswith(("attentions", "_states"))}
+        self._update(outputs)
+
+    def _update(self, outputs: Any) -> None:
         self._kwargs = self._model._update_model_kwargs_for_generation(
             outputs, self._kwargs, is_encoder_decoder=self._model.config.is_encoder_decoder
         )

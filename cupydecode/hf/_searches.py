@@ -13,9 +13,13 @@ import numpy as np
 import torch
 
 from .._beam_search import BeamSearch
-from .._decoder import Decoder
+from .._decoder import Completion, Decoder
 from ._call import Call, id_list
 from ._rules import Rules
+
+# A decoder first has room for this many new ids in all, and at least so many a row. So a generous
+# max_new_tokens costs a short answer no memory.
+_HISTORY_IDS, _LEAST_HISTORY = 2**16, 256
 
 
 class Search:
@@ -49,24 +53,12 @@ class Search:
 class Sampling(Search):
     """Greedy search too."""
 
-    def __init__(self, call: Call, rules: Rules, runner: Any) -> None:
+    def __init__(self, call: Call, rules: Rules, runner: Any, seeds: list[int]) -> None:
         super().__init__(call, rules, runner)
-        rows, like = len(call.ids), runner.logits
-
-        def make(length: int) -> tuple[Decoder, Any]:
-            sizes = {"vocab_size": rules.vocab_size, "max_length": length}
-            if runner.drafts:
-                sizes["max_drafts"] = runner.drafts
-            decoder = Decoder(rows, **sizes, pad_id=rules.fed_pad_id, like=like)
-            return decoder, like.new_zeros(rows, dtype=torch.int64)
-
-        self._decoder, self.tokens = runner.keep(make, rules.prompt_length + rules.max_new_tokens)
-        params = rules.params
-        if call.config.do_sample:
-            seeds = torch.randint(2**63 - 1, (rows,), device="cpu").tolist()
-            params = [dataclasses.replace(params, seed=seed) for seed in seeds]
-        self._decoder.start_many(range(rows), rules.prompts, params)
-        self._state = self._decoder.state
+        rows = len(call.ids)
+        self._params = [dataclasses.replace(rules.params, seed=seed) for seed in seeds]
+        self._failures: dict[int, Completion] = {}  # of rows that failed in an earlier decoder
+        self._start(max(_HISTORY_IDS // rows, _LEAST_HISTORY), outputs=None)
         # The rows that no criterion has ended. The decoder is not told, and draws on in vain.
         self._open = torch.ones_like(self._state.running)
         self._lengths = np.zeros(rows, np.int64)
@@ -90,18 +82,19 @@ class Sampling(Search):
         running, *tokens = news
         written = self._running | (not self._call.stops.pads)
         if tokens:
-            self._call.streamer.put(torch.tensor(np.where(written, tokens[0], self._call.pad_id)))
+            self._put(np.where(written, tokens[0], self._call.pad_id))
         self.steps += 1
         self._lengths += written
         self._running = running.copy()
         return not running.any()
 
     def advance(self, and_pick: bool) -> None:
+        self._make_room()
         self._runner.advance(self.tokens, None, self.pick if and_pick else None)
 
     def results(self) -> dict[str, Any]:
-        for row in np.flatnonzero(self._state.lengths.cpu().numpy() < self._lengths):
-            result = self._decoder.result(row)
+        for row in np.flatnonzero(self._state.lengths.cpu().numpy() < self._lengths).tolist():
+            result = self._failures.get(row) or self._decoder.result(row)
             raise ValueError(
                 f"row {row} gave no token after {len(result.tokens)} new ones: {result.status.name}"
             )
@@ -109,13 +102,49 @@ class Sampling(Search):
         lengths = torch.from_numpy(self._lengths).to(tokens.device)
         return {"sequences": _sequences(self._call.ids, tokens, lengths, self._call.pad_id)}
 
+    def _put(self, tokens: Any) -> None:
+        self._call.streamer.put(torch.from_numpy(tokens))
+
+    def _start(self, room: int, outputs: Any) -> None:
+        """Starts every row, after its `outputs`, in a decoder for `room` new ids or all of them."""
+        rules, runner = self._rules, self._runner
+        rows, like = len(self.ids), runner.logits
+
+        def make(length: int) -> tuple[Decoder, Any, int]:
+            sizes = {"vocab_size": rules.vocab_size, "max_length": length}
+            decoder = Decoder(
+                rows, **sizes, max_drafts=runner.drafts, pad_id=rules.fed_pad_id, like=like
+            )
+            return decoder, like.new_zeros(rows, dtype=torch.int64), length
+
+        wanted = rules.prompt_length + min(room, rules.max_new_tokens)
+        self._decoder, self.tokens, length = runner.keep(make, wanted)
+        self._room, self._state = length - rules.prompt_length, self._decoder.state
+        params = self._params or rules.params
+        self._decoder.start_many(range(rows), rules.prompts, params, output_ids=outputs)
+
+    def _make_room(self) -> None:
+        """Resumes the rows in a larger decoder, before a step could fill this one."""
+        reach = self.steps + 1 + 2 * (self._runner.drafts + 1)  # `steps` may be a step behind
+        if self._rules.max_new_tokens <= self._room or reach < self._room:
+            return
+        state, last = self._state, self.tokens
+        tokens, lengths = state.tokens.cpu().numpy(), state.lengths.tolist()
+        ended = np.flatnonzero(~state.running.cpu().numpy()).tolist()
+        for row in ended:
+            if (result := self._decoder.result(row)).status:
+                self._failures[row] = result
+        outputs = [row[:length] for row, length in zip(tokens, lengths, strict=True)]
+        self._start(4 * reach, outputs)
+        self.tokens.copy_(last)
+        for row in ended:
+            self._decoder.cancel(row)
+
 
 class Lookup(Sampling):
     """Each forward pass also scores drafts from the row's own text. Rows go at their own pace."""
 
-    def __init__(self, call: Call, rules: Rules, runner: Any) -> None:
-        super().__init__(call, rules, runner)
-        self._streamed = 0
+    _streamed = 0
 
     def watch(self, scores: Any) -> list[Any]:
         return [self._state.running, self._state.lengths]
@@ -130,7 +159,9 @@ class Lookup(Sampling):
         return not running.any()
 
     def advance(self, and_pick: bool) -> None:
-        self._runner.speculate(self._draft, self._verify)
+        self._make_room()
+        if not self._runner.speculate(self._draft, self._verify):
+            self._runner.advance(self._state.last_tokens, None, self.pick)
 
     def results(self) -> dict[str, Any]:
         rules, last = self._rules, self._state.last_tokens.cpu().numpy()
@@ -150,8 +181,7 @@ class Lookup(Sampling):
         if settled > self._streamed:
             columns = self._state.tokens[:, self._streamed : settled].cpu().numpy().T
             for step, column in enumerate(columns, self._streamed):
-                tokens = np.where(step < self._lengths, column, self._call.pad_id)
-                self._call.streamer.put(torch.tensor(tokens))
+                self._put(np.where(step < self._lengths, column, self._call.pad_id))
             self._streamed = settled
 
 

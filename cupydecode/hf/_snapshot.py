@@ -2,50 +2,78 @@
 
 from __future__ import annotations
 
+import weakref
+from collections.abc import Callable
 from itertools import chain
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
+
+from ._code import Code
+
+STATE = "_cupydecode"  # the attribute under which an enabled model keeps its state
 
 _GLOBAL = torch.nn.modules.module
 # The part of a module's own bookkeeping that its forward pass does not read.
 _UNREAD = vars(torch.nn.Module()).keys() - {
     *("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
 }
+_MOST_VALUES = 4096  # of a CPU tensor, that are compared. A larger one has its count of writes.
 
 
 class Snapshot:
-    """All that a graph takes as constant: the modules, their settings and their tensors' addresses.
+    """All that a graph takes as constant: code, modules, their settings and tensors' addresses.
 
-    A tensor's values are left out, since a graph reads those anew. Every call checks this, so the
-    model is walked once, for its containers, and a check only compares what they hold by identity.
+    A graph reads the values of the tensors on its device anew, so those are left out. The model is
+    walked once, for its containers, and a check only compares what they hold by identity.
     """
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, device: Any, on_loss: Callable[[Any], None]) -> None:
+        """`on_loss` is called when a tensor's memory is freed, as when the model leaves the GPU."""
+        self.code = Code(model)
         self._dicts: list[Any] = [_GLOBAL._global_forward_hooks, _GLOBAL._global_forward_pre_hooks]
+        self._dicts += self.code.containers
         self._sequences: list[Any] = []
-        self._walk(_fields(model), {id(model)})
+        self._walk(_fields(model), {id(vars(model))})
+
         values = self._values(model)
         # What is freed could pass its identity to a successor. Tensors have their addresses.
-        kinds = (int, float, str, torch.nn.Module, transformers.PreTrainedConfig)
-        self._held = [each for each in values if isinstance(each, kinds) and each is not model]
-        self._classes = {type(each) for each in model.modules()}
+        self._held = [each for each in values if not torch.is_tensor(each) and each is not model]
         self._tensors = [
             i for i, each in enumerate(values) if type(each) in (torch.Tensor, torch.nn.Parameter)
         ]
-        self._marks = self._identities(values), self._addresses(values)
+        self._on_host = [i for i in self._tensors if values[i].is_cpu and device.type != "cpu"]
+        self._on_host += [i for i, each in enumerate(values) if isinstance(each, np.ndarray)]
+        self._marks = self._identities(values), self._contents(values)
+        self._storages = [
+            weakref.ref(values[i].untyped_storage(), on_loss)
+            for i in self._tensors
+            if values[i].device == device
+        ]
 
     def matches(self, model: Any) -> bool:
-        values, (identities, addresses) = self._values(model), self._marks
-        return self._identities(values) == identities and self._addresses(values) == addresses
+        values, (identities, contents) = self._values(model), self._marks
+        return (
+            self._identities(values) == identities
+            and self._contents(values) == contents
+            and self.code.is_unchanged()
+        )
+
+    def storages(self) -> list[Any]:
+        """The model's memory that its graphs read. Hold this while they replay."""
+        return [each() for each in self._storages]
 
     def _walk(self, thing: Any, seen: set[int]) -> None:
-        if isinstance(thing, dict):
-            thing = [value for key, value in thing.items() if key not in _UNREAD]
-        for each in thing:
-            if isinstance(each, (torch.nn.Module, transformers.PreTrainedConfig)):
-                each = None if id(each) in seen else vars(each)
+        items = thing.items() if isinstance(thing, dict) else enumerate(thing)
+        for key, each in items:
+            if key in _UNREAD:
+                continue
+            if isinstance(each, (torch.nn.Module, transformers.PreTrainedConfig)) or (
+                key in self.code.names and _is_record(each)
+            ):
+                each = vars(each)
             if isinstance(each, (dict, list, tuple, set)) and id(each) not in seen:
                 seen.add(id(each))
                 (self._dicts if isinstance(each, dict) else self._sequences).append(each)
@@ -56,15 +84,29 @@ class Snapshot:
         return [*chain(*map(dict.values, dicts), *self._sequences)]
 
     def _identities(self, values: list[Any]) -> list[Any]:
-        sizes = map(len, self._dicts + self._sequences)
-        forwards = [each.forward for each in self._classes]
-        return [*map(id, values), *map(type, values), *sizes, *forwards]
+        return [*map(id, values), *map(type, values), *map(len, self._dicts + self._sequences)]
 
-    def _addresses(self, values: list[Any]) -> list[Any]:
+    def _contents(self, values: list[Any]) -> list[Any]:
         tensors = map(values.__getitem__, self._tensors)
-        return [(each.data_ptr(), each.shape, each.stride(), each.dtype) for each in tensors]
+        addresses = [(each.data_ptr(), each.shape, each.stride(), each.dtype) for each in tensors]
+        return addresses + [_numbers(values[i]) for i in self._on_host]
 
 
 def _fields(model: Any) -> dict[str, Any]:
-    """Read anew each time, since one may refer to the model, which must be free to go."""
-    return {name: value for name, value in vars(model).items() if name != "generation_config"}
+    """Read anew each time, since the model must be free to go."""
+    return {k: v for k, v in vars(model).items() if k not in ("generation_config", STATE)}
+
+
+def _is_record(thing: Any) -> bool:
+    """Whether it is an object whose attributes hold settings."""
+    is_special = callable(thing) or isinstance(thing, (torch.Tensor, dict, type(torch)))
+    return hasattr(thing, "__dict__") and not is_special
+
+
+def _numbers(array: Any) -> Any:
+    """A kernel takes a number on the host as an argument, which its graph then keeps."""
+    if isinstance(array, np.ndarray):
+        return array.tobytes()
+    if array.numel() <= _MOST_VALUES:
+        return repr(array.tolist())  # NaN would not equal itself
+    return array.is_inference() or array._version

@@ -8,16 +8,16 @@ import warnings
 import transformers
 from transformers.generation.utils import ALL_CACHE_NAMES
 
+RELEASE = tuple(map(int, transformers.__version__.split(".")[:2]))
 NEWEST_TESTED = (5, 27)
 CACHE: str = ALL_CACHE_NAMES[0]  # the argument: past_key_values at first, and later cache
 
 
 @functools.cache
 def warn_if_untested() -> None:
-    version = transformers.__version__
-    if tuple(map(int, version.split(".")[:2])) > NEWEST_TESTED:
+    if RELEASE > NEWEST_TESTED:
         warnings.warn(
             f"cupydecode.hf is tested up to transformers {NEWEST_TESTED[0]}.{NEWEST_TESTED[1]}, "
-            f"and this is {version}. Compare its output with plain generate's.",
+            f"and this is {transformers.__version__}. Compare its output with plain generate's.",
             stacklevel=3,
         )

@@ -4,33 +4,25 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from transformers import EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput
 
-from ._attention import MANY_KEYS, PIECE
-from ._cache import FixedCache, Layout
+from .._constants import MAX_LENGTH
+from .._runtime import arrays_in
+from . import _graphs, _memory
+from ._attention import MANY_KEYS
+from ._cache import FixedCache, position_bytes
+from ._memory import capacity_for
+from ._shape import Shape
 from ._versions import CACHE
 
-LEAST_STEP = 256
-
-
-class Shape(NamedTuple):
-    """Calls that agree in this can share graphs."""
-
-    rows: int
-    width: int
-    drafts: int
-    pad_id: int
-    max_length: int  # of the search
-    own: tuple[Layout, ...]
-    cross: tuple[Layout, ...]
-    encoded: int  # room for the encoder's output
-    constants: tuple[tuple[str, Any], ...]  # arguments of the forward pass
-    positions: str  # the argument that takes them, if one does
-    modes: tuple[Any, ...]  # torch's settings that a capture fixes
+T = TypeVar("T")
+_USUAL_LENGTH = 2048  # of a search, so that calls of most lengths share one
+_SEARCH_BYTES = 48  # for each position of each row, at most
 
 
 @dataclasses.dataclass
@@ -42,72 +34,73 @@ class Stage:
     graphs: dict[str, Any] = dataclasses.field(default_factory=dict)  # None: only warmed up
 
 
-def _rounded_up(count: int, step: int) -> int:
-    return -(-count // step) * step
-
-
-def room_for(count: int, step: int) -> int:
-    """For keys that will not grow in number: whole steps, or whole pieces of attention."""
-    return _rounded_up(count, step if count <= PIECE else PIECE)
-
-
-def capacity_for(length: int) -> int:
-    """In steps of `LEAST_STEP` positions, or of up to an eighth where that is more."""
-    return _rounded_up(length, max(LEAST_STEP, 1 << max(length.bit_length() - 4, 0)))
-
-
 class Workspace:
     def __init__(self, model: Any, shape: Shape, logits: Any, compile: bool) -> None:
         self.model, self.shape, self.device = model, shape, logits.device
         self.logits = logits.new_empty(logits.shape)
-        self.search: Any = None
+        self.recorder = _graphs.Recorder(self.device)
         self.stages: dict[int, Stage] = {}
         self.stage: Stage
         self._compile = compile
+        self._search: Any = None
+        self._search_length = self._search_bytes = 0
         # By row: the positions in the cache, and what to add to that for the next position id.
-        self._lengths = logits.new_zeros(shape.rows, dtype=torch.int64)
-        self._offsets = torch.zeros_like(self._lengths)
+        self.lengths = logits.new_zeros(shape.rows, dtype=torch.int64)
+        self._offsets = torch.zeros_like(self.lengths)
         self._cross = None
         if shape.cross:
-            self._cross = FixedCache(shape.cross, shape.encoded, self._lengths)
+            self._cross = FixedCache(shape.cross, shape.encoded, self.lengths)
             self._encoder_mask = logits.new_zeros((shape.rows, shape.encoded), dtype=torch.bool)
 
     @property
     def nbytes(self) -> int:
-        caches = [self._cross, *(stage.cache for stage in self.stages.values())]
-        search = self.shape.rows * self.shape.max_length * 32  # at most
-        return search + int(self.logits.nbytes) + sum(each.nbytes for each in caches if each)
+        parts = [self.logits, self.recorder, self.lengths, self._offsets]
+        parts += [self._cross, self._encoder_mask] if self._cross else []
+        parts += [each for stage in self.stages.values() for each in (stage.cache, stage.mask)]
+        return self._search_bytes + sum(int(each.nbytes) for each in parts)
+
+    def keep(self, make: Callable[[int], T], length: int) -> T:
+        """The search's state, for at least `length` ids. Graphs that wrote a smaller one go."""
+        if length > self._search_length:
+            for stage in self.stages.values():
+                stage.graphs.clear()
+            spare = _memory.SPARE_BYTES // (self.shape.rows * _SEARCH_BYTES)
+            length = max(1 << (length - 1).bit_length(), min(spare, _USUAL_LENGTH))
+            self._search = make(length := min(length, MAX_LENGTH))
+            storages = {each.untyped_storage() for each in arrays_in(self._search)}
+            self._search_length, self._search_bytes = length, sum(map(len, storages))
+        return self._search  # type: ignore[no-any-return]
 
     def load(
-        self, inputs: dict[str, Any], own: list[Any], cross: list[Any], length: int, room: int
-    ) -> None:
-        """Takes over a prompt of `length` positions, into a cache for at least `room`."""
-        self._lengths.fill_(length)
+        self, inputs: dict[str, Any], lengths: list[int], room: int, limit: int
+    ) -> list[FixedCache]:
+        """Prepares for a prompt, and returns the caches that its keys and values must move into.
+
+        `lengths` count the positions in each. The first gets `room`, and never needs over `limit`.
+        """
+        length, *encoded = lengths
+        self.lengths.fill_(length)
         if name := self.shape.positions:
             self._offsets.copy_(inputs[name][:, -1] - length)
-        self.stage = self._stage_for(room)
-        self.stage.cache.fill(own, length)
+        self.stage = self._stage_for(room, limit)
         self.stage.mask.fill_(True)
         mask = inputs.get("decoder_attention_mask" if self._cross else "attention_mask")
         if mask is not None:
             self.stage.mask[:, : min(mask.shape[1], length)] = mask[:, :length]
-        if self._cross:
-            encoded = cross[0].shape[2]
-            self._cross.fill(cross, encoded)
-            # Whisper's mask is for the sound, and its decoder ignores it.
-            mask = (
-                None if self.model.config.model_type == "whisper" else inputs.get("attention_mask")
-            )
-            self._encoder_mask.fill_(False)[:, :encoded] = True if mask is None else mask
+        if self._cross is None:
+            return [self.stage.cache]
+        # Whisper's mask is for the sound, and its decoder ignores it.
+        mask = None if self.model.config.model_type == "whisper" else inputs.get("attention_mask")
+        self._encoder_mask.fill_(False)[:, : encoded[0]] = True if mask is None else mask
+        return [self.stage.cache, self._cross]
 
-    def grow(self, room: int, keep: bool) -> None:
-        """Moves to a larger cache. With `keep`, the smaller ones stay for later calls."""
+    def grow(self, room: int, limit: int, keep: bool) -> None:
+        """Changes to a larger cache, which is yet to be filled. With `keep`, the old one stays."""
         old = self.stage
-        if not keep:
-            self.stages.clear()
-        self.stage = self._stage_for(room)
-        self.stage.cache.fill(list(old.cache.tensors) if keep else old.cache.release())
+        self.stage = self._stage_for(room, limit)
         self.stage.mask.fill_(True)[:, : old.cache.capacity] = old.mask
+        if not keep:
+            del self.stages[old.cache.capacity]
 
     def forward(self, ids: Any) -> Any:
         """The logits after each of `ids`, `[rows, count]`. They count only after `move_on`."""
@@ -117,7 +110,7 @@ class Workspace:
         if "logits_to_keep" in inputs:
             inputs["logits_to_keep"] = 0
         if name := self.shape.positions:
-            inputs[name] = (self._lengths + self._offsets)[:, None]
+            inputs[name] = (self.lengths + self._offsets)[:, None]
             if count > 1:
                 inputs[name] = inputs[name] + torch.arange(count, device=self.device)
         if self._cross is None:
@@ -146,14 +139,21 @@ class Workspace:
             torch.set_autocast_cache_enabled(caches)
 
     def move_on(self, counts: Any) -> None:
-        self._lengths += counts
+        self.lengths += counts
 
-    def _stage_for(self, room: int) -> Stage:
-        # Fewer keys take another route through attention, which would be a second compilation.
-        capacity = capacity_for(max(room, MANY_KEYS) if self._compile else room)
+    def _stage_for(self, room: int, limit: int) -> Stage:
+        if self._compile:
+            # Fewer keys take another route through attention, which would be a second compilation.
+            room = max(room, MANY_KEYS)
+            capacity = capacity_for(room)
+        else:
+            size = position_bytes(self.shape.own, self.shape.rows)
+            capacity = min(capacity_for(room, size), capacity_for(limit, size, parts=8))
+        most = capacity_for(room + _memory.LEAST_STEP)  # reading these costs less than a capture
+        capacity = min((each for each in self.stages if room <= each <= most), default=capacity)
         if capacity not in self.stages:
-            mask = self._lengths.new_ones((self.shape.rows, capacity), dtype=torch.bool)
-            self.stages[capacity] = Stage(FixedCache(self.shape.own, capacity, self._lengths), mask)
+            mask = self.lengths.new_ones((self.shape.rows, capacity), dtype=torch.bool)
+            self.stages[capacity] = Stage(FixedCache(self.shape.own, capacity, self.lengths), mask)
         return self.stages[capacity]
 
 

@@ -7,8 +7,9 @@ import warnings
 
 import cupydecode
 
-from ..models import tiny, torch
+from ..models import tiny, tiny_batch, torch
 
+hf = cupydecode.hf  # only now, so that a file which needs it skips without torch
 ENDS = [2, 6, 12, 14, 17, 20, 25, 33]  # so many that rows end early, at different steps
 DICT = {"return_dict_in_generate": True}
 
@@ -16,7 +17,7 @@ DICT = {"return_dict_in_generate": True}
 @functools.cache
 def enabled(model):
     """A copy, whose graphs serve every test that asks for it."""
-    return cupydecode.hf.enable(copy.deepcopy(model))
+    return hf.enable(copy.deepcopy(model))
 
 
 def pair(kind, device):
@@ -52,10 +53,34 @@ def assert_same(ours, theirs, tolerance=2e-4):
 def same_as_generate(model, **options):
     """Checks `decode` and `enable` against plain generate, and returns the sequences."""
     plain = model.generate(**options)
-    assert_same(model.generate(**options, custom_generate=cupydecode.hf.decode), plain)
+    assert_same(model.generate(**options, custom_generate=hf.decode), plain)
     with no_fallback():
         assert_same(enabled(model).generate(**options), plain)
     return plain
+
+
+def replays(model):
+    return vars(model)["_cupydecode"].replays
+
+
+def generate(model, **options):
+    return model.generate(
+        **tiny_batch(model) | {"max_new_tokens": 9, "min_new_tokens": 9} | options
+    )
+
+
+def plain(model, **options):
+    twin = copy.deepcopy(model)
+    hf.disable(twin)
+    return generate(twin, **options)
+
+
+def entries(cache):
+    """Its keys and values."""
+    halves = [cache]
+    if hasattr(cache, "cross_attention_cache"):
+        halves = [cache.self_attention_cache, cache.cross_attention_cache]
+    return [(layer.keys, layer.values) for half in halves for layer in half.layers]
 
 
 class Streamer:

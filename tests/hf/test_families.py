@@ -1,16 +1,12 @@
 """Every model type that may replay, from a graph, against plain generate."""
 
 import pytest
-from torch.utils._python_dispatch import TorchDispatchMode
-
-import cupydecode
-from cupydecode.hf import _attention, _cache, _enable, _trust, _workspace
 
 from ..models import build, tiny_batch, torch, transformers
-from .compare import DICT, ENDS, assert_same, enabled, no_fallback, pair
+from .compare import DICT, ENDS, assert_same, enabled, hf, no_fallback, pair, replays
 
 
-class NoReadBack(TorchDispatchMode):
+class NoReadBack(torch.utils._python_dispatch.TorchDispatchMode):
     """Refuses on any device what a capture would refuse on a GPU."""
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
@@ -19,7 +15,7 @@ class NoReadBack(TorchDispatchMode):
         return operation(*args, **kwargs or {})
 
 
-@pytest.mark.parametrize("kind", sorted(_trust.MODEL_TYPES))
+@pytest.mark.parametrize("kind", sorted(hf._trust.MODEL_TYPES))
 def test_family(torch_device, captures, monkeypatch, kind):
     model, ours = pair(kind, torch_device)
     batch = tiny_batch(model)
@@ -33,24 +29,25 @@ def test_family(torch_device, captures, monkeypatch, kind):
             batch | long | {"num_beams": 3},
         ):
             assert_same(ours.generate(**options), model.generate(**options))
-        understudy = _enable._STATES[ours].replays._model
+        version = replays(ours).version
         assert_same(ours.generate(**other, **logits), model.generate(**other, **logits), 1e-3)
-    assert captures and _enable._STATES[ours].replays._model is understudy
+    assert captures and replays(ours).version is version
 
-    forward = _workspace.Workspace.forward
+    forward = hf._workspace.Workspace.forward
 
     def strict(*args):
         with NoReadBack():
             return forward(*args)
 
-    monkeypatch.setattr(_workspace.Workspace, "forward", strict)
-    ours.generate(**batch, max_new_tokens=2, min_new_tokens=2)
+    monkeypatch.setattr(hf._workspace.Workspace, "forward", strict)
+    with no_fallback():
+        hf.enable(ours).generate(**batch, max_new_tokens=2, min_new_tokens=2)
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2", "t5"])
 def test_many_keys_go_in_pieces(torch_device, captures, monkeypatch, kind):
-    monkeypatch.setattr(_attention, "MANY_KEYS", 8)
-    monkeypatch.setattr(_attention, "PIECE", 4)
+    monkeypatch.setattr(hf._attention, "MANY_KEYS", 8)
+    monkeypatch.setattr(hf._attention, "PIECE", 4)
     model = build(kind, torch_device)
     options = tiny_batch(model) | DICT | {"output_logits": True, "max_new_tokens": 14}
     with no_fallback():
@@ -83,8 +80,8 @@ def test_half_precision(torch_device, captures, monkeypatch, kind, dtype, many_k
         )
         return torch.stack(output.logits[1:])
 
-    monkeypatch.setattr(_attention, "MANY_KEYS", many_keys)
-    monkeypatch.setattr(_attention, "PIECE", 4)
+    monkeypatch.setattr(hf._attention, "MANY_KEYS", many_keys)
+    monkeypatch.setattr(hf._attention, "PIECE", 4)
     model = build(kind, torch_device).to(dtype)
     with no_fallback():
         found = logits(enabled(model), dtype), logits(model, dtype)
@@ -98,8 +95,8 @@ def test_beams_that_agree_are_not_reordered(torch_device, captures, monkeypatch)
         spans.append(stop - start)
         original(cache, parents, width, start, stop)
 
-    spans, original = [], _cache.FixedCache.reorder
-    monkeypatch.setattr(_cache.FixedCache, "reorder", reorder)
+    spans, original = [], hf._cache.FixedCache.reorder
+    monkeypatch.setattr(hf._cache.FixedCache, "reorder", reorder)
     model, ours = pair("llama", torch_device)
     options = tiny_batch(model) | {"num_beams": 2, "max_new_tokens": 60, "min_new_tokens": 60}
     assert_same(ours.generate(**options), model.generate(**options))
@@ -180,7 +177,7 @@ def test_mllama_and_its_placeholder(torch_device, captures):
         "max_new_tokens": 5
     }
     plain = model.generate(**options)
-    assert_same(model.generate(**options, custom_generate=cupydecode.hf.decode), plain)
+    assert_same(model.generate(**options, custom_generate=hf.decode), plain)
     with pytest.warns(UserWarning, match="without a CUDA graph.*mllama"):
         assert_same(enabled(model).generate(**options), plain)
 
@@ -213,10 +210,12 @@ def test_prompt_lookup_changes_no_token(torch_device, captures, kind, rows):
 
 
 def test_prompt_lookup_saves_steps(torch_device, captures, monkeypatch):
-    from cupydecode.hf._static import StaticRunner
+    def counted(*args):
+        steps.append(speculate(*args))
+        return steps[-1]
 
-    steps, speculate = [], StaticRunner.speculate
-    monkeypatch.setattr(StaticRunner, "speculate", lambda *args: steps.append(speculate(*args)))
+    steps, speculate = [], hf._static.StaticRunner.speculate
+    monkeypatch.setattr(hf._static.StaticRunner, "speculate", counted)
     model, ours = pair("mistral", torch_device)
     options = {"max_new_tokens": 40, "sequence_bias": [[[5], 100.0]]}
     ours.generate(**tiny_batch(model), **options, prompt_lookup_num_tokens=7)

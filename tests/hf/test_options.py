@@ -188,9 +188,7 @@ def test_a_pad_id_that_cannot_be_embedded(torch_device):
 
 
 @widths
-@pytest.mark.parametrize("is_late", [False, True])
-def test_an_early_end_stops_the_model(torch_device, monkeypatch, num_beams, is_late):
-    monkeypatch.setattr("cupydecode.hf._loop._News.is_late", is_late)
+def test_an_early_end_stops_the_model(torch_device, num_beams):
     model, calls = tiny("gpt2", torch_device), []
     options = {"eos_token_id": list(range(12, VOCAB)), "early_stopping": num_beams > 1}
     options |= {"num_beams": num_beams, "max_new_tokens": 25}
@@ -198,7 +196,7 @@ def test_an_early_end_stops_the_model(torch_device, monkeypatch, num_beams, is_l
         expected = model.generate(**tiny_batch(model), **options)
         needed = len(calls)
         assert torch.equal(generate(model, **options), expected)
-    assert needed < 20 and len(calls) - needed == needed + (is_late and needed > 1)
+    assert needed < 20 and len(calls) - needed == needed
 
 
 def test_no_step_passes_the_last_position(torch_device):

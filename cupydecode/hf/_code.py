@@ -1,0 +1,199 @@
+"""The Python that a model's forward pass can reach, found from the names that its code uses.
+
+A replay runs none of it. So all of it must come from packages that keep no state there, and each
+name must go on meaning what it meant at the capture.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import itertools
+import os
+import sys
+import types
+from typing import Any
+
+import torch
+import transformers
+from transformers import cache_utils
+from transformers.utils.generic import GeneralInterface
+
+from .._runtime import names_in
+
+_PACKAGES = {"torch", "transformers", "peft", "kernels", "numpy", "packaging"}
+_STANDARD = sys.stdlib_module_names - {"unittest"}  # whose mocks run anything
+# The names in these modules' functions are followed. Other known code only supports them.
+_MODEL_CODE = (
+    *("transformers.models.", "transformers.activations", "transformers.modeling_layers"),
+    *("transformers.masking_utils", "transformers.modeling_rope_utils", "transformers.cache_utils"),
+    *("transformers.pytorch_utils", "transformers.integrations.sdpa", "peft.tuners."),
+    *("transformers.integrations.moe", "torch.nn.modules.", "torch.nn.functional"),
+)
+# A plain step calls these methods, some of them on the classes that a `FixedCache` replaces.
+_ENTRIES = {
+    *("forward", "__call__", "update", "get_mask_sizes", "reorder_cache"),
+    *("prepare_inputs_for_generation", "_update_model_kwargs_for_generation", "_reorder_cache"),
+}
+_OTHER_CLASSES = (
+    torch.Tensor,
+    cache_utils.DynamicCache,
+    cache_utils.EncoderDecoderCache,
+    cache_utils.DynamicSlidingWindowLayer,
+    cache_utils.DynamicLayer,
+)
+# In a forward pass these names belong to tensors, as `to` does, and not to modules.
+_MODULE_METHODS = vars(torch.nn.Module).keys() - _ENTRIES
+
+
+def origin(thing: Any) -> str:
+    """The module that defines a function, a class or an object's class."""
+    thing = getattr(thing, "__func__", thing) if isinstance(thing, types.MethodType) else thing
+    if isinstance(thing, types.FunctionType):
+        # functools.wraps copies `__module__`, and exec can borrow a module's globals.
+        name, file = thing.__globals__.get("__name__", ""), thing.__code__.co_filename
+        own = thing.__globals__.get("__file__") or file
+        is_own = os.path.basename(file) == os.path.basename(own) or file.startswith("<frozen")
+        return str(name if is_own else file)
+    kind = type(thing).__module__
+    if isinstance(thing, (type, types.BuiltinFunctionType)) or kind.startswith("_cython"):
+        return str(thing.__module__ or "builtins")
+    return kind
+
+
+def inner_origin(function: Any) -> str:
+    """As `origin`, for the function inside any decorators of the known packages."""
+    return origin(inspect.unwrap(function, stop=lambda each: not is_known(each)))
+
+
+def is_known(thing: Any) -> bool:
+    package = origin(thing).partition(".")[0]
+    return package in _PACKAGES or package in _STANDARD
+
+
+def is_hub_kernel(module: Any) -> bool:
+    """Whether its `forward` is one that transformers takes from the Hub in place of torch's."""
+    repository, forward = vars(module).get("_kernel_repo"), vars(module).get("forward")
+    name = f"{getattr(repository, 'layer_name', '')}.forward"
+    return "kernels-community/" in str(repository) and getattr(forward, "__qualname__", "") == name
+
+
+class Code:
+    """`names` are all that the code uses, and `patch` describes the first unknown piece."""
+
+    def __init__(self, model: Any) -> None:
+        self.names: set[str] = set(_ENTRIES)
+        self.patch = ""
+        self.containers: list[dict[Any, Any]] = []  # that the code reads, outside the model
+        self._bindings: dict[tuple[Any, str], Any] = {}
+        self._seen: dict[int, Any] = {}
+        self._objects: list[tuple[str, Any]] = []
+        self._classes = set(_OTHER_CLASSES)
+        self._implementations = {
+            getattr(config, f"_{kind}_implementation")
+            for module in model.modules()
+            if isinstance(config := vars(module).get("config"), transformers.PreTrainedConfig)
+            for kind in ("attn", "experts")
+        }
+
+        self._bind(torch.nn.functional, "scaled_dot_product_attention")
+        for name, module in model.named_modules():
+            self._visit(module, name or "model")
+        done = None
+        while done != (size := (len(self.names), len(self._objects))):  # code leads to more names
+            done = size
+            self._visit_attributes()
+        self._owners, self._attributes = zip(*self._bindings, strict=True)
+        self._values = list(self._bindings.values())
+        del self._seen, self._objects, self._bindings  # the first two refer to the model
+
+    def is_unchanged(self) -> bool:
+        values = list(map(getattr, self._owners, self._attributes, itertools.repeat(None)))
+        try:
+            return values == self._values
+        except (RuntimeError, ValueError):  # one is now an array, which has no truth value
+            return False
+
+    def _visit_attributes(self) -> None:
+        """Any name that the code uses may be an attribute of any object that it meets."""
+        for kind in list(self._classes):
+            names = (
+                self.names - _MODULE_METHODS if issubclass(kind, torch.nn.Module) else self.names
+            )
+            for base in kind.__mro__[:-1]:
+                for name in names & vars(base).keys():
+                    self._bindings[kind, name] = getattr(kind, name, None)
+                    self._bindings[base, name] = getattr(base, name, None)
+                    self._visit(vars(base)[name], f"{base.__name__}.{name}")
+        for label, thing in list(self._objects):
+            for name in self.names & vars(thing).keys():
+                value = vars(thing)[name]
+                if name == "forward" and is_hub_kernel(thing):
+                    continue  # the graph runs the class's own
+                if isinstance(value, types.MethodType) or callable(getattr(type(thing), name, 0)):
+                    self._check_override(thing, name, f"{label}.{name}")
+                else:
+                    self._visit(value, f"{label}.{name}")
+
+    def _check_override(self, thing: Any, name: str, label: str) -> None:
+        value, usual = vars(thing)[name], getattr(type(thing), name, None)
+        if not (usual and callable(value) and value == types.MethodType(usual, thing)):
+            self._refuse(label, getattr(value, "func", value))
+
+    def _bind(self, module: Any, name: str) -> Any:
+        value = self._bindings[module, name] = vars(module)[name]
+        self._visit(value, f"{module.__name__}.{name}")
+        return value
+
+    def _visit(self, thing: Any, label: str) -> None:
+        if id(thing) in self._seen or isinstance(thing, (types.ModuleType, torch.Tensor)):
+            return
+        self._seen[id(thing)] = thing
+        if not is_known(thing):
+            self._refuse(label, thing)
+        elif isinstance(thing, GeneralInterface):
+            self.containers += thing._local_mapping, thing._global_mapping
+            for key in self._implementations & {*thing}:
+                self._visit(thing[key], f"{key!r} in {type(thing).__name__}")
+        elif isinstance(thing, (torch.nn.Module, transformers.PreTrainedConfig)):
+            self._classes.add(type(thing))
+            self._objects.append((label, thing))
+        else:
+            for part in _parts(thing):
+                self._visit(part, label)
+            if isinstance(thing, types.FunctionType):
+                self._visit_function(thing)
+
+    def _visit_function(self, function: Any) -> None:
+        self._bindings[function, "__code__"] = function.__code__
+        home = origin(function)
+        if not home.startswith(_MODEL_CODE) or home == "torch.nn.modules.module":
+            return
+        names = set(names_in(function.__code__))
+        self.names |= names
+        # With the names `torch`, `nn` and `functional`, this reaches torch.nn.functional.
+        modules = [sys.modules[home]]
+        for module in modules:
+            for name in names & vars(module).keys():
+                value = self._bind(module, name)
+                if isinstance(value, types.ModuleType) and value not in modules:
+                    modules.append(value)
+
+    def _refuse(self, label: str, thing: Any) -> None:
+        self.patch = self.patch or f"{label} is replaced by code from {origin(thing)}"
+
+
+def _parts(thing: Any) -> list[Any]:
+    """What a container holds, or what a wrapper calls."""
+    if isinstance(thing, (list, tuple, dict)):
+        return list(thing.values() if isinstance(thing, dict) else thing)
+    if isinstance(thing, functools.partial):
+        return [thing.func, *thing.args, *thing.keywords.values()]
+    if isinstance(thing, (types.MethodType, staticmethod, classmethod)):
+        return [thing.__func__]
+    if isinstance(thing, property):
+        return [thing.fget]
+    if isinstance(thing, types.FunctionType):
+        cells = [cell.cell_contents for cell in thing.__closure__ or () if cell != types.CellType()]
+        return [each for each in cells if callable(each) or isinstance(each, GeneralInterface)]
+    return [vars(thing).get("__wrapped__")] if hasattr(thing, "cache_info") else []

@@ -1,0 +1,187 @@
+"""How an enabled model runs a call: on which loop and runner, and what it does if memory runs out.
+
+Idle caches and a graph's larger buffers must never fail a call that plain ``generate`` fits. So the
+prompt's pass, and a whole call that has shown nothing yet, are tried again without them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import dataclasses
+import functools
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+from . import _shape, _trust
+from ._call import Call
+from ._code import inner_origin
+from ._handover import halves, is_usual
+from ._loop import generate
+from ._obstacle import NO_REMEDY, Obstacle
+from ._replays import Replays, any_held, release_all
+from ._rules import Rules
+from ._runner import Runner
+from ._static import NO_MEMORY, StaticRunner
+from ._versions import CACHE
+
+_DATA = (
+    *(type(None), int, float, str, range, np.generic, np.ndarray, torch.Tensor),
+    *(transformers.GenerationConfig, transformers.PreTrainedTokenizerBase),
+)
+_LEAVE_OUT = "The output is the same. If you can do without that, the call can use a graph"
+
+
+@dataclasses.dataclass
+class _Attempt:
+    """One try at a call of ``generate``."""
+
+    can_repeat: bool  # even after its loop has begun, since nothing of the caller's sees the steps
+    may_replay: bool = True
+    has_begun: bool = False
+    has_workspace: bool = False
+
+
+_ATTEMPT: contextvars.ContextVar[_Attempt] = contextvars.ContextVar("attempt")
+
+
+class State:
+    def __init__(self, replays: Replays) -> None:
+        self.replays = replays
+        self._warned: set[str] = set()
+
+    def generate(self, model: Any, plain: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """`plain` is the model's own ``generate``, which will call `loop`."""
+        device = model.device
+        if not self.replays.captures(device):
+            return plain(model, *args, **kwargs)
+        generator = (
+            torch.cuda.default_generators[device.index] if device.index is not None else None
+        )
+        seeds = generator and generator.get_state()
+        token = _ATTEMPT.set(attempt := _Attempt(can_repeat=_is_data([args, kwargs])))
+        try:
+            try:
+                return plain(model, *args, **kwargs)
+            except torch.OutOfMemoryError:
+                had_more = release_all(device) or attempt.has_workspace
+                if not had_more or (attempt.has_begun and not attempt.can_repeat):
+                    raise
+            if generator:
+                generator.set_state(seeds)
+            _ATTEMPT.set(_Attempt(can_repeat=False, may_replay=not attempt.has_workspace))
+            return plain(model, *args, **kwargs)
+        finally:
+            _ATTEMPT.reset(token)
+
+    def loop(self, model: Any, plain: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """`plain` is the decoding loop that ``generate`` has chosen."""
+        attempt = _ATTEMPT.get(None) or _Attempt(can_repeat=False)
+        attempt.has_begun, self.replays.last_call = True, time.monotonic()
+        attempt.can_repeat &= not kwargs.get("synced_gpus")  # the other ranks would not repeat
+        if inner_origin(plain) != "transformers.generation.utils":
+            cause, remedy = f"{type(model).__name__}, which has a loop of its own", NO_REMEDY
+        else:
+            call = Call.of(model, *args, **kwargs)
+            cause = call.foreign_mode()
+            remedy = NO_REMEDY if cause.startswith("a model") else _LEAVE_OUT
+            if not (cause or (why := _lookup_obstacle(call))):
+                return generate(call, _prefill, functools.partial(self._faster, call, attempt))
+            if not cause:
+                cause, remedy = f"prompt_lookup_num_tokens, because {why[0]}", why[1]
+        self.replays.reason = f"transformers' own loop runs for {cause}. {remedy}."
+        if not kwargs["generation_config"].is_assistant:  # the model that it assists has warned
+            self._warn(f"runs transformers' own loop for {cause}. {remedy}.")
+        if not attempt.can_repeat:
+            self.replays.release(model.device)
+        return plain(model, *args, **kwargs)
+
+    def _faster(self, call: Call, attempt: _Attempt, eager: Runner, rules: Rules) -> Any:
+        """A runner that takes over from the eager one after the prompt, or that one."""
+        replays, device = self.replays, eager.logits.device
+        drafts = _shape.drafts_for(call, eager, rules)
+        if not replays.graph:
+            replays.reason = "it was enabled with graph=False."
+        elif not replays.captures(device):
+            replays.reason = f"the model is on the {device.type}. Move it to a GPU to get a graph."
+        elif rules.max_new_tokens == 1:
+            replays.reason = "one new token needs no step after the prompt."
+        if rules.max_new_tokens == 1 or not (replays.captures(device) or drafts):
+            return eager
+
+        on_obstacle = functools.partial(self._note_obstacle, attempt, device)
+        try:
+            if not attempt.may_replay:
+                raise Obstacle(*NO_MEMORY)
+            version = replays.version_of(call.model, device)
+            _shape.check_call(call, eager.cache)
+            shape = _shape.shape_of(call, eager, rules, drafts)
+            attempt.has_workspace = True
+            return StaticRunner(replays, version, shape, call, eager, rules, on_obstacle)
+        except Obstacle as obstacle:
+            on_obstacle(obstacle)
+            return eager
+
+    def _note_obstacle(self, attempt: _Attempt, device: Any, obstacle: Obstacle) -> None:
+        if not attempt.can_repeat:  # an eager step that runs out of memory cannot be undone
+            self.replays.release(device)
+        if self.replays.captures(device):
+            self.replays.reason = str(obstacle)
+            self._warn(f"runs the model without a CUDA graph, because {obstacle}")
+
+    def _warn(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(f"cupydecode.hf {message}", stacklevel=2)
+
+
+def _is_data(value: Any) -> bool:
+    if isinstance(value, (list, tuple, dict)):
+        return all(map(_is_data, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, _DATA)
+
+
+def _lookup_obstacle(call: Call) -> tuple[str, ...]:
+    """The eager runner takes no drafts, so transformers' loop is the faster where it can run."""
+    if call.config.prompt_lookup_num_tokens and len(call.ids) == 1:
+        try:
+            _trust.check(call.model, call.model.device)
+        except Obstacle as obstacle:
+            return obstacle.args
+    return ()
+
+
+def _prefill(call: Call) -> Runner:
+    device, cache = call.model.device, call.model_kwargs.get(CACHE)
+    if not any_held(device):
+        return Runner(call)
+    if cache is None or is_usual(cache):
+        undo = _checkpoint(call.model_kwargs, cache)
+        with contextlib.suppress(torch.OutOfMemoryError):
+            return Runner(call)
+        undo()
+    release_all(device)
+    return Runner(call)
+
+
+def _checkpoint(model_kwargs: dict[str, Any], cache: Any) -> Callable[[], None]:
+    """A function that puts back, once, what a pass over the prompt replaces."""
+    caches = [] if cache is None else [cache, *halves(cache)]
+    layers = [layer for half in caches[1:] for layer in half.layers]
+    saved: list[Any] = [(each, dict(each)) for each in (model_kwargs, *map(vars, caches + layers))]
+    for _, fields in saved[1:]:
+        fields |= {name: fields[name].copy() for name in fields.keys() & {"layers", "is_updated"}}
+
+    def undo() -> None:
+        while saved:
+            now, before = saved.pop()
+            now.clear()
+            now.update(before)
+
+    return undo

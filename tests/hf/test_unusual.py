@@ -1,0 +1,163 @@
+"""Models, settings and cards that plain generate accepts, and a graph might not."""
+
+import contextlib
+import copy
+
+import pytest
+
+from ..models import build, tiny, torch, transformers
+from .compare import DICT, assert_same, generate, hf, no_fallback, plain
+
+pytestmark = pytest.mark.usefixtures("captures")
+enable = hf.enable
+
+
+@pytest.mark.parametrize("options", [{}, {"num_beams": 2}, {"prompt_lookup_num_tokens": 2}])
+def test_attention_sinks(torch_device, monkeypatch, options):
+    """An argument that the graph's attention does not know is never ignored."""
+    monkeypatch.setattr(hf._trust, "MODEL_TYPES", {"gpt_oss"})
+    monkeypatch.setattr(hf._trust, "SLIDING_TYPES", {"gpt_oss"})
+    model = build("gpt_oss", torch_device, num_local_experts=4, num_experts_per_tok=2)
+    expected = generate(model, num_beams=options.get("num_beams", 1))
+    with pytest.warns(UserWarning, match="its attention takes s_aux"):
+        assert_same(generate(enable(model), **options), expected)
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("mistral", {"sliding_window": 1}),
+        ("mistral", {"sliding_window": None, "attention_chunk_size": 4}),
+        ("phi3", {"attention_chunk_size": 4}),
+    ],
+)
+def test_a_cache_that_drops_what_the_mask_shows(torch_device, kind, changes):
+    model = enable(build(kind, torch_device, **changes))
+    options = {"input_ids": torch.tensor([[5, 9, 7]], device=torch_device), "attention_mask": None}
+    with pytest.warns(UserWarning, match="sliding window of [14], and its mask"):
+        assert_same(generate(model, **options), plain(model, **options))
+
+
+class Streaming(transformers.LlamaForCausalLM):
+    """Ends when its input does, as Voxtral Realtime does."""
+
+    def _has_unfinished_sequences(self, *args, **kwargs):
+        self.left -= 1
+        return self.left > 0 and super()._has_unfinished_sequences(*args, **kwargs)
+
+
+class Recording(transformers.LlamaForCausalLM):
+    """Notes each step, as Parakeet does its durations."""
+
+    def _update_model_kwargs_for_generation(self, outputs, *args, **kwargs):
+        self.durations.append(outputs[hf._versions.CACHE].get_seq_length())
+        return super()._update_model_kwargs_for_generation(outputs, *args, **kwargs)
+
+
+@pytest.mark.parametrize("kind", [Streaming, Recording])
+@pytest.mark.parametrize("num_beams", [1, 2])
+def test_a_model_with_hooks_in_the_loop(torch_device, kind, num_beams):
+    def run():
+        model.left, model.durations = 4, []
+        options = {"min_new_tokens": 3, "eos_token_id": [*range(12, 37)], "num_beams": num_beams}
+        return generate(model, **options), model.durations
+
+    model = copy.deepcopy(tiny("llama", torch_device))
+    model.__class__ = kind
+    expected = run()
+    enable(model)
+    with pytest.warns(UserWarning, match="has its own _(has_unfinished|update_model)"):
+        assert_same(run(), expected)
+    if kind is Streaming:
+        with pytest.raises(ValueError, match="does not support a model that has its own _has_unf"):
+            generate(model, custom_generate=hf.decode)
+
+
+def test_seeds_follow_the_generator_of_the_models_device(model):
+    def draw(host_seed, gpu_seed):
+        torch.default_generator.manual_seed(host_seed)
+        torch.cuda.manual_seed(gpu_seed)
+        return generate(model, do_sample=True, temperature=20.0).tolist()
+
+    same, other = draw(1, 0), draw(0, 1)
+    if model.device.type == "cpu":
+        same, other = other, same
+    assert draw(0, 0) == same != other
+
+
+@pytest.mark.parametrize("limit", [5.0, 4.5])
+def test_a_limit_that_is_a_float(model, limit):
+    options = {"max_new_tokens": limit, "min_new_tokens": None, "forced_eos_token_id": 2}
+    assert_same(generate(model, **options), plain(model, **options))
+    assert_same(generate(model, **options, custom_generate=hf.decode), plain(model, **options))
+
+
+@contextlib.contextmanager
+def accumulating_in_float16():
+    torch.backends.cuda.matmul.allow_fp16_accumulation = True
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.allow_fp16_accumulation = False
+
+
+@contextlib.contextmanager
+def on_a_t4():
+    """Its products of bfloat16 cannot give float32."""
+
+    def bmm(left, right, **options):
+        assert not options
+        return usual(left, right)
+
+    usual = torch.bmm
+    with pytest.MonkeyPatch.context() as patching:
+        patching.setattr(torch.cuda, "get_device_capability", lambda device=None: (7, 5))
+        patching.setattr(torch, "bmm", bmm)
+        patching.setattr(hf._code, "_PACKAGES", hf._code._PACKAGES | {"tests"})
+        yield
+
+
+def only_flash():
+    return torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.FLASH_ATTENTION)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+@pytest.mark.parametrize(
+    ("setting", "dtype"),
+    [
+        (accumulating_in_float16, torch.float16),
+        (on_a_t4, torch.bfloat16),
+        (only_flash, torch.float16),
+    ],
+)
+@pytest.mark.parametrize("length", [20, 600])
+def test_settings_and_cards(torch_device, kind, setting, dtype, length):
+    """Fed the same tokens, the graph is about as near to float32 as plain generate is."""
+
+    def logits(model):
+        steer = {"sequence_bias": [[[5], 1e3]], "max_new_tokens": 6}
+        return torch.stack(model.generate(ids, **steer, **DICT, output_logits=True).logits[1:])
+
+    model = build(kind, torch_device, dtype=dtype, head_dim=32, initializer_range=0.1)
+    ids = torch.randint(4, 30, (2, length), generator=torch.Generator().manual_seed(0))
+    ids = ids.to(torch_device)
+    exact = logits(copy.deepcopy(model).float())
+    with setting(), no_fallback():
+        theirs, ours = (
+            (logits(each(model)) - exact).abs().median() for each in (copy.copy, enable)
+        )
+    assert hf.info(model).graph and ours < 3 * theirs
+
+
+def test_a_step_that_fails_is_taken_eagerly(model, monkeypatch):
+    def fail(*_):
+        tries.append(None)
+        raise NotImplementedError("not on this card")
+
+    tries = []
+    monkeypatch.setattr(hf._workspace.Workspace, "forward", fail)
+    enable(model)
+    with pytest.warns(UserWarning, match="failed .NotImplementedError: not on this card"):
+        for _ in range(5):
+            assert_same(generate(model), plain(model))
+    assert len(tries) == 2
