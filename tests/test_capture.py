@@ -3,8 +3,8 @@
 import functools
 import gc
 import random
+import sys
 import time
-import weakref
 
 import numpy as np
 import pytest
@@ -22,6 +22,7 @@ from cupydecode import (
     sample,
     score,
 )
+from cupydecode._runtime import arrays_in
 
 from . import graphs
 from .backends import require
@@ -88,9 +89,11 @@ def test_bad_arguments():
 
 def test_cuda_tensors_are_refused(cupy):
     tensor = require("torch_cuda").put(TABLE)
-    for work, like in [(list, tensor), (lambda: tensor + 1, None), (lambda: sample(tensor), None)]:
-        with pytest.raises(TypeError, match=r"use torch\.cuda\.graph"):
-            capture(work, like=like)
+    with pytest.raises(TypeError, match=r"use torch\.cuda\.graph"):
+        capture(list, like=tensor)
+    for work in (lambda: tensor + 1, lambda: sample(tensor)):
+        with pytest.raises(RuntimeError, match=r"use torch\.cuda\.graph"):
+            capture(work)
 
 
 def test_work_that_waits_raises_and_leaves_cuda_usable(cupy):
@@ -155,20 +158,30 @@ def test_graphs_own_their_memory(cupy, seed):
 def test_a_dropped_graph_frees_its_memory(cupy):
     import cupy as cp
 
-    class Count(cp.cuda.MemoryHook):
-        pool = None
+    def work(table):
+        pools.append(cp.cuda.get_allocator().__self__)
+        return sample(table * 2, temperature=0).tokens
 
-        def malloc_postprocess(self, **_):
-            Count.pool = weakref.ref(cp.cuda.get_allocator().__self__)
-
-    before = allocated_bytes(cupy)
-    table = cupy.put(TABLE)
-    with Count():
-        graph = capture(lambda table=table: sample(table * 2, temperature=0).tokens)
-    assert Count.pool() is not cp.get_default_memory_pool() and Count.pool().total_bytes()
+    gc.collect()
+    before, pools = allocated_bytes(cupy), []
+    graph = capture(functools.partial(work, cupy.put(TABLE)))
     assert (cupy.get(graph()) == TABLE.argmax(1)).all()
-    del graph, table
-    assert Count.pool() is None and allocated_bytes(cupy) <= before
+    usual, own = pools
+    assert usual is cp.get_default_memory_pool() and own.total_bytes() > TABLE.nbytes
+    pools.clear()
+    del graph
+    lone = object()  # a pool frees its memory once nothing refers to it
+    assert sys.getrefcount(own) == sys.getrefcount(lone) and allocated_bytes(cupy) == before
+
+
+def test_the_arrays_that_work_refers_to():
+    torch = pytest.importorskip("torch")
+    global scale
+    table, default, scale = (torch.zeros(1) for _ in range(3))
+    model = Model(table)
+    found = arrays_in(lambda extra=default: sample(model(0)), through_code=True)
+    assert {*map(id, found)} == {id(table), id(default), id(scale)}
+    assert [*map(id, arrays_in(model))] == [id(table)]
 
 
 def owner_calls(gpu):

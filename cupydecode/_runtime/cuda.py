@@ -141,6 +141,7 @@ def _supported_properties(index: int) -> dict[str, Any]:
         version, archs = cupy.cuda.nvrtc.getVersion(), cupy.cuda.nvrtc.getSupportedArchs()
     except (ImportError, OSError, RuntimeError) as error:
         raise RuntimeError(f"cupydecode needs NVRTC to compile its kernels: {INSTALL}.") from error
+    check_driver(cupy.cuda.runtime.driverGetVersion(), 1000 * version[0])
     arch = 10 * properties["major"] + properties["minor"]
     check_card(properties["name"].decode(), arch, version, archs)
     return properties

@@ -53,7 +53,7 @@ class CupyGpu(CudaGpu):
 
     def _warm_up_and_record(self, work: Callable[[], T]) -> tuple[graphs.Graph, T]:
         work()
-        read = arrays_in(work, through_functions=True)  # its names may later mean other arrays
+        read = arrays_in(work, through_code=True)  # its names may later mean other arrays
         stream, pool = self.new_stream(), cupy.cuda.MemoryPool()
         with stream, cupy.cuda.using_allocator(pool.malloc):
             graph, result = self.record(stream, work)

@@ -17,7 +17,9 @@ class Opaque:
     """An object whose arrays `arrays_in` leaves out."""
 
 
-_NOT_FOLLOWED = type, types.ModuleType, types.FrameType, Opaque
+_NOT_FOLLOWED = types.ModuleType, types.FrameType, Opaque
+# Their globals and classes hold none of the caller's arrays, and lead to all kinds of others.
+_LIBRARIES = sys.stdlib_module_names | {"cupy", "cupyx", "cupydecode", "numpy", "torch"}
 
 
 def keep_call(args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
@@ -33,8 +35,11 @@ def keep_call(args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Non
     kept += [each for each in arrays_in([args, kwargs, result]) if not hasattr(each, "data_ptr")]
 
 
-def arrays_in(root: Any, through_functions: bool = False) -> list[Any]:
-    """The CuPy arrays and tensors that `root` refers to now, directly or not."""
+def arrays_in(root: Any, through_code: bool = False) -> list[Any]:
+    """The CuPy arrays and tensors that `root` refers to now, directly or not.
+
+    `through_code` also follows the variables of functions, and of the methods of objects.
+    """
     libraries = (sys.modules.get("cupy"), "ndarray"), (sys.modules.get("torch"), "Tensor")
     arrays = tuple(getattr(library, name) for library, name in libraries if library)
     found, seen, pending = [], set(), [root]
@@ -46,7 +51,10 @@ def arrays_in(root: Any, through_functions: bool = False) -> list[Any]:
         if issubclass(kind, arrays):
             found.append(thing)
         elif kind is types.FunctionType:
-            pending += _named_by(thing, arrays) if through_functions else ()
+            pending += _named_by(thing, arrays) if through_code else ()
+        elif issubclass(kind, type):
+            is_own = through_code and not _is_library(thing.__module__)
+            pending += [*vars(thing).values(), *thing.__bases__] if is_own else ()
         elif not (kind is dict and "__builtins__" in thing):  # a module's or a notebook's globals
             pending += gc.get_referents(thing)
     return found
@@ -55,11 +63,17 @@ def arrays_in(root: Any, through_functions: bool = False) -> list[Any]:
 def _named_by(function: types.FunctionType, arrays: tuple[type, ...]) -> Iterator[Any]:
     """Its closure, its defaults, the globals that it names, and the arrays of modules it names."""
     yield from (function.__closure__, function.__defaults__, function.__kwdefaults__)
+    if _is_library(function.__globals__.get("__name__")):
+        return
     names = set(names_in(function.__code__))
     for value in map(function.__globals__.get, names):
         yield value
         if isinstance(value, types.ModuleType):
             yield from (each for each in map(vars(value).get, names) if type(each) in arrays)
+
+
+def _is_library(module_name: Any) -> bool:
+    return str(module_name).partition(".")[0] in _LIBRARIES
 
 
 def names_in(code: types.CodeType) -> Iterator[str]:

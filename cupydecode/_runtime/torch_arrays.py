@@ -67,7 +67,7 @@ class NoCudaTensors(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
 
     def _refuse(self, values: Any) -> None:
         if any(torch.is_tensor(each) and each.is_cuda for each in arrays_in(values)):
-            raise TypeError(_NOT_CUPY)
+            raise RuntimeError(_NOT_CUPY)  # an operator would swallow a TypeError
 
 
 def _cuda_place(device: Any) -> Place:

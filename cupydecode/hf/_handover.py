@@ -66,6 +66,7 @@ class Handover:
             pass
         # Several layers share an allocation, which is free only once all of them have left.
         self._spans = [Span(tensor.cpu(), first) for tensor, first in self._spans]
+        torch.cuda.empty_cache()
         self._copy_back(end, device)
 
     def _copy_back(self, end: int, device: Any) -> None:

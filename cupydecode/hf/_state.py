@@ -1,7 +1,8 @@
 """How an enabled model runs a call: on which loop and runner, and what it does if memory runs out.
 
 Idle caches and a graph's larger buffers must never fail a call that plain ``generate`` fits. So the
-prompt's pass, and a whole call that has shown nothing yet, are tried again without them.
+prompt's pass is tried again without them. So is a whole call that has shown the caller nothing,
+at last on transformers' own loop.
 """
 
 from __future__ import annotations
@@ -35,7 +36,7 @@ _DATA = (
     *(type(None), int, float, str, range, np.generic, np.ndarray, torch.Tensor),
     *(transformers.GenerationConfig, transformers.PreTrainedTokenizerBase),
 )
-_LEAVE_OUT = "The output is the same. If you can do without that, the call can use a graph"
+_LEAVE_OUT = "Leave that out to get the graph"
 
 
 @dataclasses.dataclass
@@ -43,9 +44,9 @@ class _Attempt:
     """One try at a call of ``generate``."""
 
     can_repeat: bool  # even after its loop has begun, since nothing of the caller's sees the steps
-    may_replay: bool = True
+    is_last: bool = False  # then it must take no more memory than plain ``generate``
     has_begun: bool = False
-    has_workspace: bool = False
+    ran_our_loop: bool = False
 
 
 _ATTEMPT: contextvars.ContextVar[_Attempt] = contextvars.ContextVar("attempt")
@@ -61,22 +62,22 @@ class State:
         device = model.device
         if not self.replays.captures(device):
             return plain(model, *args, **kwargs)
-        generator = (
-            torch.cuda.default_generators[device.index] if device.index is not None else None
-        )
+        generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else None
         seeds = generator and generator.get_state()
         token = _ATTEMPT.set(attempt := _Attempt(can_repeat=_is_data([args, kwargs])))
         try:
-            try:
-                return plain(model, *args, **kwargs)
-            except torch.OutOfMemoryError:
-                had_more = release_all(device) or attempt.has_workspace
-                if not had_more or (attempt.has_begun and not attempt.can_repeat):
-                    raise
-            if generator:
-                generator.set_state(seeds)
-            _ATTEMPT.set(_Attempt(can_repeat=False, may_replay=not attempt.has_workspace))
-            return plain(model, *args, **kwargs)
+            while True:
+                try:
+                    return plain(model, *args, **kwargs)
+                except torch.OutOfMemoryError:
+                    took_more = release_all(device) or attempt.ran_our_loop
+                    is_seen = attempt.has_begun and not attempt.can_repeat
+                    if attempt.is_last or is_seen or not took_more:
+                        raise
+                torch.cuda.empty_cache()  # its blocks would fragment the next attempt's memory
+                if generator:
+                    generator.set_state(seeds)
+                _ATTEMPT.set(attempt := _Attempt(attempt.can_repeat, is_last=attempt.has_begun))
         finally:
             _ATTEMPT.reset(token)
 
@@ -87,14 +88,11 @@ class State:
         attempt.can_repeat &= not kwargs.get("synced_gpus")  # the other ranks would not repeat
         if inner_origin(plain) != "transformers.generation.utils":
             cause, remedy = f"{type(model).__name__}, which has a loop of its own", NO_REMEDY
+        elif why := _needs_plain_loop(call := Call.of(model, *args, **kwargs), attempt):
+            cause, remedy = why
         else:
-            call = Call.of(model, *args, **kwargs)
-            cause = call.foreign_mode()
-            remedy = NO_REMEDY if cause.startswith("a model") else _LEAVE_OUT
-            if not (cause or (why := _lookup_obstacle(call))):
-                return generate(call, _prefill, functools.partial(self._faster, call, attempt))
-            if not cause:
-                cause, remedy = f"prompt_lookup_num_tokens, because {why[0]}", why[1]
+            attempt.ran_our_loop = True
+            return generate(call, _prefill, functools.partial(self._faster, call, attempt))
         self.replays.reason = f"transformers' own loop runs for {cause}. {remedy}."
         if not kwargs["generation_config"].is_assistant:  # the model that it assists has warned
             self._warn(f"runs transformers' own loop for {cause}. {remedy}.")
@@ -117,12 +115,11 @@ class State:
 
         on_obstacle = functools.partial(self._note_obstacle, attempt, device)
         try:
-            if not attempt.may_replay:
+            if attempt.is_last:
                 raise Obstacle(*NO_MEMORY)
             version = replays.version_of(call.model, device)
             _shape.check_call(call, eager.cache)
             shape = _shape.shape_of(call, eager, rules, drafts)
-            attempt.has_workspace = True
             return StaticRunner(replays, version, shape, call, eager, rules, on_obstacle)
         except Obstacle as obstacle:
             on_obstacle(obstacle)
@@ -147,14 +144,18 @@ def _is_data(value: Any) -> bool:
     return isinstance(value, _DATA)
 
 
-def _lookup_obstacle(call: Call) -> tuple[str, ...]:
-    """The eager runner takes no drafts, so transformers' loop is the faster where it can run."""
-    if call.config.prompt_lookup_num_tokens and len(call.ids) == 1:
-        try:
+def _needs_plain_loop(call: Call, attempt: _Attempt) -> tuple[str, str] | None:
+    """For what transformers' own loop must run, and what the caller can do about that."""
+    if cause := call.foreign_mode():
+        return cause, NO_REMEDY if cause.startswith("a model") else _LEAVE_OUT
+    if call.config.prompt_lookup_num_tokens:
+        if len(call.ids) > 1:  # which that loop refuses
+            return None
+        try:  # the eager runner takes no drafts, so that loop is faster without a graph
             _trust.check(call.model, call.model.device)
         except Obstacle as obstacle:
-            return obstacle.args
-    return ()
+            return f"prompt_lookup_num_tokens, because {obstacle.args[0]}", obstacle.args[1]
+    return (f"this call, because {NO_MEMORY[0]}", NO_MEMORY[1]) if attempt.is_last else None
 
 
 def _prefill(call: Call) -> Runner:
@@ -167,6 +168,7 @@ def _prefill(call: Call) -> Runner:
             return Runner(call)
         undo()
     release_all(device)
+    torch.cuda.empty_cache()
     return Runner(call)
 
 

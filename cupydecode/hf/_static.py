@@ -263,6 +263,7 @@ class StaticRunner:
         self._space, self._weights = None, []
         if why == NO_MEMORY:
             release_all(self._device)
+            torch.cuda.empty_cache()
         elif why != _CHANGED:
             self._version.note_failure(self._shape, why)
         if self._handovers:

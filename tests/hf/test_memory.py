@@ -241,14 +241,13 @@ def test_an_encoder_that_does_not_fit_beside_idle_caches(model):
 
 
 def test_a_call_that_nobody_has_seen_starts_again(model, monkeypatch):
-    def draw():
+    def draw(run):
         torch.manual_seed(0)
-        return generate(model, do_sample=model.device.type == "cuda")
+        return run(model, do_sample=model.device.type == "cuda")
 
-    expected = draw()
-    fails_at(monkeypatch, hf._searches.Sampling, "results", {0, 2})
-    with pytest.warns(UserWarning, match="too little free memory"):
-        assert_same(draw(), expected)
+    fails_at(monkeypatch, hf._searches.Sampling, "results", {0, 1})
+    with pytest.warns(UserWarning, match="own loop for this call, because .* too little free"):
+        assert_same(draw(generate), draw(plain))
     with pytest.raises(torch.OutOfMemoryError):
         generate(model, streamer=Streamer())
 
@@ -335,9 +334,10 @@ def test_what_fits_plain_fits(wide, seed):
     enable(wide).generate(**calls[0])  # which makes cuBLAS's workspace for captures
     disable(wide)
     needed = peak(wide, calls)
-    while True:  # until plain generate fits
+    while True:  # until plain generate fits, with and without the blocks of earlier calls
         with contextlib.suppress(torch.OutOfMemoryError), only_free(needed := needed * 1.05):
-            peak(wide, calls)
+            for some in [calls, *([options] for options in calls)]:
+                peak(wide, some)
             break
     with only_free(needed):
         peak(enable(wide, max_memory=rng.choice([None, 2**40])), calls)

@@ -26,7 +26,7 @@ def test_attention_sinks(torch_device, monkeypatch, options):
 @pytest.mark.parametrize(
     ("kind", "changes"),
     [
-        ("mistral", {"sliding_window": 1}),
+        ("mistral", {"sliding_window": 1, "attn_implementation": "eager"}),
         ("mistral", {"sliding_window": None, "attention_chunk_size": 4}),
         ("phi3", {"attention_chunk_size": 4}),
     ],
