@@ -44,6 +44,22 @@ def test_start_many_takes_prompts_as_users_hold_them(backend):
     assert backend.get(decoder.state.running).tolist() == [True, False, True]
 
 
+def test_requests_that_share_parameters_start_as_they_would_alone(backend):
+    params = SamplingParams(seed=3, repetition_penalty=9.0, logit_bias={4: 1.0}, max_new_tokens=8)
+    slots, prompts, outputs = [3, 0, 2, 1], [[1, 2], [3, 4], [5, 6], [7]], [[], [], [8], []]
+    together, alone = new_decoder(backend, 4), new_decoder(backend, 4)
+    together.start_many(slots, prompts, params, output_ids=outputs)
+    for slot, prompt, output in zip(slots, prompts, outputs, strict=True):
+        alone.start(slot, prompt, params, output_ids=output)
+    logits = backend.put(np.ones((4, 10), np.float32))
+    for _ in range(8):
+        assert (backend.get(together.step(logits)) == backend.get(alone.step(logits))).all()
+
+    together.start_many(slots, [[1]] * 4, SamplingParams())  # each takes a seed of its own
+    steps = np.stack([backend.get(together.step(logits)) for _ in range(20)], axis=1)
+    assert len(np.unique(steps, axis=0)) == 4
+
+
 def test_start_many_is_one_launch(emulator):
     decoder = new_decoder(emulator)
     emulator.place.launches.clear()

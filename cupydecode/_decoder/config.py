@@ -6,6 +6,7 @@ import secrets
 from typing import NamedTuple
 
 from .._params import SamplingParams
+from .._slots.requests import Request
 
 
 class Config(NamedTuple):
@@ -18,5 +19,6 @@ class Config(NamedTuple):
     token_bytes: list[bytes] | None
 
 
-def seed_of(params: SamplingParams) -> int:
-    return secrets.randbits(64) if params.seed is None else params.seed % 2**64
+def seed_of(request: Request[SamplingParams]) -> int:
+    seed = request.params.seed if request.seed is None else request.seed
+    return secrets.randbits(64) if seed is None else seed % 2**64

@@ -365,6 +365,11 @@ class Decoder(Slots[SamplingParams]):
         reporter = engine.mailbox if isinstance(engine, GpuDecoder) else engine
         return self._updates.poll(reporter, wait, bookmarks)
 
+    @untraced
+    def _start_all(self, prompts: Any, params: Any, seeds: list[int], outputs: Any) -> None:
+        """`start_many` for requests that differ in their ids and seeds alone, which is quicker."""
+        self._start_many(range(self._batch_size), prompts, params, outputs, seeds)
+
     def _params(self, params: Any) -> SamplingParams:
         checked = super()._params(params)
         if checked.stop_strings and self._config.token_bytes is None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from .._constants import (
     MAX_THINKING_IDS,
 )
 from .._params import SamplingParams
-from .._runtime import Grid, Kernel, Launch, Packed, View, pack, pack_array, planned
+from .._runtime import Grid, Kernel, Launch, Packed, View, pack, pack_array, planned, replacer
 from .._scan import LOGIT_TYPES, count_mask_words, scan_grid
 from .._slots.gpu import DeviceMemory, Starter, Upload, bitmap_words, cancel, joined, rule_store
 from .._slots.requests import Request, Requests
@@ -75,8 +76,16 @@ class GpuDecoder:
 
     def start(self, requests: Requests[SamplingParams]) -> None:
         upload = Upload(self._config.vocab_size)
+        headers: dict[tuple[int, int], Packed] = {}  # of new requests, which often share parameters
         for request in requests.each:
-            upload.add(self._header(upload, request))
+            key = id(request.params), request.prompt_length
+            if len(request.output):
+                header = self._header(upload, request)
+            elif key in headers:
+                header = _readdress()(headers[key], request.slot, request.first, seed_of(request))
+            else:
+                header = headers[key] = self._header(upload, request)
+            upload.add(header)
         self._start(upload, requests.ids)
 
     def cancel(self, slot: int) -> None:
@@ -124,7 +133,7 @@ class GpuDecoder:
                 request, frequency=frequency, presence=presence, counted=_counted(request.max_new)
             ),
             own_at=upload.lists(joined(stops) if stops else (), automaton, *markers, counts),
-            seed=seed_of(params),
+            seed=seed_of(request),
             temperature=params.temperature,
             top_p=params.top_p,
             min_p=params.min_p,
@@ -143,6 +152,11 @@ class GpuDecoder:
         sizes: dict[str, Any] = {"rows": rows, "batch_size": self._config.slots}
         _RESOLVE.launch(place, 1, 1024, slots=slots, out=out, claims=self._claims, **sizes)
         return out
+
+
+@functools.cache
+def _readdress() -> Callable[..., Packed]:
+    return replacer("DecoderAdmission", "common.slot", "common.ids_at", "seed")
 
 
 def _counted(length: int) -> int:

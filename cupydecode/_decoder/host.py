@@ -39,7 +39,7 @@ class HostDecoder:
             a["logprobs"][slot, : len(output)] = np.nan if params.logprobs else 0
             a["last_tokens"][slot] = (output or prompt or [config.pad_id])[-1]
             self._requests[slot] = Request(
-                prompt, output, params, seed_of(params), given.max_new, config.token_bytes or ()
+                prompt, output, params, seed_of(given), given.max_new, config.token_bytes or ()
             )
             self._settle(slot, Finish.RUNNING)
 

@@ -25,6 +25,7 @@ class Request(Generic[P]):
     first: int  # where its prompt lies in `Requests.ids`; the output follows
     prompt_length: int
     output: NDArray[Any]
+    seed: int | None = None  # in place of that of `params`
 
 
 @dataclass(slots=True)

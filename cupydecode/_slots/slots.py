@@ -99,7 +99,9 @@ class Slots(Generic[P]):
             raise ValueError(f"slot {slot} has no result, because no request was started in it")
         return Finish(finish), status, length
 
-    def _start_many(self, slots: Any, prompts: Any, params: Any, outputs: Any) -> None:
+    def _start_many(
+        self, slots: Any, prompts: Any, params: Any, outputs: Any, seeds: Sequence[int] = ()
+    ) -> None:
         slots = per_row(integers(slots, "slots")).values().tolist()
         count = len(slots)
         if len(set(slots)) < count:
@@ -113,9 +115,11 @@ class Slots(Generic[P]):
             [None] * count if outputs is None else one_each(outputs, "output_ids", count),
         )
         if count:
-            self._start(list(zip(*columns, strict=True)), numbered=True)
+            self._start(list(zip(*columns, strict=True)), numbered=True, seeds=seeds)
 
-    def _start(self, given: list[tuple[Any, Any, Any, Any]], numbered: bool) -> None:
+    def _start(
+        self, given: list[tuple[Any, Any, Any, Any]], numbered: bool, seeds: Sequence[int] = ()
+    ) -> None:
         """Starts all or none. Each has a slot, a prompt, parameters and an output."""
         self._place.refuse_capture("start copies a request to the GPU")
         requests: list[Request[P]] = []
@@ -146,6 +150,8 @@ class Slots(Generic[P]):
                 raise
             raise type(error)(f"request {index}: {error}") from None
         assert ids is not None
+        for index, seed in enumerate(seeds):
+            requests[index].seed = seed
         self._place.note_writes(self._exposed)
         wholly(lambda: self._admit(Requests(requests, ids)))
 

@@ -6,7 +6,6 @@ graph captures may use only the state from `runner.keep`, which outlives the cal
 
 from __future__ import annotations
 
-import dataclasses
 from typing import Any
 
 import numpy as np
@@ -56,7 +55,7 @@ class Sampling(Search):
     def __init__(self, call: Call, rules: Rules, runner: Any, seeds: list[int]) -> None:
         super().__init__(call, rules, runner)
         rows = len(call.ids)
-        self._params = [dataclasses.replace(rules.params, seed=seed) for seed in seeds]
+        self._seeds = seeds
         self._failures: dict[int, Completion] = {}  # of rows that failed in an earlier decoder
         self._start(max(_HISTORY_IDS // rows, _LEAST_HISTORY), outputs=None)
         # The rows that no criterion has ended. The decoder is not told, and draws on in vain.
@@ -120,8 +119,7 @@ class Sampling(Search):
         wanted = rules.prompt_length + min(room, rules.max_new_tokens)
         self._decoder, self.tokens, length = runner.keep(make, wanted)
         self._room, self._state = length - rules.prompt_length, self._decoder.state
-        params = self._params or rules.params
-        self._decoder.start_many(range(rows), rules.prompts, params, output_ids=outputs)
+        self._decoder._start_all(rules.prompts, rules.params, self._seeds, outputs)
 
     def _make_room(self) -> None:
         """Resumes the rows in a larger decoder, before a step could fill this one."""
