@@ -5,6 +5,7 @@ import gc
 import random
 import sys
 import time
+import types
 
 import numpy as np
 import pytest
@@ -182,6 +183,16 @@ def test_the_arrays_that_work_refers_to():
     found = arrays_in(lambda extra=default: sample(model(0)), through_code=True)
     assert {*map(id, found)} == {id(table), id(default), id(scale)}
     assert [*map(id, arrays_in(model))] == [id(table)]
+
+
+def test_the_arrays_that_work_reaches_through_a_module():
+    torch = pytest.importorskip("torch")
+    package, inner = types.ModuleType("package"), types.ModuleType("package.inner")
+    package.inner, inner.package = inner, package
+    inner.table, inner.state, inner.unused = torch.zeros(1), {"w": torch.zeros(1)}, torch.zeros(1)
+    exec("def forward(): return table", vars(inner))
+    work = eval("lambda: package.inner.forward() + package.inner.state['w']", {"package": package})
+    assert {*map(id, arrays_in(work, through_code=True))} == {id(inner.table), id(inner.state["w"])}
 
 
 def owner_calls(gpu):

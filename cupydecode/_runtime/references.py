@@ -51,7 +51,7 @@ def arrays_in(root: Any, through_code: bool = False) -> list[Any]:
         if issubclass(kind, arrays):
             found.append(thing)
         elif kind is types.FunctionType:
-            pending += _named_by(thing, arrays) if through_code else ()
+            pending += _named_by(thing) if through_code else ()
         elif issubclass(kind, type):
             is_own = through_code and not _is_library(thing.__module__)
             pending += [*vars(thing).values(), *thing.__bases__] if is_own else ()
@@ -60,16 +60,15 @@ def arrays_in(root: Any, through_code: bool = False) -> list[Any]:
     return found
 
 
-def _named_by(function: types.FunctionType, arrays: tuple[type, ...]) -> Iterator[Any]:
-    """Its closure, its defaults, the globals that it names, and the arrays of modules it names."""
+def _named_by(function: types.FunctionType) -> Iterator[Any]:
+    """Its closure, its defaults, and what it names in its globals and in modules."""
     yield from (function.__closure__, function.__defaults__, function.__kwdefaults__)
-    if _is_library(function.__globals__.get("__name__")):
-        return
-    names = set(names_in(function.__code__))
-    for value in map(function.__globals__.get, names):
-        yield value
-        if isinstance(value, types.ModuleType):
-            yield from (each for each in map(vars(value).get, names) if type(each) in arrays)
+    names, spaces = set(names_in(function.__code__)), [function.__globals__]
+    for space in spaces:
+        for value in () if _is_library(space.get("__name__")) else map(space.get, names):
+            yield value
+            if isinstance(value, types.ModuleType) and id(vars(value)) not in map(id, spaces):
+                spaces.append(vars(value))
 
 
 def _is_library(module_name: Any) -> bool:
