@@ -40,7 +40,8 @@ from torch.nn import functional
 
 def turn(x, cos, sin):
     first, second = x.chunk(2, dim=-1)
-    return x * cos + torch.cat([-second, first], dim=-1) * sin
+    cos, sin = cos[..., : first.shape[-1]], sin[..., : first.shape[-1]]  # gpt-oss gives only these
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
 """
 _LAYER = """
 class {}(torch.nn.Module):

@@ -17,6 +17,7 @@ torch.set_num_threads(1)  # on a busy machine, threads that spin cost more than 
 # A name or a folder: any decoder-only model with a tokenizer.
 TEST_MODEL = os.environ.get("CUPYDECODE_TEST_MODEL", "EleutherAI/pythia-14m")
 _LOADING = {"attn_implementation", "experts_implementation", "dtype"}  # of from_pretrained
+HAS_HUB_KERNELS = tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 26)
 VOCAB = 37  # small enough for repeats and early ends
 
 
@@ -82,13 +83,15 @@ def _config(kind):
     return ids | sizes
 
 
-def build(kind, device="cpu", **changes):
+def build(kind, device="cpu", from_hub=True, **changes):
     """A random model with weights large enough for its output to depend on its input.
 
-    It is saved, and then loaded as users load theirs.
+    It is saved, and then loaded as users load theirs on a GPU, where newer releases take kernels
+    from the Hub.
     """
     options = {"attn_implementation": "eager"} if kind == "gemma2" else {}
     options |= {name: changes.pop(name) for name in _LOADING & changes.keys()}
+    options |= {} if from_hub else {"use_kernels": False}
     torch.manual_seed(0)
     auto = transformers.AutoModelForCausalLM
     if kind == "gemma3":
@@ -109,7 +112,10 @@ def build(kind, device="cpu", **changes):
         model.generation_config.update(forced_bos_token_id=3, forced_eos_token_id=2)
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
-        return auto.from_pretrained(folder, device_map=device, **options)
+        model = auto.from_pretrained(folder, device_map=device, **options)
+    if from_hub and HAS_HUB_KERNELS and device == "cpu":
+        hub_kernels.use_on_the_cpu(model)
+    return model
 
 
 tiny = functools.cache(build)  # for tests that leave it as it is

@@ -87,13 +87,14 @@ class Call:
         device = self.ids.device if device.type == "meta" else device
         return list(torch.randint(2**63 - 1, (len(self.ids),), device=device).tolist())
 
-    def may_change_model(self, processors: Any) -> bool:
-        """Whether any of the processors, or a stopping criterion, runs the user's code."""
+    def user_code(self, processors: Any) -> list[Any]:
+        """Those of the processors, and the stopping criteria, that run the user's code."""
         carriers = list, transformers.PrefixConstrainedLogitsProcessor
-        return any(
-            isinstance(each, carriers) or not origin(each).startswith("transformers.")
+        return [
+            each
             for each in (*processors, *self.stops.others)
-        )
+            if isinstance(each, carriers) or not origin(each).startswith("transformers.")
+        ]
 
     def foreign_mode(self) -> str:
         """What makes this a call for another loop, if anything does."""

@@ -6,6 +6,7 @@ name must go on meaning what it meant at the capture.
 
 from __future__ import annotations
 
+import dis
 import functools
 import inspect
 import itertools
@@ -20,6 +21,7 @@ from transformers import cache_utils
 from transformers.utils.generic import GeneralInterface
 
 from .._runtime import names_in
+from ._obstacle import NO_REMEDY
 
 _PACKAGES = {"torch", "transformers", "peft", "kernels", "numpy", "packaging"}
 _STANDARD = sys.stdlib_module_names - {"unittest"}  # whose mocks run anything
@@ -71,6 +73,11 @@ def is_known(thing: Any) -> bool:
     return package in _PACKAGES or package in _STANDARD
 
 
+def is_from_peft(function: Any) -> bool:
+    """Some of its methods set hooks and patches, which a user cannot do without."""
+    return origin(getattr(function, "func", function)).startswith("peft.")
+
+
 def is_hub_kernel(module: Any) -> bool:
     """Whether its `forward` is one that transformers takes from the Hub in place of torch's."""
     repository, forward = vars(module).get("_kernel_repo"), vars(module).get("forward")
@@ -79,11 +86,11 @@ def is_hub_kernel(module: Any) -> bool:
 
 
 class Code:
-    """`names` are all that the code uses, and `patch` describes the first unknown piece."""
+    """`names` are the attributes that the code uses. `patch` is why it cannot replay, if so."""
 
     def __init__(self, model: Any) -> None:
         self.names: set[str] = set(_ENTRIES)
-        self.patch = ""
+        self.patch: tuple[str, str] | None = None  # as the arguments of an `Obstacle`
         self.containers: list[dict[Any, Any]] = []  # that the code reads, outside the model
         self._bindings: dict[tuple[Any, str], Any] = {}
         self._seen: dict[int, Any] = {}
@@ -129,16 +136,26 @@ class Code:
             for name in self.names & vars(thing).keys():
                 value = vars(thing)[name]
                 if name == "forward" and is_hub_kernel(thing):
-                    continue  # the graph runs the class's own
-                if isinstance(value, types.MethodType) or callable(getattr(type(thing), name, 0)):
+                    self._check_hub_kernel(thing, label)
+                elif isinstance(value, types.MethodType) or callable(getattr(type(thing), name, 0)):
                     self._check_override(thing, name, f"{label}.{name}")
                 else:
                     self._visit(value, f"{label}.{name}")
 
     def _check_override(self, thing: Any, name: str, label: str) -> None:
         value, usual = vars(thing)[name], getattr(type(thing), name, None)
-        if not (usual and callable(value) and value == types.MethodType(usual, thing)):
+        # accelerate's unwrap_model leaves the class's method without its decorators.
+        own = [types.MethodType(f, thing) for f in (usual, inspect.unwrap(usual))] if usual else []
+        if not (callable(value) and value in own):
             self._refuse(label, getattr(value, "func", value))
+
+    def _check_hub_kernel(self, module: Any, label: str) -> None:
+        """The graph runs the class's own `forward`, which must be the one the kernel replaced."""
+        kind: Any = next(each for each in type(module).__mro__ if "forward" in vars(each))
+        name = getattr(inspect.unwrap(kind.forward), "__qualname__", "")
+        if not (name == f"{kind.__qualname__}.forward" and hasattr(kind, "kernel_layer_name")):
+            cause = f"{label} runs a kernel from the Hub in place of a forward that has changed"
+            self.patch = self.patch or (cause, "Load it with use_kernels=False to get the graph")
 
     def _bind(self, module: Any, name: str) -> Any:
         value = self._bindings[module, name] = vars(module)[name]
@@ -170,7 +187,7 @@ class Code:
         if not home.startswith(_MODEL_CODE) or home == "torch.nn.modules.module":
             return
         names = set(names_in(function.__code__))
-        self.names |= names
+        self.names |= _attributes_in(function.__code__)
         # With the names `torch`, `nn` and `functional`, this reaches torch.nn.functional.
         modules = [sys.modules[home]]
         for module in modules:
@@ -180,7 +197,21 @@ class Code:
                     modules.append(value)
 
     def _refuse(self, label: str, thing: Any) -> None:
-        self.patch = self.patch or f"{label} is replaced by code from {origin(thing)}"
+        remedy = "A graph would not run that code, so undo the patch to get one"
+        cause = f"{label} is replaced by code from {origin(thing)}"
+        self.patch = self.patch or (cause, NO_REMEDY if is_from_peft(thing) else remedy)
+
+
+@functools.cache
+def _attributes_in(code: types.CodeType) -> set[str]:
+    """Its attributes, and the strings that it may pass to `getattr`."""
+    names = set()
+    for each in dis.get_instructions(code):
+        if isinstance(each.argval, types.CodeType):
+            names |= _attributes_in(each.argval)
+        elif isinstance(each.argval, str) and each.opname.endswith(("ATTR", "METHOD", "CONST")):
+            names.add(each.argval)
+    return names
 
 
 def _parts(thing: Any) -> list[Any]:
@@ -189,7 +220,9 @@ def _parts(thing: Any) -> list[Any]:
         return list(thing.values() if isinstance(thing, dict) else thing)
     if isinstance(thing, functools.partial):
         return [thing.func, *thing.args, *thing.keywords.values()]
-    if isinstance(thing, (types.MethodType, staticmethod, classmethod)):
+    if isinstance(thing, types.MethodType):
+        return [thing.__func__, thing.__self__]
+    if isinstance(thing, (staticmethod, classmethod)):
         return [thing.__func__]
     if isinstance(thing, property):
         return [thing.fget]

@@ -1,4 +1,4 @@
-"""What an enabled model keeps between calls: its understudy, and idle workspaces with graphs."""
+"""What an enabled model keeps between calls: its understudy, searches, and idle workspaces."""
 
 from __future__ import annotations
 
@@ -6,11 +6,12 @@ import collections
 import contextlib
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from . import _graphs, _memory, _trust
 from ._obstacle import Obstacle
+from ._search_state import SearchState
 from ._shape import Shape
 from ._snapshot import Snapshot
 from ._understudy import experts_for_graph, experts_in, understudy
@@ -29,7 +30,7 @@ class Version:
     def __init__(self, model: Any, device: Any, owner: weakref.ref[Replays]) -> None:
         def forget(_: Any) -> None:
             if (replays := owner()) and replays.version is this():
-                replays.version = None
+                replays.forget()
 
         this = weakref.ref(self)
         self.snapshot, self.device = Snapshot(model, device, forget), device
@@ -50,6 +51,9 @@ class Version:
         count = self._failures[shape][1] if shape in self._failures else 0
         self._failures[shape] = why, count + 1, 16**count - 1
 
+    def note_success(self, shape: Shape) -> None:
+        self._failures.pop(shape, None)
+
     def check_failures(self, shape: Shape) -> None:
         if shape in self._failures:
             why, count, skips = self._failures[shape]
@@ -59,7 +63,7 @@ class Version:
 
 
 class Replays:
-    """A call takes a workspace out and gives it back, so threads never share one."""
+    """A call takes a search and a workspace, and gives them back, so threads never share one."""
 
     def __init__(self, graph: bool, compile: bool, max_memory: int | None) -> None:
         self.graph, self.compile, self.max_memory = graph, compile, max_memory
@@ -68,6 +72,8 @@ class Replays:
         # Why the last call did not replay, or None if it did.
         self.reason: str | None = "generate has not been called yet."
         self.last_call = 0.0  # when it began
+        # The last call's search, under the memory of a weight, so that it leaves the GPU with that.
+        self._last_search: weakref.WeakKeyDictionary[Any, SearchState] = weakref.WeakKeyDictionary()
         self._lock = threading.Lock()
         _ALL.add(self)
 
@@ -78,7 +84,12 @@ class Replays:
 
     @property
     def bytes_held(self) -> int:
-        return sum(each.nbytes for each in self.idle)
+        held: set[Any] = {*self.idle, *self._searches()}
+        return sum(each.nbytes for each in held)
+
+    def forget(self) -> None:
+        """Drops all that is held. The collector may call this at any time, so it takes no lock."""
+        self.version, self._last_search = None, weakref.WeakKeyDictionary()
 
     def captures(self, device: Any) -> bool:
         return self.graph and _graphs.available(device)
@@ -100,20 +111,32 @@ class Replays:
                 _trust.check(model, device)
                 self.version = version = Version(model, device, weakref.ref(self))
         if patch := version.snapshot.code.patch:
-            raise Obstacle(patch, "A graph would not run that code, so undo the patch to get one")
+            raise Obstacle(*patch)
+        if self.captures(device):
+            _graphs.check_allocator(device)
         return version
 
-    def take(self, version: Version, model: Any, shape: Shape, logits: Any) -> Workspace:
-        captures, experts = self.captures(logits.device), None
-        if captures:
-            _graphs.check_allocator(logits.device)
-        if captures and version.experts:
-            tokens, is_plain_step = shape.rows * (shape.drafts + 1), shape.width + shape.drafts == 1
-            experts = experts_for_graph(version.experts, tokens, is_plain_step)
+    def experts_for(self, version: Version, rows: int, width: int, drafts: int) -> str | None:
+        """How the understudy's experts must run, or None for as the model's do."""
+        if not (version.experts and self.captures(version.device)):
+            return None
+        return experts_for_graph(version.experts, rows * (drafts + 1), width + drafts == 1)
+
+    def take_search(self, key: Hashable, logits: Any, user: Any) -> SearchState:
+        with self._lock:
+            free = (each for each in self._searches() if each.key == key and each.is_free)
+            search = next(free, None) or SearchState(key, len(logits), logits.device)
+            search.user = weakref.ref(user)
+        return search
+
+    def take(
+        self, version: Version, model: Any, shape: Shape, search: SearchState, logits: Any
+    ) -> Workspace:
+        experts = self.experts_for(version, shape.rows, shape.width, shape.drafts)
         with self._lock:
             version.check_failures(shape)
             for space in reversed(version.idle):
-                if space.shape == shape:
+                if space.search is search and space.shape == shape:
                     version.idle.remove(space)
                     del version.made[shape]
                     return space
@@ -122,17 +145,22 @@ class Replays:
             version.made[shape] += 1
             if experts not in version.understudies:
                 version.understudies[experts] = understudy(model, experts)
-        return Workspace(version.understudies[experts], shape, logits, self.compile and captures)
+        compile = self.compile and self.captures(logits.device)
+        return Workspace(version.understudies[experts], shape, search, logits, compile)
 
     def give_back(self, version: Version, space: Workspace) -> None:
         with self._lock:
             budget = self.budget(space.device, self.bytes_held + space.nbytes)
-            if space.stages and space.nbytes <= budget:
+            if space.stages and space.nbytes + space.search.nbytes <= budget:
                 version.idle.append(space)
-            while sum(len(each.stages) for each in version.idle) > MOST_CACHES or (
-                sum(each.nbytes for each in version.idle) > budget
-            ):
-                del version.idle[0]
+            self._trim(budget)
+
+    def give_back_search(self, search: SearchState, model: Any, trim: bool) -> None:
+        with self._lock:
+            weight = next(model.parameters()).untyped_storage()
+            self._last_search, search.user = weakref.WeakKeyDictionary({weight: search}), None
+            if trim:
+                self._trim(self.budget(search.device, self.bytes_held))
 
     def capture(self, space: Workspace, step: Callable[[], None]) -> Callable[[], None]:
         replay = space.recorder.capture(step)
@@ -140,14 +168,27 @@ class Replays:
         return replay
 
     def holds(self, device: Any) -> bool:
-        return any(each.device == device for each in self.idle[:1])
+        return any(each.device == device for each in self._searches())
 
     def release(self, device: Any) -> bool:
         """Drops what is idle on the device. Returns whether there was any."""
         with self._lock:
             if had_some := self.holds(device):
-                self.idle.clear()
+                self._trim(0)
         return had_some
+
+    def _searches(self) -> list[SearchState]:
+        """The most recently used first."""
+        return [*self._last_search.values(), *(space.search for space in reversed(self.idle))]
+
+    def _trim(self, budget: float) -> None:
+        if self.bytes_held > budget:  # a search without graphs is the cheapest to make again
+            self._last_search = weakref.WeakKeyDictionary()
+        idle = self.idle
+        while idle and (
+            sum(len(each.stages) for each in idle) > MOST_CACHES or self.bytes_held > budget
+        ):
+            del idle[0]
 
 
 def any_held(device: Any) -> bool:

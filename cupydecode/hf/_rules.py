@@ -46,6 +46,12 @@ _KNOWN = {
 }
 
 
+def needs_torch(call: Call) -> bool:
+    """Whether it is clear before the prompt's pass that torch must see each step."""
+    is_unknown = any(type(each) not in _KNOWN for each in call.processors)
+    return is_unknown or bool(call.stops.others) or call.wants("scores") or call.wants("logits")
+
+
 class Rules:
     """A call's `params` and `prompts`, and the processors that are left for torch."""
 

@@ -27,7 +27,6 @@ class Shape(NamedTuple):
     rows: int
     width: int
     drafts: int
-    pad_id: int
     own: tuple[Layout, ...]
     cross: tuple[Layout, ...]
     encoded: int  # room for the encoder's output
@@ -62,14 +61,21 @@ def _modes() -> tuple[str, ...]:
     return tuple(name for mode in modes if (name := type(mode).__name__) != "DeviceContext")
 
 
+def drafts_asked(call: Call) -> int:
+    return min(int(call.config.prompt_lookup_num_tokens or 0), MOST_DRAFTS)
+
+
 def drafts_for(call: Call, eager: Runner, rules: Rules) -> int:
     """Drafts never change the output, so a call that cannot use them goes without."""
-    count = min(int(call.config.prompt_lookup_num_tokens or 0), MOST_DRAFTS)
+    config, count = call.model.config, drafts_asked(call)
     by_step = rules.needs_scores or call.wants("logits") or call.stops.others
     # An encoder-decoder takes positions from the cache, and a caller expects a rectangular one.
-    in_step = call.model.config.is_encoder_decoder or eager.cache_is_seen
+    in_step = config.is_encoder_decoder or eager.cache_is_seen
     if by_step or call.width > 1 or rules.masked_step > 0 or (in_step and len(call.ids) > 1):
         return 0
+    if count and not hasattr(config.get_text_config(decoder=True), "rope_parameters"):
+        reach = halves(eager.cache)[0].get_seq_length() + rules.max_new_tokens + count
+        return count if reach <= eager.positions else 0  # the end of the table of positions
     return count
 
 
@@ -116,7 +122,7 @@ def step_inputs(call: Call, eager: Runner) -> dict[str, Any]:
     return {k: v for k, v in eager.next_inputs().items() if v is not None and k not in dropped}
 
 
-def shape_of(call: Call, eager: Runner, rules: Rules, drafts: int) -> Shape:
+def shape_of(call: Call, eager: Runner, drafts: int) -> Shape:
     own, *cross = halves(eager.cache)
     inputs, config = step_inputs(call, eager), call.model.config
     tensors = {"attention_mask", "position_ids"}
@@ -128,9 +134,6 @@ def shape_of(call: Call, eager: Runner, rules: Rules, drafts: int) -> Shape:
             raise Obstacle(f"each step takes {name}", _LEAVE_OUT)
         if name.endswith(("mask", "ids")) and value.dim() != 2:
             raise Obstacle(f"{name} has {value.dim()} axes", "Pass it as [batch, length]")
-    is_rotary = hasattr(config.get_text_config(decoder=True), "rope_parameters")
-    if own.get_seq_length() + rules.max_new_tokens + drafts > eager.positions and not is_rotary:
-        drafts = 0  # they could pass the end of the table of positions
 
     rows, crossed, encoded = len(call.ids), _layouts(cross[0], 0) if cross else (), 0
     if cross:
@@ -143,7 +146,6 @@ def shape_of(call: Call, eager: Runner, rules: Rules, drafts: int) -> Shape:
         rows=rows,
         width=call.width,
         drafts=drafts,
-        pad_id=rules.fed_pad_id,
         own=_layouts(own, drafts),
         cross=crossed,
         encoded=encoded,

@@ -20,14 +20,14 @@ import numpy as np
 import torch
 import transformers
 
-from . import _shape, _trust
+from . import _shape
 from ._call import Call
 from ._code import inner_origin
 from ._handover import halves, is_usual
 from ._loop import generate
 from ._obstacle import NO_REMEDY, Obstacle
 from ._replays import Replays, any_held, release_all
-from ._rules import Rules
+from ._rules import Rules, needs_torch
 from ._runner import Runner
 from ._static import NO_MEMORY, StaticRunner
 from ._versions import CACHE
@@ -64,6 +64,8 @@ class State:
             return plain(model, *args, **kwargs)
         generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else None
         seeds = generator and generator.get_state()
+        # generate expands the fields of `encoder_outputs` in place.
+        fields = [(each, dict(each)) for each in kwargs.values() if isinstance(each, dict)]
         token = _ATTEMPT.set(attempt := _Attempt(can_repeat=_is_data([args, kwargs])))
         try:
             while True:
@@ -75,6 +77,9 @@ class State:
                     if attempt.is_last or is_seen or not took_more:
                         raise
                 torch.cuda.empty_cache()  # its blocks would fragment the next attempt's memory
+                for given, before in fields:
+                    for name, value in before.items():
+                        given[name] = value
                 if generator:
                     generator.set_state(seeds)
                 _ATTEMPT.set(attempt := _Attempt(attempt.can_repeat, is_last=attempt.has_begun))
@@ -88,7 +93,7 @@ class State:
         attempt.can_repeat &= not kwargs.get("synced_gpus")  # the other ranks would not repeat
         if inner_origin(plain) != "transformers.generation.utils":
             cause, remedy = f"{type(model).__name__}, which has a loop of its own", NO_REMEDY
-        elif why := _needs_plain_loop(call := Call.of(model, *args, **kwargs), attempt):
+        elif why := self._needs_plain_loop(call := Call.of(model, *args, **kwargs), attempt):
             cause, remedy = why
         else:
             attempt.ran_our_loop = True
@@ -103,27 +108,46 @@ class State:
     def _faster(self, call: Call, attempt: _Attempt, eager: Runner, rules: Rules) -> Any:
         """A runner that takes over from the eager one after the prompt, or that one."""
         replays, device = self.replays, eager.logits.device
-        drafts = _shape.drafts_for(call, eager, rules)
+        on_obstacle = functools.partial(self._note_obstacle, attempt, device)
         if not replays.graph:
             replays.reason = "it was enabled with graph=False."
         elif not replays.captures(device):
             replays.reason = f"the model is on the {device.type}. Move it to a GPU to get a graph."
-        elif rules.max_new_tokens == 1:
-            replays.reason = "one new token needs no step after the prompt."
-        if rules.max_new_tokens == 1 or not (replays.captures(device) or drafts):
-            return eager
-
-        on_obstacle = functools.partial(self._note_obstacle, attempt, device)
+        drafts = 0
         try:
             if attempt.is_last:
                 raise Obstacle(*NO_MEMORY)
-            version = replays.version_of(call.model, device)
-            _shape.check_call(call, eager.cache)
-            shape = _shape.shape_of(call, eager, rules, drafts)
-            return StaticRunner(replays, version, shape, call, eager, rules, on_obstacle)
+            if _shape.drafts_asked(call):
+                _shape.check_call(call, eager.cache)
+                drafts = _shape.drafts_for(call, eager, rules)
         except Obstacle as obstacle:
             on_obstacle(obstacle)
             return eager
+        if replays.captures(device) or drafts:
+            return StaticRunner(replays, call, eager, rules, drafts, on_obstacle)
+        return eager
+
+    def _needs_plain_loop(self, call: Call, attempt: _Attempt) -> tuple[str, str] | None:
+        """For what transformers' own loop must run, and what the caller can do about that."""
+        if cause := call.foreign_mode():
+            return cause, NO_REMEDY if cause.startswith("a model") else _LEAVE_OUT
+        if call.config.prompt_lookup_num_tokens:
+            if len(call.ids) > 1:  # which that loop refuses
+                return None
+            try:
+                self._check_lookup(call)
+            except Obstacle as obstacle:
+                return f"prompt_lookup_num_tokens, because {obstacle.args[0]}", obstacle.args[1]
+        return (f"this call, because {NO_MEMORY[0]}", NO_MEMORY[1]) if attempt.is_last else None
+
+    def _check_lookup(self, call: Call) -> None:
+        """The eager runner takes no drafts, so transformers' loop is faster than that."""
+        replays, device = self.replays, call.model.device
+        version = replays.version_of(call.model, device)
+        replays.experts_for(version, 1, 1, _shape.drafts_asked(call))
+        _shape.check_call(call, call.model_kwargs.get(CACHE))
+        if not replays.captures(device) and needs_torch(call):
+            raise Obstacle("each step needs torch, and there is no CUDA graph")
 
     def _note_obstacle(self, attempt: _Attempt, device: Any, obstacle: Obstacle) -> None:
         if not attempt.can_repeat:  # an eager step that runs out of memory cannot be undone
@@ -142,20 +166,6 @@ def _is_data(value: Any) -> bool:
     if isinstance(value, (list, tuple, dict)):
         return all(map(_is_data, value.values() if isinstance(value, dict) else value))
     return isinstance(value, _DATA)
-
-
-def _needs_plain_loop(call: Call, attempt: _Attempt) -> tuple[str, str] | None:
-    """For what transformers' own loop must run, and what the caller can do about that."""
-    if cause := call.foreign_mode():
-        return cause, NO_REMEDY if cause.startswith("a model") else _LEAVE_OUT
-    if call.config.prompt_lookup_num_tokens:
-        if len(call.ids) > 1:  # which that loop refuses
-            return None
-        try:  # the eager runner takes no drafts, so that loop is faster without a graph
-            _trust.check(call.model, call.model.device)
-        except Obstacle as obstacle:
-            return f"prompt_lookup_num_tokens, because {obstacle.args[0]}", obstacle.args[1]
-    return (f"this call, because {NO_MEMORY[0]}", NO_MEMORY[1]) if attempt.is_last else None
 
 
 def _prefill(call: Call) -> Runner:

@@ -9,20 +9,21 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 
-from . import _memory
+from .._runtime import arrays_in
+from . import _graphs, _memory
 from ._cache import FixedCache, position_bytes
 from ._call import Call
-from ._handover import Handover, halves
+from ._handover import Handover, filled_layers, halves
 from ._obstacle import Obstacle
-from ._replays import Replays, Version, release_all
+from ._replays import Replays, release_all
 from ._rules import Rules
 from ._runner import Runner
-from ._shape import Shape, settings, step_inputs
+from ._shape import check_call, settings, shape_of, step_inputs
 from ._workspace import Workspace
 
 T = TypeVar("T")
@@ -38,64 +39,71 @@ _CHANGED = (
     "Change it between calls to keep the graph",
 )
 _RETRIED = "A later call tries again, unless you pass graph=False to enable"
+_SEES_CACHE = (
+    "a logits processor or stopping criterion refers to the cache, which a graph leaves behind",
+    "Give it no way to reach the cache to get the graph",
+)
+_ONE_TOKEN = "one new token needs no step after the prompt."
 _TOO_SHORT = "the call ended before a capture would have paid."
 
 
 class StaticRunner:
-    """As `Runner`. If the call is interrupted, its workspace is dropped."""
+    """As `Runner`. If the call is interrupted, its workspace is dropped.
+
+    The model is checked only when a second token is needed, so one that ends sooner pays little.
+    """
 
     def __init__(
         self,
         replays: Replays,
-        version: Version,
-        shape: Shape,
         call: Call,
         eager: Runner,
         rules: Rules,
+        drafts: int,
         on_obstacle: Callable[[Obstacle], None],
     ) -> None:
-        self._replays, self._version, self._shape = replays, version, shape
-        self._call, self._eager, self._on_obstacle = call, eager, on_obstacle
-        self.logits, self.drafts, self._device = eager.logits, shape.drafts, eager.logits.device
-        self._weights = version.snapshot.storages()
-        # None once the call has gone back to the eager runner for good.
-        self._space: Workspace | None = replays.take(version, call.model, shape, eager.logits)
-        self._is_new = not self._space.stages
+        self._replays, self._call, self._eager, self._rules = replays, call, eager, rules
+        self.logits, self.drafts, self._device = eager.logits, drafts, eager.logits.device
+        self._on_obstacle = on_obstacle
+        mode = self._device, _graphs.lane(self._device), torch.is_inference_mode_enabled()
+        key = self.logits.shape, call.width, drafts, rules.fed_pad_id, mode
+        self._search = replays.take_search(key, self.logits, user=self)
+        self._search_bytes = self._search.nbytes
+        self._is_opened = False
+        # None before the first step, and once the call has gone back to the eager runner for good.
+        self._space: Workspace | None = None
         self._handovers: list[Handover] = []  # one for each half of the cache, once that has moved
         self._eager_context = contextlib.ExitStack()
         self._captures = replays.captures(self._device)
-        self._watches_model = call.may_change_model(rules.in_torch)
+        self._user_code = call.user_code(rules.in_torch)
 
         # Positions in the cache: the prompt's, and at most how many there are now and at the end.
-        self._start = self._length = halves(eager.cache)[0].get_seq_length()
-        self._limit = self._start + rules.max_new_tokens + self.drafts
-        self._sure_steps, self._agreed = rules.sure_steps, 0
-        self._waits = self._sure_steps < _PAYING_STEPS and not self.drafts
-        self._waits &= version.is_seldom_reused(shape)
-        self._last_kind, self._is_ahead = "", False
+        self._start = self._length = self._limit = self._agreed = 0
+        self._last_kind, self._is_ahead, self._waits = "", False, False
         if self._captures:
-            replays.reason = _TOO_SHORT
+            replays.reason = _ONE_TOKEN
 
     @property
     def cache(self) -> Any:
         return self._eager.cache
 
-    def keep(self, make: Callable[[int], T], length: int) -> T:
-        return self._space.keep(make, length) if self._space else make(length)
+    @property
+    def layers(self) -> Any:
+        return self._eager.layers
 
-    @contextlib.contextmanager
-    def decoding(self) -> Iterator[None]:
-        with self._eager_context:
-            if self._waits:
-                self._eager_context.enter_context(self._eager.decoding())
-            yield
+    def keep(self, make: Callable[[int], T], length: int) -> T:
+        return self._search.with_room(make, length)
+
+    def decoding(self) -> Any:
+        return self._eager_context
 
     def may_overrun(self) -> bool:
         """Only a replay may, since an eager step would leave a trace in the cache."""
         space, needed = self._space, self._length + self.drafts + 1
+        if space is None:
+            return self._eager.may_overrun()
         self._is_ahead = bool(
-            space
-            and self._last_kind
+            self._last_kind
             and space.stage.graphs.get(self._last_kind)
             and needed <= space.stage.cache.capacity
             and self._length < self._eager.positions
@@ -108,6 +116,7 @@ class StaticRunner:
             (then or space.logits.copy_)(space.forward(tokens[:, None])[:, 0])
             space.move_on(1)
 
+        self._open()
         if not self._is_waiting() and self._in_workspace(self._make_room):
             self._reorder(parents)
             parents = None
@@ -134,6 +143,7 @@ class StaticRunner:
             known = ids.clamp(0, space.logits.shape[1] - 1)
             space.move_on(verify(space.forward(known), ids))
 
+        self._open()
         run = functools.partial(self._run, "speculate", step)
         if has_run := self._in_workspace(self._make_room) and self._in_workspace(run):
             self._length += self.drafts + 1
@@ -150,8 +160,43 @@ class StaticRunner:
             if not self._stays_beside_a_copy(end):
                 self._space = None  # so that it is freed piece by piece
             self._give_back(end)
+        # Asking CUDA what is free would slow a call of one token, which holds nothing new.
+        trim = not self._space and (self._is_opened or self._search.nbytes > self._search_bytes)
+        self._replays.give_back_search(self._search, self._call.model, trim)
         if self._space:
             self._replays.give_back(self._version, self._space)
+
+    def _open(self) -> None:
+        """Before the first step, takes a workspace, or leaves the call to the eager runner."""
+        if self._is_opened:
+            return
+        self._is_opened = True
+        try:
+            self._take_workspace()
+        except Obstacle as obstacle:
+            self._on_obstacle(obstacle)
+        if self._space is None or self._waits:
+            self._eager_context.enter_context(self._eager.decoding())
+
+    def _take_workspace(self) -> None:
+        replays, call, eager, rules = self._replays, self._call, self._eager, self._rules
+        version = replays.version_of(call.model, self._device)
+        check_call(call, self.cache)
+        own = halves(self.cache)[0]
+        if eager.cache_is_given and self._user_code:
+            reached = {*map(id, arrays_in(self._user_code, through_code=True))}
+            if any(id(layer.keys) in reached for layer in filled_layers(own)):
+                raise Obstacle(*_SEES_CACHE)
+        shape = shape_of(call, eager, self.drafts)
+        self._space = replays.take(version, call.model, shape, self._search, self.logits)
+        self._version, self._shape, self._is_new = version, shape, not self._space.stages
+        self._weights = version.snapshot.storages()
+        self._start = self._length = own.get_seq_length()
+        self._limit = self._start + rules.max_new_tokens + self.drafts
+        self._waits = rules.sure_steps < _PAYING_STEPS and not self.drafts
+        self._waits &= version.is_seldom_reused(shape)
+        if self._captures:
+            replays.reason = _TOO_SHORT
 
     def _is_waiting(self) -> bool:
         taken, left = self._length - self._start, self._limit - self._length
@@ -161,7 +206,7 @@ class StaticRunner:
         return self._waits
 
     def _has_changed(self) -> bool:
-        return self._watches_model and not (
+        return bool(self._user_code) and not (
             self._version.snapshot.matches(self._call.model)
             and settings(self._device) == self._shape.settings
         )
@@ -183,7 +228,7 @@ class StaticRunner:
 
     def _load(self, space: Workspace, needed: int) -> None:
         spare = _memory.SPARE_BYTES // position_bytes(self._shape.own, self._shape.rows)
-        sure = min(self._start + self._sure_steps - needed, _memory.LEAST_STEP)
+        sure = min(self._start + self._rules.sure_steps - needed, _memory.LEAST_STEP)
         room = max(min(needed + max(min(HEADROOM, spare) - 1, sure), self._limit), needed)
         handovers = [Handover(each, self._eager.cache_is_given) for each in halves(self.cache)]
         lengths = [each.length for each in handovers]
@@ -214,6 +259,8 @@ class StaticRunner:
         graphs, self._last_kind = space.stage.graphs, kind
         if self._captures and kind in graphs and graphs[kind] is None:
             graphs[kind] = self._capture(functools.partial(step, space), space)
+            if graphs[kind]:
+                self._version.note_success(self._shape)
         if replay := graphs.get(kind):
             replay()
             if self._captures:

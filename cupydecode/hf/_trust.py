@@ -13,8 +13,8 @@ import torch
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from ._code import inner_origin, is_known, origin
-from ._obstacle import Obstacle
+from ._code import inner_origin, is_from_peft, is_known, origin
+from ._obstacle import NO_REMEDY, Obstacle
 
 # Only these mask by their window. In any other, a sliding cache alone decides what is seen.
 SLIDING_TYPES = {
@@ -96,7 +96,8 @@ def _check_module(module: Any, name: str, device: Any) -> None:
         )
     for hook in (hook for kind in HOOKS for hook in fields[kind].values()):
         if not (is_known(hook) and getattr(hook, "__name__", "") in _IDLE_HOOKS):
-            raise Obstacle(f"{name} has a forward hook", "Remove the hook to get the graph")
+            remedy = NO_REMEDY if is_from_peft(hook) else "Remove the hook to get the graph"
+            raise Obstacle(f"{name} has a forward hook", remedy)
     if module.training:
         if getattr(module, "gradient_checkpointing", False):
             raise Obstacle("gradient checkpointing is on in training mode", _EVAL)

@@ -4,25 +4,19 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from transformers import EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput
 
-from .._constants import MAX_LENGTH
-from .._runtime import arrays_in
 from . import _graphs, _memory
 from ._attention import MANY_KEYS
 from ._cache import FixedCache, position_bytes
 from ._memory import capacity_for
+from ._search_state import SearchState
 from ._shape import Shape
 from ._versions import CACHE
-
-T = TypeVar("T")
-_USUAL_LENGTH = 2048  # of a search, so that calls of most lengths share one
-_SEARCH_BYTES = 48  # for each position of each row, at most
 
 
 @dataclasses.dataclass
@@ -35,15 +29,16 @@ class Stage:
 
 
 class Workspace:
-    def __init__(self, model: Any, shape: Shape, logits: Any, compile: bool) -> None:
-        self.model, self.shape, self.device = model, shape, logits.device
+    def __init__(
+        self, model: Any, shape: Shape, search: SearchState, logits: Any, compile: bool
+    ) -> None:
+        self.model, self.shape, self.search, self.device = model, shape, search, logits.device
+        search.workspaces.add(self)
         self.logits = logits.new_empty(logits.shape)
         self.recorder = _graphs.Recorder(self.device)
         self.stages: dict[int, Stage] = {}
         self.stage: Stage
         self._compile = compile
-        self._search: Any = None
-        self._search_length = self._search_bytes = 0
         # By row: the positions in the cache, and what to add to that for the next position id.
         self.lengths = logits.new_zeros(shape.rows, dtype=torch.int64)
         self._offsets = torch.zeros_like(self.lengths)
@@ -57,19 +52,11 @@ class Workspace:
         parts = [self.logits, self.recorder, self.lengths, self._offsets]
         parts += [self._cross, self._encoder_mask] if self._cross else []
         parts += [each for stage in self.stages.values() for each in (stage.cache, stage.mask)]
-        return self._search_bytes + sum(int(each.nbytes) for each in parts)
+        return sum(int(each.nbytes) for each in parts)
 
-    def keep(self, make: Callable[[int], T], length: int) -> T:
-        """The search's state, for at least `length` ids. Graphs that wrote a smaller one go."""
-        if length > self._search_length:
-            for stage in self.stages.values():
-                stage.graphs.clear()
-            spare = _memory.SPARE_BYTES // (self.shape.rows * _SEARCH_BYTES)
-            length = max(1 << (length - 1).bit_length(), min(spare, _USUAL_LENGTH))
-            self._search = make(length := min(length, MAX_LENGTH))
-            storages = {each.untyped_storage() for each in arrays_in(self._search)}
-            self._search_length, self._search_bytes = length, sum(map(len, storages))
-        return self._search  # type: ignore[no-any-return]
+    def drop_graphs(self) -> None:
+        for stage in self.stages.values():
+            stage.graphs.clear()
 
     def load(
         self, inputs: dict[str, Any], lengths: list[int], room: int, limit: int

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 import sys
 import types
 import warnings
@@ -56,7 +57,8 @@ def moved(model):
     "change",
     [in_place, new_storage, new_parameter, new_module, new_setting, new_class, fewer_layers, moved],
 )
-def test_a_changed_model_meets_no_stale_graph(model, captures, change):
+def test_a_changed_model_meets_no_stale_graph(torch_device, captures, change):
+    model = enable(build("llama", torch_device, from_hub=change is not new_class))
     before = generate(model)
     generate(model)
     captures.clear()
@@ -77,6 +79,13 @@ def test_a_module_that_is_freed_before_its_successor_is_made(model):
 def test_hooks_that_change_no_value_keep_the_graph(model):
     model.enable_input_require_grads()
     model(**tiny_batch(model), output_hidden_states=True)
+    with no_fallback():
+        assert_same(generate(model), plain(model))
+
+
+def test_what_no_step_reads_keeps_the_graph(model):
+    model.logger = Counting  # modeling files have a global of this name
+    model.forward = types.MethodType(inspect.unwrap(type(model).forward), model)  # by accelerate
     with no_fallback():
         assert_same(generate(model), plain(model))
 
@@ -247,7 +256,7 @@ PATCHES = {  # the kind of model, and for it, who has the name
 @pytest.mark.parametrize("has_graphs", [False, True])
 def test_a_patch_runs_at_every_step(torch_device, monkeypatch, name, has_graphs):
     kind, owner = PATCHES[name]
-    model = enable(build(kind, torch_device))
+    model = enable(build(kind, torch_device, from_hub=name != "rotate_half"))
     if has_graphs:
         generate(model)
     with monkeypatch.context() as patching:
@@ -261,7 +270,13 @@ def test_a_patch_runs_at_every_step(torch_device, monkeypatch, name, has_graphs)
     assert hf.info(model).graph
 
 
-@pytest.mark.parametrize("how", ["mock", "partial", "no_grad", "exec"])
+class Negation(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return -x
+
+
+@pytest.mark.parametrize("how", ["mock", "partial", "no_grad", "exec", "autograd"])
 def test_a_patch_in_disguise(model, monkeypatch, how):
     file = modeling_file(model)
     exec("def patch(x): return x", vars(file), made := {})
@@ -270,13 +285,15 @@ def test_a_patch_in_disguise(model, monkeypatch, how):
         "partial": functools.partial(lambda x: x),
         "no_grad": torch.no_grad()(lambda x: x),
         "exec": made["patch"],
+        "autograd": Negation.apply,
     }
     monkeypatch.setattr(file, "rotate_half", patches[how])
     with pytest.warns(UserWarning, match="rotate_half is replaced"):
         assert_same(generate(model), plain(model))
 
 
-def test_known_code_in_a_new_place_is_captured_anew(model, monkeypatch, captures):
+def test_known_code_in_a_new_place_is_captured_anew(torch_device, monkeypatch, captures):
+    model = enable(build("llama", torch_device, from_hub=False))
     before = generate(model)
     captures.clear()
     monkeypatch.setattr(type(model.model.norm), "forward", torch.nn.Tanh.forward)
@@ -334,6 +351,24 @@ def test_a_criterion_sets_another_adapter(model):
     hf.disable(adapted)
     assert_same(ours, run(stopping_criteria=[switch]))
     assert not torch.equal(ours, unswitched)
+
+
+def test_a_criterion_that_holds_the_cache(model):
+    def run(model):
+        def prune(ids, scores):
+            cache.layers[0].values[:, :, -1] = 0
+            return torch.full_like(ids[:, 0], cache.get_seq_length() > 10, dtype=torch.bool)
+
+        cache = transformers.DynamicCache(config=model.config)
+        return generate(model, past_key_values=cache, stopping_criteria=[prune])
+
+    with no_fallback():
+        cache = transformers.DynamicCache(config=model.config)
+        generate(model, past_key_values=cache, logits_processor=[lambda ids, scores: scores])
+    with pytest.warns(UserWarning, match="refers to the cache"):
+        ours = run(model)
+    hf.disable(model)
+    assert_same(ours, run(model))
 
 
 def test_a_mode_that_sees_each_operation(model):

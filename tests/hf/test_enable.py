@@ -6,8 +6,7 @@ import warnings
 
 import pytest
 
-from .. import hub_kernels
-from ..models import build, tiny, tiny_batch, torch, transformers
+from ..models import HAS_HUB_KERNELS, build, tiny, tiny_batch, torch, transformers
 from .compare import Streamer, assert_same, generate, hf, no_fallback, plain, replays
 
 pytestmark = pytest.mark.usefixtures("captures")
@@ -47,11 +46,9 @@ def test_info(torch_device, captures):
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3", "gemma3", "gpt2", "whisper"])
 def test_kernels_from_the_hub_keep_the_graph(torch_device, kind):
-    if hf._versions.RELEASE < (5, 26):
+    if not HAS_HUB_KERNELS:
         pytest.skip("from_pretrained takes no kernels by default")
     model = build(kind, torch_device)
-    if torch_device == "cpu":
-        hub_kernels.use_on_the_cpu(model)
     assert any("_kernel_repo" in vars(module) for module in model.modules())
     expected = generate(model)
     with no_fallback():
@@ -62,6 +59,36 @@ def test_kernels_from_the_hub_keep_the_graph(torch_device, kind):
     swapped.forward = lambda hidden: -hidden
     with pytest.warns(UserWarning, match="forward is replaced by code from tests"):
         assert_same(generate(model), plain(model))
+
+
+@pytest.mark.parametrize("change", ["class", "forward"])
+def test_a_kernel_from_the_hub_hides_a_change(model, monkeypatch, change):
+    """Plain generate goes on running the kernel, so the graph must not run the new code."""
+    if not HAS_HUB_KERNELS:
+        pytest.skip("from_pretrained takes no kernels by default")
+    if change == "class":
+        model.model.norm.__class__ = torch.nn.Tanh
+    else:
+        monkeypatch.setattr(type(model.model.norm), "forward", torch.nn.Tanh.forward)
+    with pytest.warns(UserWarning, match="in place of a forward that has changed"):
+        assert_same(generate(model), plain(model))
+
+
+@pytest.mark.parametrize("is_hooked", [False, True])
+def test_a_call_of_one_token_builds_nothing_twice(torch_device, captures, monkeypatch, is_hooked):
+    model = enable(build("llama", torch_device))
+    if is_hooked:
+        model.lm_head.register_forward_hook(lambda *_: None)
+    options = {"min_new_tokens": None, "sequence_bias": [[[2], 1e3]]}
+    expected = plain(model, **options)
+    generate(model, **options)
+    monkeypatch.delattr(hf._searches, "Decoder")
+    monkeypatch.delattr(hf._replays.Replays, "version_of")
+    with no_fallback():
+        assert_same(generate(model, **options), expected)
+    assert hf.info(model).bytes_held
+    model.to("cpu", torch.float64)
+    assert not hf.info(model).bytes_held
 
 
 def test_without_a_graph(torch_device, captures):

@@ -82,7 +82,7 @@ def test_a_generous_limit_costs_a_short_answer_nothing(model):
     options = {"max_new_tokens": 2**20 - 8, "min_new_tokens": None, "eos_token_id": end}
     assert_same(generate(model, **options), plain(model, **options))
     space = replays(model).idle[-1]
-    assert max(space.stages) <= 16 and space._search_bytes < 2**21
+    assert max(space.stages) <= 16 and space.search.nbytes < 2**21
 
 
 def test_what_is_kept_is_bounded(model, monkeypatch):
@@ -93,7 +93,7 @@ def test_what_is_kept_is_bounded(model, monkeypatch):
     monkeypatch.setattr(hf._replays, "MOST_CACHES", 4)
     vary()
     assert [space.shape.rows for space in replays(model).idle] == [6, 7, 8, 9]
-    limit = replays(model).idle[-2].nbytes
+    limit = replays(model).idle[-2].nbytes + replays(model).idle[-2].search.nbytes
     enable(model, max_memory=limit)
     vary()
     assert [space.shape.rows for space in replays(model).idle] == [8]
@@ -143,7 +143,7 @@ def test_a_long_answer_moves_to_a_larger_decoder(model, monkeypatch, options, gr
             return generate(model, **options, **lengths, streamer=streamer), streamer.seen
 
     expected, rooms, start = run(), [], hf._searches.Sampling._start
-    for module, name in (hf._searches, "_HISTORY_IDS"), (hf._workspace, "_USUAL_LENGTH"):
+    for module, name in (hf._searches, "_HISTORY_IDS"), (hf._search_state, "_USUAL_LENGTH"):
         monkeypatch.setattr(module, name, 1)
     monkeypatch.setattr(hf._searches, "_LEAST_HISTORY", 2)
     monkeypatch.setattr(
@@ -252,15 +252,27 @@ def test_a_call_that_nobody_has_seen_starts_again(model, monkeypatch):
         generate(model, streamer=Streamer())
 
 
+def test_a_call_starts_again_with_the_encoders_output(torch_device, captures, monkeypatch):
+    def run():
+        encoded = model.get_encoder()(**tiny_batch(model))
+        return generate(model, encoder_outputs=encoded, num_beams=2)
+
+    model = build("t5", torch_device)
+    expected = run()
+    fails_at(monkeypatch, hf._searches.Beams, "results", {0})
+    enable(model)
+    with pytest.warns(UserWarning, match="too little free"):
+        assert_same(run(), expected)
+
+
 def test_a_given_cache_keeps_its_prompt_through_an_interrupt(torch_device, captures):
     def interrupt(ids, scores):
-        lengths.append(cache.get_seq_length(1))
-        if len(lengths) == 12:
+        if ids.shape[1] == 16:
             raise KeyboardInterrupt
         return scores
 
     model, ours = pair("gemma3_text", torch_device)
-    cache, lengths = transformers.DynamicCache(config=model.config), []
+    cache = transformers.DynamicCache(config=model.config)
     with pytest.raises(KeyboardInterrupt):
         generate(ours, past_key_values=cache, logits_processor=[interrupt], max_new_tokens=20)
     generate(ours, max_new_tokens=20)

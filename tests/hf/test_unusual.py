@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import warnings
 
 import pytest
 
@@ -161,3 +162,36 @@ def test_a_step_that_fails_is_taken_eagerly(model, monkeypatch):
         for _ in range(5):
             assert_same(generate(model), plain(model))
     assert len(tries) == 2
+
+
+def test_a_capture_that_succeeds_forgives_earlier_ones(model, monkeypatch):
+    def spoil(*_):
+        raise RuntimeError("spoiled")
+
+    enable(model, max_memory=0)
+    for _ in range(3):
+        with monkeypatch.context() as patching, warnings.catch_warnings(action="ignore"):
+            patching.setattr(hf._graphs.Recorder, "capture", spoil)
+            generate(model)
+        generate(model)
+        assert hf.info(model).graph
+
+
+@pytest.mark.parametrize("cause", ["replaced", "experts", "output_hidden_states", "needs torch"])
+def test_lookup_keeps_its_drafts_without_a_graph(torch_device, monkeypatch, cause):
+    model = build("qwen3_moe", torch_device)
+    options = {"inputs": torch.tensor([[5, 9, 7] * 3], device=torch_device), "max_new_tokens": 9}
+    options["prompt_lookup_num_tokens"] = 3
+    if cause == "replaced":
+        model.model.norm.forward = lambda hidden: hidden
+    elif cause == "experts":
+        model.config._experts_implementation = "eager"
+        monkeypatch.setattr(hf._understudy, "SPARE_BYTES", 0)
+    elif cause == "output_hidden_states":
+        options |= DICT | {cause: True}
+    else:
+        options["logits_processor"] = [lambda ids, scores: scores]
+    expected = model.generate(**options)
+    enable(model, graph=cause != "needs torch")
+    with pytest.warns(UserWarning, match=f"own loop for prompt_lookup_num_tokens, .*{cause}"):
+        assert_same(model.generate(**options), expected)
