@@ -34,7 +34,8 @@ def load(name: str, dtype: Any = torch.float32) -> tuple[Any, Any]:
         name, padding_side="left", clean_up_tokenization_spaces=False
     )
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+    # Under torchrun, device_map="cuda" would mean the GPU with the rank's number, even if absent.
+    device = torch.cuda.current_device() if torch.cuda.is_available() else "cpu"
     model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, device_map=device)
     print(f"{name} on {model.device}\n")
     return model, tokenizer
