@@ -4,6 +4,8 @@ Weights are random and in bfloat16. Each model is saved, and then loaded as user
 """
 
 import argparse
+import copy
+import functools
 import random
 import statistics
 import tempfile
@@ -237,19 +239,17 @@ def short(run: argparse.Namespace) -> Iterator[list[str]]:
         more = rng.choice([{}, SAMPLING, {"return_dict_in_generate": True}])
         calls[f"{rows} x {length} + {count}"] = prompts(model, rows, length) | ends | more
 
-    def warm(options: dict[str, Any]) -> float:
-        seconds(lambda: model.generate(**options), 2)
-        return seconds(lambda: model.generate(**options), 2 * run.repeats + 1)
+    def ratio(ours: Any, options: dict[str, Any]) -> float:
+        """The two take turns, since the host's speed drifts. The first rounds warm them up."""
+        pair = [functools.partial(each.generate, **options) for each in (model, ours)]
+        rounds = [[seconds(call, 1) for call in pair] for _ in range(2 * run.repeats + 3)]
+        return statistics.median(enabled / plain for plain, enabled in rounds[2:])
 
+    ours = copy.deepcopy(model)
     for name, (how, is_hooked) in SHORT_SETTINGS.items():
-        hook = is_hooked and model.register_forward_hook(lambda *_: None)
-        ratios = {}
-        for call, options in calls.items():
-            hf.disable(model)
-            plain = warm(options)
-            hf.enable(model, **how)
-            with warnings.catch_warnings(action="ignore" if hook else None):
-                ratios[call] = warm(options) / plain
+        hook = is_hooked and ours.register_forward_hook(lambda *_: None)
+        with warnings.catch_warnings(action="ignore" if hook else None):
+            ratios = {call: ratio(hf.enable(ours, **how), calls[call]) for call in calls}
         if hook:
             hook.remove()
         worst = max(ratios, key=ratios.__getitem__)
