@@ -72,6 +72,7 @@ class StaticRunner:
         self._is_opened = False
         # None before the first step, and once the call has gone back to the eager runner for good.
         self._space: Workspace | None = None
+        self._weights: list[Any] = []  # their memory, which the graphs read
         self._handovers: list[Handover] = []  # one for each half of the cache, once that has moved
         self._eager_context = contextlib.ExitStack()
         self._captures = replays.captures(self._device)
@@ -165,6 +166,7 @@ class StaticRunner:
         self._replays.give_back_search(self._search, self._call.model, trim)
         if self._space:
             self._replays.give_back(self._version, self._space)
+        self._space, self._weights = None, []  # a traceback may keep this runner alive
 
     def _open(self) -> None:
         """Before the first step, takes a workspace, or leaves the call to the eager runner."""
