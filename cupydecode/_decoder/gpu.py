@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,8 @@ from .._constants import (
     MAX_THINKING_IDS,
 )
 from .._params import SamplingParams
-from .._runtime import Grid, Kernel, Launch, Packed, View, pack, pack_array, planned, replacer
+from .._runtime import Grid, Kernel, Launch, Packed, View, pack, pack_array, planned
+from .._runtime.layout import Template, layout
 from .._scan import LOGIT_TYPES, count_mask_words, scan_grid
 from .._slots.gpu import DeviceMemory, Starter, Upload, bitmap_words, cancel, joined, rule_store
 from .._slots.requests import Request, Requests
@@ -76,16 +77,17 @@ class GpuDecoder:
 
     def start(self, requests: Requests[SamplingParams]) -> None:
         upload = Upload(self._config.vocab_size)
-        headers: dict[tuple[int, int], Packed] = {}  # of new requests, which often share parameters
+        templates: dict[tuple[int, int], Template | None] = {}  # None: one such request so far
         for request in requests.each:
             key = id(request.params), request.prompt_length
-            if len(request.output):
-                header = self._header(upload, request)
-            elif key in headers:
-                header = _readdress()(headers[key], request.slot, request.first, seed_of(request))
+            if len(request.output) or key not in templates:
+                templates.setdefault(key)
+                upload.add(self._header(upload, request))
             else:
-                header = headers[key] = self._header(upload, request)
-            upload.add(header)
+                template = templates[key] = templates[key] or self._template(upload, request)
+                upload.headers.append(
+                    template.fill((request.slot, request.first, seed_of(request)))
+                )
         self._start(upload, requests.ids)
 
     def cancel(self, slot: int) -> None:
@@ -142,6 +144,11 @@ class GpuDecoder:
             thinking_budget=min(budget or 0, MAX_LENGTH),
         )
 
+    def _template(self, upload: Upload, request: Request[SamplingParams]) -> Template:
+        """The header of new requests with these parameters and a prompt of this length."""
+        header = self._header(upload, dataclasses.replace(request, slot=0, first=0, seed=0))
+        return Template(layout(header.type), header.data, ("common.slot", "common.ids_at", "seed"))
+
     def _resolved(self, slots: View, *written: View) -> View:
         """The map, or a copy without repeats if it is long or the call overwrites it."""
         (rows,) = slots.shape
@@ -152,11 +159,6 @@ class GpuDecoder:
         sizes: dict[str, Any] = {"rows": rows, "batch_size": self._config.slots}
         _RESOLVE.launch(place, 1, 1024, slots=slots, out=out, claims=self._claims, **sizes)
         return out
-
-
-@functools.cache
-def _readdress() -> Callable[..., Packed]:
-    return replacer("DecoderAdmission", "common.slot", "common.ids_at", "seed")
 
 
 def _counted(length: int) -> int:

@@ -2,7 +2,7 @@
 
 from .arrays import common_place, place_like, view
 from .kernel import ClusterRefused, Gpu, Grid, Kernel, Launch
-from .layout import ROW_AXES, WORDS, Packed, pack, pack_array, replacer, size_of
+from .layout import ROW_AXES, WORDS, Packed, pack, pack_array, size_of
 from .numpy_arrays import Host
 from .plans import Plans, planned
 from .references import arrays_in, names_in
@@ -35,7 +35,6 @@ __all__ = [
     "pack_array",
     "place_like",
     "planned",
-    "replacer",
     "row_batches",
     "size_of",
     "untraced",

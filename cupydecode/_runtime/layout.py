@@ -63,20 +63,6 @@ def pack(type_name: str, /, **fields: Any) -> Packed:
     return Packed(type_name, layout(type_name).pack(fields))
 
 
-def replacer(type_name: str, *paths: str) -> Callable[..., Packed]:
-    """A function that copies a packed struct, with new numbers for the fields at `paths`."""
-    places = map(layout(type_name).locate, paths)
-    writers = [(struct.Struct(f"={_SCALARS[kind][0]}").pack_into, at) for at, kind in places]
-
-    def replace(packed: Packed, *numbers: Any) -> Packed:
-        data = bytearray(packed.data)
-        for (write, offset), number in zip(writers, numbers, strict=True):
-            write(data, offset, number)
-        return Packed(type_name, bytes(data))
-
-    return replace
-
-
 def size_of(type_name: str) -> int:
     return layout(type_name).size
 
