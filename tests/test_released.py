@@ -1,4 +1,4 @@
-"""Seeded draws and stored objects stay what they were in the first release."""
+"""Seeded draws and stored objects stay what they were when they were released."""
 
 import copy
 import dataclasses
@@ -22,9 +22,23 @@ def test_a_seed_draws_what_it_always_has(backend, call, path, size):
     assert draws.CALLS[call](backend, size, path) == DRAWS[f"{call}, {path}, {size}"]
 
 
-@pytest.fixture(scope="module")
-def stored():
-    return pickle.loads((FOLDER / "objects.pickle").read_bytes())
+def load(name):
+    return pickle.loads((FOLDER / f"{name}.pickle").read_bytes())
+
+
+@pytest.fixture(params=[1, 2])
+def version(request):
+    return request.param
+
+
+@pytest.fixture
+def stored(version):
+    return load(f"objects_{version}")
+
+
+@pytest.fixture
+def rebuilt(version):
+    return getattr(objects, f"version_{version}")()
 
 
 def assert_alike(old, new):
@@ -39,17 +53,18 @@ def assert_alike(old, new):
         assert old == new
 
 
-def test_stored_objects_equal_new_ones(stored):
-    for name, new in objects.build().items():
+def test_stored_objects_equal_new_ones(stored, rebuilt):
+    assert stored.keys() == rebuilt.keys()
+    for name, new in rebuilt.items():
         old = stored[name]
         assert type(old) is type(new) and repr(old) == repr(new), name
         if dataclasses.is_dataclass(new):
-            for field, value in vars(new).items():
-                assert_alike(getattr(old, field), value)
+            for field in dataclasses.fields(new):
+                assert_alike(getattr(old, field.name), getattr(new, field.name))
 
 
-def test_stored_parameters_work(stored):
-    new = objects.build()
+def test_stored_parameters_work(stored, rebuilt):
+    new = rebuilt
     for name in (name for name in new if name.endswith("Params")):
         old = stored[name]
         assert old == new[name] == dataclasses.replace(old) == copy.deepcopy(old)
@@ -59,3 +74,13 @@ def test_stored_parameters_work(stored):
     assert search.result(0)[0].tokens == stored["Hypothesis"].tokens
     stored["BeamHypotheses"].reshape(2, 3, 20)
     stored["Sample"].raise_for_status()
+
+
+def test_a_stored_pool_of_tensors_works(version):
+    torch = pytest.importorskip("torch")
+    pool = load(f"torch_pool_{version}")
+    assert repr(pool) == repr(objects.pool(torch.empty(0)))
+    assert (pool.output_ids_tgt == 7).all()
+    pool.reshape(4, 2, 9)
+    pool.init(5)
+    assert torch.equal(pool.output_ids_tgt, torch.full((4, 4, 9), 5, dtype=torch.int32))

@@ -1,1 +1,4 @@
-"""What release 0.1.0 (commit 1b2afc9) drew and stored. The data files here must never change."""
+"""What released versions drew and stored. The data files here must never change.
+
+Version 1 of the stored format is commit 1b2afc9's, and version 2 is commit 2aff523's.
+"""

@@ -1,4 +1,4 @@
-"""One of each class that users may store. objects.pickle holds them as release 0.1.0 wrote them."""
+"""One of each class that users may store. The pickles beside this file hold what these built."""
 
 import numpy as np
 
@@ -7,8 +7,8 @@ import cupydecode as cd
 TABLE = np.log(np.float32([[1, 2, 3, 4], [4, 1, 2, 3], [2, 5, 1, 2], [3, 3, 1, 3]]) / 10)
 
 
-def decoded(params):
-    decoder = cd.Decoder(1, vocab_size=4, max_length=16, top_logprobs=2, like=TABLE)
+def decoded(params, **options):
+    decoder = cd.Decoder(1, vocab_size=4, max_length=16, top_logprobs=2, like=TABLE, **options)
     decoder.start(0, [1], params)
     while not decoder.done():
         decoder.step(TABLE[decoder.state.last_tokens])
@@ -24,7 +24,7 @@ def searched(params, trie):
     return search
 
 
-def build():
+def version_1():
     shared = {
         "max_new_tokens": 6,
         "min_new_tokens": 2,
@@ -60,3 +60,32 @@ def build():
         "BeamResults": search.results(),
         "BeamHypotheses": search.hypotheses,
     }
+
+
+def version_2():
+    rules = {"allowed_ids": [1, 2, 3], "forced_tokens": {1: 3}, "max_new_tokens": 7}
+    sampling = cd.SamplingParams(
+        **rules,
+        seed=2,
+        logprobs="filtered",
+        stop_strings=["aaa"],
+        thinking_budget=2,
+        thinking_start=[1],
+        thinking_end=[2, 3],
+    )
+    decoder = decoded(sampling, token_bytes=[b"", b"a", b"b", b"\xc3\xa9"])
+    return version_1() | {
+        "newer SamplingParams": sampling,
+        "newer BeamParams": cd.BeamParams(**rules, normalize="after"),
+        "Score": cd.score(TABLE, [1, 0, -1, 3], ranks=True, entropy=True, top_logprobs=2),
+        "Completion with text": decoder.result(0),
+        "Update": decoder.poll(wait=True)[0],
+    }
+
+
+def pool(like):
+    """A `BeamHypotheses` is the one class that stores which library and device it is on."""
+    hypotheses = cd.BeamHypotheses.empty(like=like)
+    hypotheses.reshape(3, 2, 5)
+    hypotheses.init(7)
+    return hypotheses
