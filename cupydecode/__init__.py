@@ -3,23 +3,24 @@
 import importlib as _importlib
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from ._beam_hypotheses import BeamHypotheses
 from ._beam_search import BeamSearch, Hypothesis
+from ._beam_search.hypotheses import BeamHypotheses
 from ._beam_search.reorder import reorder_beams
+from ._beam_search.trie import TokenTrie
 from ._blocks.attention_padding_mask import attention_padding_mask
 from ._blocks.index_sample import index_sample
 from ._blocks.save_output_dygraph import save_output_dygraph
 from ._blocks.set_stop_value_multi_ends import set_stop_value_multi_ends
-from ._capture import capture
 from ._constants import Status
 from ._decoder import Completion, Decoder, Update
 from ._params import BeamParams, SamplingParams
+from ._pickles import register_moved_modules as _register_moved_modules
+from ._runtime.capture import capture
 from ._sample import Sample
 from ._sample.probabilities import probabilities
 from ._sample.sample import sample
 from ._score import Score
 from ._score.score import score
-from ._trie import TokenTrie
 
 __version__ = "0.3.0"
 
@@ -46,6 +47,8 @@ __all__ = [
     "score",
     "set_stop_value_multi_ends",
 ]
+
+_register_moved_modules()
 
 if _TYPE_CHECKING:
     from . import distributed as distributed

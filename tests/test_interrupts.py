@@ -16,7 +16,7 @@ from .graphs import synchronize
 LOGITS = np.random.default_rng(0).normal(size=(4, 2, 6))
 
 
-def interrupted(call, line, folders=("/_decoder/", "/_beam_search/", "/_slots/"), returns=False):
+def interrupted(call, line, folders=("/_decoder/", "/_beam_search/", "/_requests/"), returns=False):
     """Raises at the nth line that runs in these folders. False if there are fewer.
 
     With `returns`, the ends of functions count too, but for the one that `call` itself calls.

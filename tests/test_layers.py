@@ -36,6 +36,8 @@ def imports(name):
             source = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
             named = (f"{source}.{alias.name}" for alias in node.names)
             found |= {each if each in MODULES else source for each in named}
+    if not name.startswith("cupydecode._torch"):  # loaded on first use, since torch is optional
+        found = {each for each in found if not each.startswith("cupydecode._torch")}
     return found & MODULES.keys()
 
 

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import functools
 
-from .._beam_hypotheses import BeamHypotheses
 from .._constants import Normalize, Patience
-from .._params import BeamParams, length_divisors
+from .._params.classes import BeamParams, length_divisors
+from .._requests.gpu import DeviceMemory, Starter, Upload, cancel, float_bits, rule_store
+from .._requests.requests import Requests
 from .._runtime import Grid, Kernel, Launch, Packed, View, pack, planned, view
-from .._scan import LOGIT_TYPES, count_mask_words, count_tiles, scan_grid
-from .._slots.gpu import DeviceMemory, Starter, Upload, cancel, float_bits, rule_store
-from .._slots.requests import Requests
-from .._trie import TokenTrie
+from .._runtime.scan import LOGIT_TYPES, count_mask_words, count_tiles, scan_grid
+from .hypotheses import BeamHypotheses
+from .trie import TokenTrie
 
 _START = Kernel("beam/start.cu", "beam_start")
 _SCAN = Kernel("beam/scan.cu", "beam_scan", LOGIT_TYPES)

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._beam_hypotheses import BeamHypotheses
 from .._constants import Finish, Status
 from .._params import BeamParams
+from .._requests.interrupts import wholly
+from .._requests.requests import Requests
 from .._runtime import View
-from .._slots.interrupts import wholly
-from .._slots.requests import Requests
-from .._trie import TokenTrie
 from ..reference.beam_search import Beam, Nodes, Search
 from ..reference.logits import as_float32
+from .hypotheses import BeamHypotheses
+from .trie import TokenTrie
 
 
 class HostBeamSearch:

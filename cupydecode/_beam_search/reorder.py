@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from .._checks import apart, beside, integer, integers, per_row, writable
+from .._arguments.checks import apart, beside, integer, integers, per_row, writable
 from .._constants import IN_FLIGHT, MAX_BEAM_WIDTH
 from .._runtime import WORDS, Kernel, View, row_batches, untraced
 from ..reference import reorder_beams as reference

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from .._slots.slots import abridged
+from .._requests.slots import abridged
 
 
 @dataclass(frozen=True)

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from typing import Any
 
-from .._beam_hypotheses import BeamHypotheses
-from .._checks import apart, integer
-from .._compile import compilable
+from .._arguments.checks import apart, integer
 from .._constants import MAX_BEAM_WIDTH, MAX_LENGTH, Finish
 from .._params import BeamParams
+from .._requests.slots import Slots, out_pair
 from .._runtime import View, untraced
-from .._slots.slots import Slots, out_pair
-from .._trie import TokenTrie
+from .._runtime.compile import compilable
 from .gpu import GpuBeamSearch
 from .host import HostBeamSearch
+from .hypotheses import BeamHypotheses
 from .results import BeamResults, Hypothesis
+from .trie import TokenTrie
 
 
 class BeamSearch(Slots[BeamParams]):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._checks import apart, beside, integer, integers, operand, output, per_row
+from .._arguments.checks import apart, beside, integer, integers, operand, output, per_row
 from .._constants import IN_FLIGHT
 from .._runtime import WORDS, Kernel, View, row_batches, untraced, view
 from ..reference import attention_padding_mask as reference

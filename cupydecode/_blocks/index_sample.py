@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from .._checks import apart, integers, operand, output
+from .._arguments.checks import apart, integers, operand, output
 from .._constants import IN_FLIGHT
 from .._runtime import WORDS, Kernel, View, untraced, view
 from ..reference import index_sample as reference

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from .._checks import apart, first_rows, integers, operand, per_row, writable
+from .._arguments.checks import apart, first_rows, integers, operand, per_row, writable
 from .._runtime import Kernel, View, untraced
 from ..reference import save_output_dygraph as reference
 

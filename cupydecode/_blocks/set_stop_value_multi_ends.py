@@ -6,7 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from .._checks import apart, apart_or_same, beside, first_rows, integers, operand, per_row, writable
+from .._arguments.checks import (
+    apart,
+    apart_or_same,
+    beside,
+    first_rows,
+    integers,
+    operand,
+    per_row,
+    writable,
+)
 from .._runtime import Kernel, View, common_place, untraced
 from ..reference import set_stop_value_multi_ends as reference
 

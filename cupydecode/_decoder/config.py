@@ -6,7 +6,7 @@ import secrets
 from typing import NamedTuple
 
 from .._params import SamplingParams
-from .._slots.requests import Request
+from .._requests.requests import Request
 
 
 class Config(NamedTuple):

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from .._checks import apart, beside, integer, integers, per_row
-from .._compile import compilable
+from .._arguments.checks import apart, beside, integer, integers, per_row
 from .._constants import MAX_DRAFTS, MAX_MATCH, MAX_TOP_LOGPROBS, Status
 from .._params import SamplingParams
+from .._requests.requests import Requests
+from .._requests.slots import Slots, out_pair
 from .._runtime import Place, View, untraced
-from .._slots.requests import Requests
-from .._slots.slots import Slots, out_pair
+from .._runtime.compile import compilable
 from .config import Config
 from .drafts import draft_rows, offsets_for, positions
 from .gpu import GpuDecoder

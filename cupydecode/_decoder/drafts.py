@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .._checks import integers, logit_array, per_row
+from .._arguments.checks import integers, logit_array, per_row
 from .._runtime import View
 from .config import Config
 

@@ -17,11 +17,11 @@ from .._constants import (
     MAX_THINKING_IDS,
 )
 from .._params import SamplingParams
+from .._requests.gpu import DeviceMemory, Starter, Upload, bitmap_words, cancel, joined, rule_store
+from .._requests.requests import Request, Requests
 from .._runtime import Grid, Kernel, Launch, Packed, View, pack, pack_array, planned
 from .._runtime.layout import Template, layout
-from .._scan import LOGIT_TYPES, count_mask_words, scan_grid
-from .._slots.gpu import DeviceMemory, Starter, Upload, bitmap_words, cancel, joined, rule_store
-from .._slots.requests import Request, Requests
+from .._runtime.scan import LOGIT_TYPES, count_mask_words, scan_grid
 from .config import Config, seed_of
 from .mailbox import Mailbox
 from .text import AUTOMATON_BYTES, spelled, stops_for

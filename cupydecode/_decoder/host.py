@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from .._constants import Finish, Status
 from .._params import SamplingParams
+from .._requests.interrupts import wholly
+from .._requests.requests import Requests
 from .._runtime import View
-from .._slots.interrupts import wholly
-from .._slots.requests import Requests
 from ..reference.decoder import Mask, Request
 from ..reference.logits import Row, as_float32
 from ..reference.sampling import RowSample

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from .._constants import Finish, Status
-from .._slots.slots import abridged
+from .._requests.slots import abridged
 
 REASONS = [None if finish <= Finish.RUNNING else finish.name.lower() for finish in Finish]
 

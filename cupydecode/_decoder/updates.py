@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from .._constants import Finish, Status
 from .._params import SamplingParams
+from .._requests.requests import Request
 from .._runtime import untraced
-from .._slots.requests import Request
 from .host import HostDecoder
 from .mailbox import Mailbox
 from .results import REASONS, Report, Update, alternatives

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from .._checks import beside, integer, integers, operand, real
+from .._arguments.checks import beside, integer, integers, operand, real
+from .._arguments.masks import check_mask_width, read_mask
 from .._constants import MAX_VOCAB
-from .._filters import Filters
-from .._masks import check_mask_width, read_mask
+from .._params.filters import Filters, pack_filters
+from .._params.numbers import BOUNDS
 from .._runtime import Grid, Numbering, Packed, View, pack, row_batches, view
-from .._scan import count_mask_words, pack_filters, scan_grid
-from .._values import BOUNDS
+from .._runtime.scan import count_mask_words, scan_grid
 from ..reference.logits import Row, allowed, as_float32
 
 _REALS = {name for name, (low, _) in BOUNDS.items() if isinstance(low, float)}

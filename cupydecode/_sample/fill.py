@@ -9,7 +9,7 @@ import numpy as np
 
 from .._constants import LOGPROB_MODES
 from .._runtime import Kernel, Launch, View, view
-from .._scan import LOGIT_TYPES
+from .._runtime.scan import LOGIT_TYPES
 from ..reference.noise import Noise
 from ..reference.sampling import probabilities_row, sample_row
 from .batch import Batch, parameter, read_batch

@@ -8,10 +8,11 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from .._checks import integer
-from .._masks import as_words
+from .._arguments.checks import integer
+from .._arguments.masks import as_words
+from .._params.filters import pack_filters
 from .._runtime import ROW_AXES, Kernel, Launch, Plans, View
-from .._scan import pack_filters, scan_grid
+from .._runtime.scan import scan_grid
 from .batch import FILTERS, Batch
 
 _plans: Plans[tuple[int, list[Launch]]] = Plans()

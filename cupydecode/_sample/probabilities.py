@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from .._checks import logit_array
-from .._compile import compilable
+from .._arguments.checks import logit_array
+from .._runtime.compile import compilable
 from .fill import distribution
 
 

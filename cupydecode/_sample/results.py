@@ -6,9 +6,9 @@ import functools
 from dataclasses import dataclass
 from typing import Any
 
-from .._checks import apart, apart_or_same, integer
+from .._arguments.checks import apart, apart_or_same, integer
+from .._arguments.results import DTYPES, Result, target
 from .._constants import LOGPROB_MODES, MAX_TOP_LOGPROBS
-from .._result import DTYPES, Result, target
 from .._runtime import Shape, View
 from .batch import aligned
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from .._checks import logit_array
-from .._compile import compilable
+from .._arguments.checks import logit_array
+from .._runtime.compile import compilable
 from .fill import fill, new_seed, read_draw, refuse_repeats
 from .results import Sample, read_report, result_arrays
 from .usual import sample_if_usual

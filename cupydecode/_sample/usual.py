@@ -10,10 +10,11 @@ import functools
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
-from .._result import DTYPES
+from .._arguments.results import DTYPES
+from .._params.filters import pack_filters
+from .._params.numbers import BOUNDS
 from .._runtime import Grid, Launch, Place, Plans, Shape, View, view
-from .._scan import pack_filters, scan_grid
-from .._values import BOUNDS
+from .._runtime.scan import scan_grid
 from .batch import FILTERS
 from .fill import plan_sample, read_draw
 from .results import Report, Sample, result_arrays, result_shapes

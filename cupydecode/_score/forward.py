@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .._runtime import Kernel
-from .._scan import LOGIT_TYPES
+from .._runtime.scan import LOGIT_TYPES
 from ..reference import scoring
 from .results import FIELDS, Arrays
 from .rows import Rows

@@ -8,7 +8,7 @@ import numpy as np
 
 from .._constants import SLAB
 from .._runtime import Grid, Kernel, View, view
-from .._scan import LOGIT_TYPES
+from .._runtime.scan import LOGIT_TYPES
 from ..reference import scoring
 from ..reference.logits import as_float32
 from .rows import Rows

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from .._checks import apart, integer
+from .._arguments.checks import apart, integer
+from .._arguments.results import DTYPES, Result, target
 from .._constants import MAX_TOP_LOGPROBS
-from .._result import DTYPES, Result, target
 from .._runtime import Shape, View
 from .rows import Rows
 

@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .._checks import beside, integer, integers, operand, real
+from .._arguments.checks import beside, integer, integers, operand, real
+from .._arguments.masks import as_words, check_mask_width, read_mask
 from .._constants import MAX_TEMPERATURE, MAX_VOCAB
-from .._masks import as_words, check_mask_width, read_mask
 from .._runtime import Grid, Kernel, Shape, View, launch_rows, view
+from .._runtime.scan import count_mask_words, scan_grid
 from .._sample.batch import aligned
-from .._scan import count_mask_words, scan_grid
 from ..reference.logits import Ids, Row, allowed, as_float32
 
 _COLDEST = float(np.finfo(np.float32).tiny)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from .._checks import logit_array
-from .._compile import compilable
+from .._arguments.checks import logit_array
+from .._runtime.compile import compilable
 from .forward import fill
 from .results import Score, result_arrays, result_shapes
 from .rows import Rows
@@ -63,7 +63,7 @@ def score(
     ids = rows.tokens.shape if rows.tokens else None
     shapes = result_shapes(rows.shape, ids, ranks, entropy, top_logprobs)
     if getattr(logits, "requires_grad", False) or getattr(temperature, "requires_grad", False):
-        from . import autograd  # imports torch
+        from .._torch import autograd  # imports torch
 
         if autograd.is_recorded(logits, temperature, out):
             return autograd.score(autograd.tensors(rows), shapes)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .._constants import SHORT_LIST
-from .._filters import Filters
+from .._params.filters import Filters
 from .._runtime import Grid, Kernel, View, launch_rows
 from .._sample.batch import FILTERS, Batch
 from .._sample.fill import is_greedy

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import tensor as dtensor
 
-from .._checks import integer, logit_array
+from .._arguments.checks import integer, logit_array
 from .._runtime import View, untraced
 from .._shards import Records
 from ._compare import WIDTH, Facts, compare

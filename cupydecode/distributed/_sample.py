@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from .. import _shards
-from .._result import DTYPES
+from .._arguments.results import DTYPES
 from .._runtime import View, untraced, view
 from .._sample.batch import Batch
 from .._sample.fill import fill, is_greedy, read_draw, refuse_repeats

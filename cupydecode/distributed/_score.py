@@ -9,9 +9,9 @@ import torch.distributed as dist
 
 from .. import _shards
 from .._runtime import untraced
-from .._score import autograd
 from .._score.results import Arrays, Score, Shapes, result_arrays, result_shapes
 from .._score.rows import Rows
+from .._torch import autograd
 from ._group import Shard, checking
 
 

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import torch
 import transformers
 
-from .._fields import whole
+from .._params.readers import whole
 from ._replays import Replays
 from ._snapshot import STATE
 from ._state import State

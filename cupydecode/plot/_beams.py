@@ -10,8 +10,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 
+from .._arguments.checks import integers, per_row
 from .._beam_search import BeamSearch
-from .._checks import integers, per_row
 from ._style import FONT_SIZE, GREY, INK, SOFT, STRONG, TOKEN_FONT, ToText, axes, labeller
 
 Path = tuple[int, ...]  # a node: the tokens that lead to it

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter
 
 from .. import probabilities
-from .._checks import integer
+from .._arguments.checks import integer
 from .._runtime import view
 from ._style import FONT_SIZE, GREY, INK, STRONG, TOKEN_FONT, ToText, axes, labeller
 

@@ -13,7 +13,7 @@ from matplotlib.colors import LinearSegmentedColormap, Normalize
 from matplotlib.patches import Rectangle
 from numpy.typing import NDArray
 
-from .._checks import integer, integers, real
+from .._arguments.checks import integer, integers, real
 from .._runtime import View, view
 from ._style import FONT_SIZE, GREY, INK, STRONG, TOKEN_FONT, ToText, axes, labeller
 

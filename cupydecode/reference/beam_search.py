@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._constants import Finish
-from .._params import BeamParams, length_divisors
+from .._params.classes import BeamParams, length_divisors
 from .logits import Row, best_first, log_softmax
 from .penalties import penalized, permitted
 

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._constants import Finish, Status
-from .._filters import Filters
 from .._params import SamplingParams
+from .._params.filters import Filters
 from .logits import Row, best_first, log_softmax
 from .noise import Noise
 from .penalties import echoes, ends_with, penalized, permitted

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._params import Params
+from .._params.classes import Params
 from .logits import Row, allowed
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._constants import CHUNK, PROPOSALS, SHORT_LIST, SLAB, TILES, Status
-from .._filters import Filters
+from .._params.filters import Filters
 from .logits import Ids, Row, as_float32, best_first, log_softmax, log_weights
 from .noise import Noise
 

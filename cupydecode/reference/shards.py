@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._constants import Status
-from .._filters import Filters
+from .._params.filters import Filters
 from . import scoring
 from .logits import Ids, Row, log_weights
 from .noise import Noise

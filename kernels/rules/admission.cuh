@@ -1,4 +1,4 @@
-// Taking in a request's rules, as `Upload` in cupydecode/_slots/gpu.py sends them.
+// Taking in a request's rules, as `Upload` in cupydecode/_requests/gpu.py sends them.
 #pragma once
 #include "rules/rules.cuh"
 

@@ -2,7 +2,7 @@
 #pragma once
 #include "core/block.cuh"
 
-// One id of some phrases that lie end to end. `joined` in cupydecode/_slots/gpu.py writes them.
+// One id of some phrases that lie end to end. `joined` in cupydecode/_requests/gpu.py writes them.
 struct PhraseId {
   int bits;
 

@@ -10,7 +10,7 @@ struct Filters {
   float top_p, min_p;
   int valid;
 
-  // The kernels' twin of `Filters.normalised` in cupydecode/_filters.py.
+  // The kernels' twin of `Filters.normalised` in cupydecode/_params/filters.py.
   __device__ static Filters normalised(double temperature, i64 top_k, double top_p, double min_p,
                                        int vocab_size) {
     const bool valid = temperature >= 0 && temperature < double(INF) && top_p >= 0 && top_p <= 1 &&

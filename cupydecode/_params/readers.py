@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ._constants import (
+from .._constants import (
     MAX_BIASED_IDS,
     MAX_END_IDS,
     MAX_LENGTH,
@@ -21,7 +21,7 @@ from ._constants import (
     MAX_THINKING_IDS,
     MAX_VOCAB,
 )
-from ._values import BOUNDS, integer, real
+from .numbers import BOUNDS, integer, real
 
 Reader = Callable[[Any, str], Any]
 Phrases = tuple[tuple[int, ...], ...]

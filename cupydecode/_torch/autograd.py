@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._checks import logit_array
-from .._result import DTYPES
+from .._arguments.checks import logit_array
+from .._arguments.results import DTYPES
 from .._runtime import View, view
-from .forward import fill
-from .gradient import gradient
-from .results import Arrays, Score, Shapes, result_arrays, result_shapes
-from .rows import Rows
+from .._score.forward import fill
+from .._score.gradient import gradient
+from .._score.results import Arrays, Score, Shapes, result_arrays, result_shapes
+from .._score.rows import Rows
 
 _ROWS = "Tensor logits, Tensor? tokens, Tensor? temperatures, Tensor? bitmask, float temperature"
 _DIFFERENTIABLE = ("logprobs", "entropy")

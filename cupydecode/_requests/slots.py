@@ -8,10 +8,10 @@ from typing import Any, Generic, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from .._checks import beside, integer, integers, logit_array, per_row, writable
+from .._arguments.checks import beside, integer, integers, logit_array, per_row, writable
+from .._arguments.masks import as_words, check_mask_width, read_mask
 from .._constants import MAX_LENGTH, MAX_SLOTS, MAX_VOCAB, Finish
-from .._masks import as_words, check_mask_width, read_mask
-from .._params import P, Params, for_vocabulary
+from .._params.classes import P, Params, for_vocabulary
 from .._runtime import View, place_like, untraced, view
 from .handles import new_handle
 from .interrupts import wholly

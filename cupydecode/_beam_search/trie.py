@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ._checks import integers
-from ._runtime import view
+from .._arguments.checks import integers
+from .._runtime import view
 
 _MAX_ID = 2**31 - 1
 _MAX_TOTAL_IDS = 2**31 - 2  # so that every node's number fits int32

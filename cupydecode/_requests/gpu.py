@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._constants import CHUNK, ID_BITS, MAX_BIASED_IDS, MAX_END_IDS, MAX_PHRASE_IDS, SLAB
-from .._params import Params
+from .._params.classes import Params
 from .._runtime import Grid, Kernel, Launch, Packed, Place, View, pack, size_of, view
 from .requests import Request
 

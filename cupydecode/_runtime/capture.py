@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from ._runtime import place_like, untraced
+from .arrays import place_like
+from .tracing import untraced
 
 T = TypeVar("T")
 

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._slots.handles import OWNERS
-from .._slots.slots import out_pair
+from .._requests.handles import OWNERS
+from .._requests.slots import out_pair
 from .arguments import delivered, integers, mask
 
 

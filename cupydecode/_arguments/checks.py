@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from ._runtime import Place, View, common_place, view
-from ._values import integer as integer
-from ._values import real as real
+from .._params.numbers import integer as integer
+from .._params.numbers import real as real
+from .._runtime import Place, View, common_place, view
 
 
 def integers(value: Any, name: str) -> View:

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import struct
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from ._constants import MAX_TEMPERATURE
+from .._constants import MAX_TEMPERATURE
+from .._runtime import Packed, pack
 
 _SMALLEST = 2.0**-126  # normal float32
+_LOG2_E = 1.4426950216293335  # as a float32
 _FLOATS = struct.Struct("3f")
 
 
@@ -30,3 +33,18 @@ class Filters(NamedTuple):
             return Filters(top_k=1)
         top_k = self.top_k if 0 < self.top_k < vocab_size else 0
         return Filters(temperature, top_k, top_p, min_p if min_p >= _SMALLEST else 0.0)
+
+
+@functools.lru_cache(maxsize=1024)
+def pack_filters(given: tuple[Any, ...], vocab_size: int) -> Packed:
+    """Valid `Filters`, bit for bit as `Filters::normalised` in the kernels would make them."""
+    temperature, top_k, top_p, min_p = Filters(*given).normalised(vocab_size)
+    return pack(
+        "Filters",
+        temperature=temperature,
+        scale=_LOG2_E / temperature,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+        valid=True,
+    )

@@ -9,8 +9,8 @@ from typing import Any, Generic
 import numpy as np
 from numpy.typing import NDArray
 
-from .._checks import integers
-from .._params import P
+from .._arguments.checks import integers
+from .._params.classes import P
 
 _NO_IDS = np.empty(0, np.int32)
 _EXACT_IN_INT64 = frozenset(np.dtype(code) for code in ("i1", "i2", "i4", "i8", "u1", "u2", "u4"))

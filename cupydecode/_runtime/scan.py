@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
 
-from ._constants import MAX_VOCAB, SLAB, TILES
-from ._filters import Filters
-from ._runtime import Gpu, Grid, Packed, Place, View, pack
+from .._constants import MAX_VOCAB, SLAB, TILES
+from .kernel import Gpu, Grid
+from .views import Place, View
 
 LOGIT_TYPES = ("float32", "float16", "bfloat16", "float64")
 
-_LOG2_E = 1.4426950216293335  # as a float32
 _RESIDENT_WARPS = 32  # on a multiprocessor, at 64 registers a thread
 _MAX_CLUSTER = 8
 _BYTES_A_SHARE = 6
@@ -24,21 +22,6 @@ def count_tiles(vocab_size: int) -> int:
 def count_mask_words(bitmask: View | None) -> int:
     """A kernel's `mask_words`."""
     return min(bitmask.shape[-1], MAX_VOCAB // 32) if bitmask else -1
-
-
-@functools.lru_cache(maxsize=1024)
-def pack_filters(given: tuple[Any, ...], vocab_size: int) -> Packed:
-    """Valid `Filters`, bit for bit as `Filters::normalised` in the kernels would make them."""
-    temperature, top_k, top_p, min_p = Filters(*given).normalised(vocab_size)
-    return pack(
-        "Filters",
-        temperature=temperature,
-        scale=_LOG2_E / temperature,
-        top_k=top_k,
-        top_p=top_p,
-        min_p=min_p,
-        valid=True,
-    )
 
 
 @functools.lru_cache(maxsize=4096)

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
-from ._runtime import dynamo_is_loaded, untraced
+from .tracing import dynamo_is_loaded, untraced
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -19,15 +19,15 @@ def _is_compiling() -> bool:
 
 
 def compilable(function: Callable[P, R]) -> Callable[P, R]:
-    """While torch traces a call on tensors, `function` gives way to its twin in `_traced`."""
+    """While torch traces a call on tensors, `function` gives way to its twin in `_torch`."""
     eager, name = untraced(function), function.__qualname__
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
         if dynamo_is_loaded() and _is_compiling():
-            from . import _traced
+            from .._torch import twins
 
-            twin: Any = _traced.twin(name, args, kwargs)
+            twin: Any = twins.twin(name, args, kwargs)
             if twin is not None:
                 return twin(*args, **kwargs)  # type: ignore[no-any-return]
         return eager(*args, **kwargs)

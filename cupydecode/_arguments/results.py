@@ -6,9 +6,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ._checks import writable
-from ._constants import Status
-from ._runtime import Shape, View, common_place, untraced, view
+from .._constants import Status
+from .._runtime import Shape, View, common_place, untraced, view
+from .checks import writable
 
 DTYPES = {
     "tokens": "int64",

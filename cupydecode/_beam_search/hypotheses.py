@@ -6,10 +6,10 @@ import copy
 import math
 from typing import Any, Self
 
-from ._checks import integer
-from ._constants import IN_FLIGHT, MAX_BEAM_WIDTH, MAX_LENGTH, MAX_SLOTS
-from ._runtime import Kernel, Packed, View, pack, place_like, untraced, view
-from .reference import beam_hypotheses as reference
+from .._arguments.checks import integer
+from .._constants import IN_FLIGHT, MAX_BEAM_WIDTH, MAX_LENGTH, MAX_SLOTS
+from .._runtime import Kernel, Packed, View, pack, place_like, untraced, view
+from ..reference import beam_hypotheses as reference
 
 _KERNEL = Kernel("beam/reset_pool.cu", "reset_hypotheses")
 _THREADS = 256

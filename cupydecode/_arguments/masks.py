@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ._constants import SLAB
-from ._runtime import Grid, Kernel, Place, View, launch_rows, view
+from .._constants import SLAB
+from .._runtime import Grid, Kernel, Place, View, launch_rows, view
 
 _PACK = Kernel("row/pack_mask.cu", "pack_mask")
 _WARPS = 8

@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._checks import logit_array
+from .._arguments.checks import logit_array
 from .._runtime import view
 from .._sample.fill import distribution, fill, read_draw, replay_seed
 from .._sample.results import FIELDS, Sample, read_report, result_arrays, result_shapes
-from .._score import autograd, results
+from .._score import results
+from . import autograd
 from .arguments import delivered_fields, integers, mask, real, signed, whole
 
 # Each parameter is a tensor or, if that is None, a number.

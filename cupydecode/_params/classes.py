@@ -13,10 +13,10 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from . import _fields as read
-from ._constants import MAX_LENGTH
-from ._fields import FLOAT32_MAX, FLOAT32_TINY
-from ._values import BOUNDS
+from .._constants import MAX_LENGTH
+from . import readers as read
+from .numbers import BOUNDS
+from .readers import FLOAT32_MAX, FLOAT32_TINY
 
 _FINE = read.number(-1e30, 1e30)  # times any count, still a finite float32
 _COUNT = read.whole(0, MAX_LENGTH)

@@ -1,0 +1,1 @@
+"""Custom ops for torch.compile and autograd. Every module here imports torch."""
