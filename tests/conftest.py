@@ -3,9 +3,9 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from . import older_cards
-from .backends import require
-from .passed_file import PassedFile
+from .support import older_cards
+from .support.backends import require
+from .support.passed_file import PassedFile
 
 settings.register_profile(
     "quick",

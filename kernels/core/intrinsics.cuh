@@ -1,4 +1,4 @@
-// Everything that is not plain C++ or a standard CUDA built-in. tests/emulator/intrinsics.h has a
+// Everything that is not plain C++ or a standard CUDA built-in. tests/support/emulator/intrinsics.h has a
 // C++ twin of what kernels need, and defines this guard to take the file's place.
 #ifndef CUPYDECODE_INTRINSICS
 #define CUPYDECODE_INTRINSICS

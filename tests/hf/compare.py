@@ -7,7 +7,7 @@ import warnings
 
 import cupydecode
 
-from ..models import tiny, tiny_batch, torch
+from ..support.models import tiny, tiny_batch, torch
 
 hf = cupydecode.hf  # only now, so that a file which needs it skips without torch
 ENDS = [2, 6, 12, 14, 17, 20, 25, 33]  # so many that rows end early, at different steps

@@ -28,7 +28,7 @@ def captures(monkeypatch, torch_device):
 @pytest.fixture
 def model(torch_device, captures):
     """Enabled, and with graphs."""
-    from ..models import build
+    from ..support.models import build
     from .compare import generate, hf
 
     model = hf.enable(build("llama", torch_device))

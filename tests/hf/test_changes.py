@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ..models import VOCAB, build, tiny, tiny_batch, torch, transformers
+from ..support.models import VOCAB, build, tiny, tiny_batch, torch, transformers
 from .compare import DICT, ENDS, assert_same, entries, generate, hf, no_fallback, plain
 
 pytestmark = pytest.mark.usefixtures("captures")

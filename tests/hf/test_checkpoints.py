@@ -8,7 +8,7 @@ import pytest
 
 import cupydecode
 
-from ..models import TEST_MODEL, available, pretrained, torch, transformers
+from ..support.models import TEST_MODEL, available, pretrained, torch, transformers
 from .compare import assert_same, no_fallback
 
 CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"

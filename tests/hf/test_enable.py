@@ -6,7 +6,7 @@ import warnings
 
 import pytest
 
-from ..models import HAS_HUB_KERNELS, build, tiny, tiny_batch, torch, transformers
+from ..support.models import HAS_HUB_KERNELS, build, tiny, tiny_batch, torch, transformers
 from .compare import Streamer, assert_same, generate, hf, no_fallback, plain, replays
 
 pytestmark = pytest.mark.usefixtures("captures")

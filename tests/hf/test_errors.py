@@ -4,7 +4,7 @@ import pytest
 
 import cupydecode
 
-from ..models import VOCAB, tiny, tiny_batch, torch
+from ..support.models import VOCAB, tiny, tiny_batch, torch
 from .compare import Streamer
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from ..models import build, tiny_batch, torch, transformers
+from ..support.models import build, tiny_batch, torch, transformers
 from .compare import DICT, ENDS, assert_same, enabled, hf, no_fallback, pair, replays
 
 

@@ -10,9 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from ..backends import require
-from ..models import build, torch
-from ..sources import run_python
+from ..support.backends import require
+from ..support.models import build, torch
+from ..support.sources import run_python
 from .compare import assert_same, generate, hf, no_fallback, plain
 
 enable = hf.enable
@@ -178,7 +178,7 @@ def test_an_allocator_without_pools_runs_eagerly(cuda, monkeypatch, setting):
         monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", setting)
     done = run_python("""
         from tests.hf.compare import assert_same, generate, hf, plain
-        from tests.models import build
+        from tests.support.models import build
         model = hf.enable(build("llama", "cuda"))
         assert_same(generate(model), plain(model))
         print(hf.info(model))

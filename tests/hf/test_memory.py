@@ -13,8 +13,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ..backends import require
-from ..models import build, tiny_batch, torch, transformers
+from ..support.backends import require
+from ..support.models import build, tiny_batch, torch, transformers
 from .compare import (
     DICT,
     Streamer,

@@ -4,7 +4,7 @@ import pytest
 
 import cupydecode
 
-from ..models import VOCAB, build, tiny, tiny_batch, torch, transformers
+from ..support.models import VOCAB, build, tiny, tiny_batch, torch, transformers
 from .compare import DICT, ENDS, assert_same, enabled, no_fallback, pair, same_as_generate
 
 pytestmark = pytest.mark.usefixtures("captures")

@@ -4,8 +4,8 @@ import io
 import runpy
 import sys
 
-from ..models import available, tiny, torch, transformers
-from ..sources import ROOT
+from ..support.models import available, tiny, torch, transformers
+from ..support.sources import ROOT
 from .compare import no_fallback
 from .test_checkpoints import CHAT
 

@@ -4,7 +4,7 @@ import pytest
 
 import cupydecode
 
-from ..models import tiny_batch, torch, transformers
+from ..support.models import tiny_batch, torch, transformers
 from .compare import DICT, ENDS, Streamer, assert_same, no_fallback, pair
 
 pytestmark = pytest.mark.usefixtures("captures")

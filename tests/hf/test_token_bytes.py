@@ -4,7 +4,7 @@ import pytest
 
 import cupydecode
 
-from ..models import available, transformers
+from ..support.models import available, transformers
 
 TEXT = "Le café de Zoë, naïve 🙂👍🏽 — 日本語\n\n  x = 1\t# ok"
 

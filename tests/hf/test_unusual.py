@@ -6,7 +6,7 @@ import warnings
 
 import pytest
 
-from ..models import build, tiny, torch, transformers
+from ..support.models import build, tiny, torch, transformers
 from .compare import DICT, assert_same, generate, hf, no_fallback, plain
 
 pytestmark = pytest.mark.usefixtures("captures")

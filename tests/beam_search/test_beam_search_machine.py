@@ -1,0 +1,222 @@
+"""Random and wide searches on each backend, beside the reference."""
+
+import numpy as np
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
+
+from cupydecode import BeamParams, BeamSearch, TokenTrie
+
+from ..support.decoding import (
+    DTYPES,
+    HOST,
+    LAYOUTS,
+    VOCAB_SIZES,
+    assert_close,
+    bitmask_of,
+    favourites,
+    laid_out,
+    prompts,
+    shared_params,
+)
+
+ANCHOR = 1
+
+
+def anchored(logits):
+    """Rows whose log-softmax is exact, so that every backend sees the same ties and near ties.
+
+    The anchor, which the search must ban, holds all the mass that float32 can tell.
+    """
+    logits = logits - 40
+    logits[:, ANCHOR] = 0
+    return logits
+
+
+class Twins:
+    """One search on a backend and one on NumPy, which must agree after every call."""
+
+    def __init__(self, backend, slots, **options):
+        self.backend, self.width = backend, options["beam_width"]
+        self.actual = BeamSearch(slots, like=backend.like, **options)
+        self.expected = BeamSearch(slots, like=HOST.like, **options)
+
+    def call(self, method, *arguments):
+        for search in (self.actual, self.expected):
+            getattr(search, method)(*arguments)
+
+    def step(self, logits, layout="dense", bitmask=None):
+        backend = self.backend
+        moves = self.actual.step(
+            laid_out(backend, logits, layout)[0],
+            bitmask=None if bitmask is None else backend.put(bitmask),
+        )
+        expected = self.expected.step(logits.astype(np.float32), bitmask=bitmask)
+        for got, want in zip(moves, expected, strict=True):
+            np.testing.assert_array_equal(backend.get(got), want, strict=True)
+        assert self.actual.finished() == self.expected.finished()
+
+    def compare_results(self):
+        actual, expected = self.actual.results(), self.expected.results()
+        for name, want in vars(expected).items():
+            compare = assert_close if want.dtype.kind == "f" else np.testing.assert_array_equal
+            compare(self.backend.get(getattr(actual, name)), want)
+        pools = entries(self.backend, self.actual), entries(HOST, self.expected)
+        for got, want in zip(*pools, strict=True):
+            assert got.keys() == want.keys()
+            for key in want:
+                assert_close(got[key], want[key])
+
+
+def entries(backend, search):
+    """Each slot's pool, in no order: the numbers of each entry, by its ids."""
+    pool = search.hypotheses
+    fields = pool.sequence_lengths_tgt, pool.cum_log_probs, pool.normed_scores, pool.log_probs
+    numbers = np.dstack([backend.get(field) for field in fields])
+    ids, counts = backend.get(pool.output_ids_tgt), backend.get(pool.num_beams)
+    totals = np.stack([counts, backend.get(pool.min_normed_scores), backend.get(pool.is_done)], 1)
+    return [
+        {(*ids[slot, i], numbers[slot, i, 0]): numbers[slot, i] for i in range(count)}
+        | {"totals": totals[slot]}
+        for slot, count in enumerate(counts)
+    ]
+
+
+def random_trie(rng, ids, count, depth):
+    """Sequences of mixed lengths, without those that are a prefix of another."""
+    drawn = {tuple(rng.choice(ids, rng.integers(1, depth + 1))) for _ in range(count)}
+    return TokenTrie(sorted(drawn - {each[:n] for each in drawn for n in range(len(each))}))
+
+
+class BeamMachine(RuleBasedStateMachine):
+    def __init__(self, backend):
+        super().__init__()
+        self.backend = backend
+
+    @initialize(
+        data=st.data(),
+        size=VOCAB_SIZES,
+        slots=st.sampled_from([2, 1, 3]),
+        width=st.sampled_from([4, 1, 2, 3, 7]),
+        trie=st.sampled_from([False, False, True]),
+        exact=st.booleans(),
+        seed=st.integers(0, 2**32),
+    )
+    def build(self, data, size, slots, width, trie, exact, seed):
+        self.size, self.slots, self.exact = size, slots, exact
+        self.rng = np.random.default_rng(seed)
+        self.ids = favourites(self.rng, size)
+        self.twins = Twins(
+            self.backend,
+            slots,
+            beam_width=width,
+            vocab_size=size,
+            max_length=16,
+            max_new_tokens=12,
+            pad_id=-1,
+            trie=random_trie(self.rng, self.ids, 60, 5) if trie else None,
+        )
+        for slot in range(min(slots, 2)):
+            self.start(data, slot)
+
+    def start(self, data, slot):
+        ids = st.sampled_from(self.ids)
+        optional = shared_params(ids)
+        required = {
+            "end_ids": optional.pop("end_ids"),
+            "length_penalty": st.sampled_from([1, 0, 0.6, 2, -0.5]),
+            "early_stopping": st.sampled_from([False, True, "never"]),
+            # A second log-softmax is not exact, which would break the ties of exact rows.
+            "normalize": st.sampled_from(["before", "never", "never" if self.exact else "after"]),
+        }
+        fields = data.draw(st.fixed_dictionaries(required, optional=optional))
+        if self.exact:
+            fields["bad_words"] = [*fields.get("bad_words", []), [ANCHOR]]
+        prompt = data.draw(prompts(ids, self.size, 10))
+        self.twins.call("start", slot, prompt, BeamParams(**fields))
+
+    @rule(
+        data=st.data(),
+        dtype=st.sampled_from(DTYPES),
+        layout=st.sampled_from(LAYOUTS),
+        masked=st.booleans(),
+        shared=st.sampled_from([False, False, True]),
+    )
+    def serve(self, data, dtype, layout, masked, shared):
+        """One rule, since with separate ones most steps would find nothing running."""
+        rng, ended = self.rng, self.twins.expected.hypotheses.is_done
+        for slot, chance in enumerate(rng.random(self.slots)):
+            if chance < (0.9 if ended[slot] else 0.05):
+                self.start(data, slot)
+            elif chance > 0.95:
+                self.twins.call("cancel", slot)
+        shape = self.slots * (1 if shared else self.twins.width), self.size
+        if not self.exact and (shared or self.size < 8):
+            dtype = np.float32  # coarse logits in like rows would tie but for rounding
+        for _ in range(3):
+            logits = rng.normal(-np.log(self.size), 1.5, shape)
+            logits[:, self.ids] = rng.normal(0, 1.5, (shape[0], len(self.ids)))
+            logits[rng.random(shape) < 0.03] = -np.inf
+            if self.exact:
+                logits = anchored(logits)
+            if rng.random() < 0.05:
+                logits[rng.integers(shape[0])] = -np.inf
+            if rng.random() < 0.04:
+                logits[rng.integers(shape[0]), rng.integers(self.size)] = np.nan
+            bitmask = bitmask_of(rng.random(shape) < 0.8) if masked else None
+            self.twins.step(logits.astype(dtype), layout, bitmask)
+        self.twins.compare_results()
+
+
+def test_beam_search_follows_the_reference(backend):
+    examples = settings().max_examples * (6 if backend.runs_kernels else 1) // 8
+    run_state_machine_as_test(
+        lambda: BeamMachine(backend),
+        settings=settings(max_examples=examples, stateful_step_count=5),
+    )
+
+
+@pytest.mark.parametrize(
+    ("width", "size", "end_ids", "with_trie", "dtype"),
+    [
+        (64, 1031, 2, False, "float32"),
+        (64, 300, 64, False, "float16"),  # many ties, and the most end ids
+        (64, 40, 0, True, "float32"),
+        (33, 5, 1, False, "float16"),  # more beams than candidates at first
+        (1024, 48, 3, False, "float32"),
+        (300, 14_500, 1, False, "float32"),  # more tiles than the selection lists at once
+    ],
+)
+def test_wide_beams(backend, width, size, end_ids, with_trie, dtype):
+    if width > 64 and not backend.runs_kernels:
+        pytest.skip("the reference would be compared with itself")
+    rng = np.random.default_rng(width + size)
+    trie = random_trie(rng, size, 3000, 4) if with_trie else None
+    twins = Twins(backend, 1, beam_width=width, vocab_size=size, max_length=6, trie=trie)
+    params = BeamParams(
+        end_ids=range(2, 2 + end_ids),
+        bad_words=[[ANCHOR], [0, 0]],
+        repetition_penalty=1.01,
+        early_stopping="never",
+    )
+    twins.call("start", 0, [0, 4], params)
+    for step in range(4):
+        twins.step(anchored(rng.normal(0, 2, (width, size))).astype(dtype))
+        if step % 2:
+            twins.compare_results()
+    assert twins.actual.done() and len(twins.actual.result(0)) == width
+
+
+def test_reading_results_does_not_alter_the_search(backend):
+    rng = np.random.default_rng(0)
+    options = {"beam_width": 4, "vocab_size": 9, "max_length": 6, "like": backend.like}
+    read, unread = BeamSearch(1, **options), BeamSearch(1, **options)
+    for search in (read, unread):
+        search.start(0, [], BeamParams(end_ids=[0, 1], early_stopping="never"))
+    for _ in range(6):
+        logits = backend.put(rng.normal(0, 1, (4, 9)))
+        read.step(logits)
+        unread.step(logits)
+        read.results()
+    assert read.result(0) == unread.result(0)

@@ -1,0 +1,76 @@
+"""The manual's Python blocks run, and its links lead somewhere."""
+
+import re
+import sys
+
+import pytest
+
+from ..support.backends import obstacle, require
+from ..support.sources import ROOT
+
+PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
+FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+# What a block needs, by how it shows in the code.
+PACKAGES = {"import torch": "torch", "from transformers": "transformers", ".plot.": "matplotlib"}
+BACKENDS = {"cp.cuda.": "cupy", "torch.cuda.": "torch_cuda"}
+
+
+def python_blocks(page):
+    """Each block, after enough blank lines for a traceback to give its line in the page."""
+    text = (ROOT / page).read_text(encoding="utf-8")
+    found = [block for block in FENCED.finditer(text) if block[1] == "python"]
+    assert len(found) == text.count("```python"), f"{page} has an indented or unclosed block"
+    return ["\n" * text.count("\n", 0, block.start(2)) + block[2] for block in found]
+
+
+def prose(path):
+    return FENCED.sub("", path.read_text(encoding="utf-8"))
+
+
+def anchors(path):
+    headings = re.findall(r"^#+ (.*)", prose(path), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def links(page):
+    """The file and the anchor of each relative link."""
+    path = ROOT / page
+    for target in re.findall(r"\]\((?!\w+:)([^)\s]+)\)", prose(path)):
+        file, _, anchor = target.partition("#")
+        yield (path.parent / file).resolve() if file else path, anchor
+
+
+@pytest.fixture
+def _closing_figures():
+    yield
+    if pyplot := sys.modules.get("matplotlib.pyplot"):
+        pyplot.close("all")
+
+
+@pytest.mark.usefixtures("_closing_figures")
+@pytest.mark.parametrize("page", [page for page in PAGES if python_blocks(page)])
+def test_blocks_run(page, monkeypatch):
+    """In order and in one namespace, up to the first that this machine cannot run."""
+    monkeypatch.setenv("MPLBACKEND", "agg")
+    namespace = {}
+    for code in python_blocks(page):
+        for sign, package in PACKAGES.items():
+            if sign in code:
+                pytest.importorskip(package)
+        for sign, backend in BACKENDS.items():
+            if sign in code:
+                require(backend)
+        if obstacle("cupy"):
+            code = code.replace("import cupy as cp", "import numpy as cp")
+        exec(compile(code, str(ROOT / page), "exec"), namespace)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_resolve(page):
+    for path, anchor in links(page):
+        assert path.exists()
+        assert not anchor or anchor in anchors(path)
+
+
+def test_the_readme_lists_every_page():
+    assert {(ROOT / page).resolve() for page in PAGES[1:]} <= {path for path, _ in links(PAGES[0])}
