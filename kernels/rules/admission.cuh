@@ -12,8 +12,8 @@ struct Upload {
 // The part of a header that Decoder and BeamSearch share.
 struct Admission {
   i64 ids_at, lists_at;
-  int slot, prompt_length, generated, min_new, max_new, ngram, table_capacity;
-  float repetition, frequency, presence;
+  int slot, prompt_length, generated, min_new_tokens, max_new, no_repeat_ngram_size, table_capacity;
+  float repetition_penalty, frequency_penalty, presence_penalty;
   bool may_raise, marked, confined;  // the last: there are `allowed_ids`
 };
 
@@ -62,10 +62,10 @@ __device__ __forceinline__ Rules admit(const RuleStore& store, const Upload& upl
   forced.for_each_pair([&](int n, int) {
     if (n < a.max_new) forced_until = max(forced_until, u32(n + 1));
   });
-  const int bans_until = a.ngram || bad_words.count ? FOREVER : end_ids.count ? a.min_new : 0;
-  const Rules rules{a.prompt_length, a.min_new, a.max_new, a.ngram, end_ids.count, bad_words.count,
+  const int bans_until = a.no_repeat_ngram_size || bad_words.count ? FOREVER : end_ids.count ? a.min_new_tokens : 0;
+  const Rules rules{a.prompt_length, a.min_new_tokens, a.max_new, a.no_repeat_ngram_size, end_ids.count, bad_words.count,
                     forced.count ? int(block_max(forced_until)) : 0, bans_until, a.table_capacity,
-                    {a.repetition, a.frequency, a.presence, a.may_raise},
+                    {a.repetition_penalty, a.frequency_penalty, a.presence_penalty, a.may_raise},
                     a.marked, bias.count > 0, a.confined || bad_ids.count};
   const RuledRow ruled{rules, store, a.slot, 0};
   int* output = ruled.ids() + a.prompt_length;
