@@ -3,7 +3,7 @@
 import importlib as _importlib
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from ._beam_search import BeamSearch, Hypothesis
+from ._beam_search import BeamResults, BeamSearch, Hypothesis
 from ._beam_search.hypotheses import BeamHypotheses
 from ._beam_search.reorder import reorder_beams
 from ._beam_search.trie import TokenTrie
@@ -12,7 +12,7 @@ from ._blocks.index_sample import index_sample
 from ._blocks.save_output_dygraph import save_output_dygraph
 from ._blocks.set_stop_value_multi_ends import set_stop_value_multi_ends
 from ._constants import Status
-from ._decoder import Completion, Decoder, Update
+from ._decoder import Completion, Decoder, DecoderState, Update
 from ._params import BeamParams, SamplingParams
 from ._pickles import register_moved_modules as _register_moved_modules
 from ._runtime.capture import capture
@@ -27,9 +27,11 @@ __version__ = "0.3.0"
 __all__ = [
     "BeamHypotheses",
     "BeamParams",
+    "BeamResults",
     "BeamSearch",
     "Completion",
     "Decoder",
+    "DecoderState",
     "Hypothesis",
     "Sample",
     "SamplingParams",
@@ -49,6 +51,9 @@ __all__ = [
 ]
 
 _register_moved_modules()
+for _name in __all__:  # Pickles, reprs and help() then name no private module.
+    if isinstance(globals()[_name], type):
+        globals()[_name].__module__ = __name__
 
 if _TYPE_CHECKING:
     from . import distributed as distributed

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from .._params.numbers import integer as integer
-from .._params.numbers import real as real
+from .._params.readers import NOT_TEXT
+from .._params.readers import integer as integer
+from .._params.readers import real as real
 from .._runtime import Place, View, common_place, view
 
 
@@ -17,8 +18,10 @@ def integers(value: Any, name: str) -> View:
     """An array of any integer width."""
     array = view(value, name)
     if array.kind not in "iu":
-        if array.size == 0 and not hasattr(value, "dtype"):  # NumPy takes [] for floats
+        if array.size == 0 and not hasattr(value, "dtype"):  # NumPy takes [] for floats.
             return view(array.array.astype(np.int64), name)
+        if array.dtype.startswith(("str", "bytes")):
+            raise TypeError(f"{name} {NOT_TEXT}")
         raise TypeError(f"{name} must hold integers, got {array.dtype}")
     return array
 
@@ -48,13 +51,13 @@ def writable(value: Any, name: str) -> View:
         )
     if isinstance(value, np.ndarray) and not value.flags.writeable:
         raise ValueError(f"{name} is written in place, but it is read-only")
-    if array.may_repeat_cells():
+    if array.overlaps_itself():
         raise ValueError(f"{name} is written in place, but it is a broadcast or overlapping view")
-    array.place.note_writes((value,))
+    array.place.mark_modified((value,))
     return array
 
 
-def beside(place: Place, parameter: View) -> View:
+def to_device(place: Place, parameter: View) -> View:
     """A small parameter on `place`'s device, copied there if it came from the host."""
     if parameter.place.device == place.device:
         return parameter
@@ -67,11 +70,13 @@ def beside(place: Place, parameter: View) -> View:
     return view(place.upload(parameter.values()), parameter.name)
 
 
-def operand(data: View, value: Any, name: str, read: Callable[[Any, str], View] = view) -> View:
+def on_same_device(
+    data: View, value: Any, name: str, read: Callable[[Any, str], View] = view
+) -> View:
     """An array that is on the device of `data` already, or a list, which is copied there."""
     array = read(value, name)
     if not hasattr(value, "shape"):
-        return beside(data.place, array)
+        return to_device(data.place, array)
     common_place(data, array)
     return array
 
@@ -101,15 +106,15 @@ def output(out: Any, source: View, shape: tuple[int, ...]) -> View:
     return array
 
 
-def apart(written: View, *others: View | None) -> None:
+def require_no_overlap(written: View, *others: View | None) -> None:
     """Refuse arguments that a kernel could overwrite before it has read them, or write twice."""
     for array in others:
         if array is not None and written.overlaps(array):
             raise ValueError(f"{written.name} shares memory with {array.name}; copy one of them")
 
 
-def apart_or_same(written: View, *read: View | None) -> None:
-    """As `apart`, for a call that reads each element before it writes the one in the same place."""
+def require_no_partial_overlap(written: View, *read: View | None) -> None:
+    """As `require_no_overlap`, for a kernel that reads each element before it overwrites it."""
     for array in read:
-        if array is not None and written.overlaps(array) and not written.same_cells(array):
-            apart(written, array)
+        if array is not None and written.overlaps(array) and not written.same_elements(array):
+            require_no_overlap(written, array)

@@ -54,17 +54,16 @@ def as_words(mask: View, place: Place, vocab_size: int) -> View:
     # A row that is broadcast is packed only once.
     axes = zip(mask.shape[:-1], mask.strides, strict=False)
     rows = tuple([size if stride else min(size, 1) for size, stride in axes])
-    words = place.result((*rows, -(-vocab_size // 32)), "int32", mask.name)
-    pieces = -(-vocab_size // (SLAB * _WARPS))
+    words = place.new_array((*rows, -(-vocab_size // 32)), "int32", mask.name)
+    pieces = -(-vocab_size // (SLAB * _WARPS))  # A block packs one piece of a row.
     launch_rows(
         _PACK,
-        "",
         place,
+        "",
         rows,
         lambda count: Grid(count * pieces, 32 * _WARPS),
         {"flags": mask, "words": words},
         {"vocab_size": vocab_size, "pieces": pieces},
-        pieces,
     )
     strides = [own if given else 0 for own, given in zip(words.strides, mask.strides, strict=True)]
     return words.restrided((*mask.shape[:-1], words.shape[-1]), (*strides[:-1], words.itemsize))

@@ -1,14 +1,16 @@
 """What `Sample` and `Score` share: arrays by name, with a status for each row."""
 
-from __future__ import annotations
-
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from .._constants import Status
 from .._runtime import Shape, View, common_place, untraced, view
-from .checks import writable
+from .checks import require_no_overlap, require_no_partial_overlap, writable
+from .rows import Rows
+
+Shapes = dict[str, Shape]  # The shape of each field that a call returns.
+Arrays = dict[str, View]  # The array to fill for each of those fields.
 
 DTYPES = {
     "tokens": "int64",
@@ -18,12 +20,16 @@ DTYPES = {
     "entropy": "float32",
     "top_tokens": "int64",
     "top_logprobs": "float32",
+    "softmax": "float32",  # Only the gradient of `score` uses this one.
 }
 
 
 class Result:
     status: Any
-    _FAILURE: ClassVar[str]
+    _FAILURE: ClassVar[str]  # The start of the message of `raise_for_status`.
+    _IF_BAD_PARAMETER: ClassVar[str]  # What that message advises for a bad parameter.
+    _OPTIONAL: ClassVar[tuple[str, ...]]  # The fields that may be None in `out=`.
+    _MAY_REPLACE_PARAMETERS: ClassVar[bool]  # Whether a row's result may overwrite its parameter.
 
     @untraced
     def raise_for_status(self) -> None:
@@ -38,7 +44,8 @@ class Result:
             if len(rows := np.argwhere(status == code)):
                 shown = (rows[:10, 0] if status.ndim == 1 else rows[:10]).tolist()
                 more = f" and {len(rows) - 10} more" if len(rows) > 10 else ""
-                faults.append(f"{code.name} in rows {shown}{more}")
+                advice = self._IF_BAD_PARAMETER if code == Status.BAD_PARAMETER else ""
+                faults.append(f"{code.name} in rows {shown}{more}{advice}")
         if faults:
             raise ValueError(f"{self._FAILURE}: {'; '.join(faults)}")
 
@@ -47,16 +54,43 @@ class Result:
         fields = ", ".join(f"{array.name}={_describe(array)}" for array in arrays)
         return f"{type(self).__name__}({fields})"
 
-
-def _describe(array: View) -> str:
-    if array.size > 16 or array.place.capturing():
-        return f"<{array.dtype} {list(array.shape)} on {array.place.device}>"
-    values = array.values()
-    return str((values.astype(float).round(4) if array.kind == "f" else values).tolist())
+    @classmethod
+    def _of(cls, arrays: Arrays) -> Self:
+        return cls(**{name: each.array for name, each in arrays.items()})
 
 
-def target(logits: View, given: Any, name: str, shape: Shape) -> View:
-    """The field `name` of an `out=`."""
+def result_arrays(kind: type[Result], rows: Rows, shapes: Shapes, out: Any = None) -> Arrays:
+    """New arrays of these shapes, or those of `out` once they have been checked."""
+    if out is None:
+        return rows.logits.place.new_arrays(shapes, DTYPES)
+    if not isinstance(out, kind):
+        example = f"{kind.__name__}({next(iter(kind.__annotations__))})"
+        raise TypeError(
+            f"out must be a {kind.__name__}, such as {example}, got {type(out).__name__}"
+        )
+    check = require_no_partial_overlap if kind._MAY_REPLACE_PARAMETERS else require_no_overlap
+    arrays: Arrays = {}
+    inputs = rows.arrays()
+    for name, shape in shapes.items():
+        if (given := getattr(out, name)) is not None:
+            array = _out_field(rows.logits, given, name, shape)
+            require_no_overlap(array, rows.logits, rows.bitmask, *arrays.values())
+            check(array, *inputs)
+            arrays[name] = array
+        elif name not in kind._OPTIONAL:
+            raise ValueError(f"out.{name} is None, but this call returns {name}")
+    return arrays
+
+
+def write_row(arrays: Arrays, at: tuple[int, ...], found: Any) -> None:
+    """Fills one row of each host array, from the attribute of `found` that has the same name."""
+    for name, array in arrays.items():
+        whole: Any = array.numpy()
+        cells = whole[(*at, ...)]
+        cells[...] = np.reshape(getattr(found, name), cells.shape)
+
+
+def _out_field(logits: View, given: Any, name: str, shape: Shape) -> View:
     array = writable(given, f"out.{name}")
     common_place(logits, array)
     if array.dtype != DTYPES[name]:
@@ -66,3 +100,10 @@ def target(logits: View, given: Any, name: str, shape: Shape) -> View:
     if array.shape != shape:
         raise ValueError(f"out.{name} must have shape {list(shape)}, got {list(array.shape)}")
     return array
+
+
+def _describe(array: View) -> str:
+    if array.size > 16 or array.place.capturing():
+        return f"<{array.dtype} {list(array.shape)} on {array.place.device}>"
+    values = array.values()
+    return str((values.astype(float).round(4) if array.kind == "f" else values).tolist())

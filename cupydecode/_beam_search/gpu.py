@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import functools
+from typing import Any
 
 from .._constants import Normalize, Patience
-from .._params.classes import BeamParams, length_divisors
-from .._requests.gpu import DeviceMemory, Starter, Upload, cancel, float_bits, rule_store
+from .._params import BeamParams
+from .._requests.gpu import DeviceMemory, RequestUpload, StartKernel, cancel, float_bits, rule_store
 from .._requests.requests import Requests
-from .._runtime import Grid, Kernel, Launch, Packed, View, pack, planned, view
+from .._runtime import Grid, Kernel, Launch, Packed, Plan, View, pack, planned, view
 from .._runtime.scan import LOGIT_TYPES, count_mask_words, count_tiles, scan_grid
+from ..reference.beam_search import length_divisors
 from .hypotheses import BeamHypotheses
 from .trie import TokenTrie
 
@@ -20,7 +21,7 @@ _RESULTS = Kernel("beam/results.cu", "beam_results")
 
 
 class GpuBeamSearch:
-    """As `HostBeamSearch`."""
+    """The engine that launches kernels. `HostBeamSearch` has the same methods."""
 
     def __init__(
         self,
@@ -35,7 +36,7 @@ class GpuBeamSearch:
         slots, _, max_new = hypotheses.log_probs.shape
         rows = slots * beam_width
         tiles = rows * count_tiles(vocab_size)
-        self._pool = hypotheses.slice(0, slots)  # holds the memory even if the caller releases it
+        self._pool = hypotheses.slice(0, slots)  # Keeps the memory if the caller releases it.
         self._finish = arrays["finish"]
         self._memory = memory = DeviceMemory(self._finish.place)
         self._vocab_size, self._has_trie = vocab_size, trie is not None
@@ -66,11 +67,11 @@ class GpuBeamSearch:
             pad_id=pad_id,
             **arrays,
         )
-        self._start = Starter(_START, memory.place, self._state)
-        self.step = planned(functools.partial(_plan_step, self._state, slots, vocab_size))
+        self._start = StartKernel(_START, memory.place, self._state)
+        self._constants = self._state, slots, vocab_size
 
     def start(self, requests: Requests[BeamParams]) -> None:
-        upload = Upload(self._vocab_size)
+        upload = RequestUpload(self._vocab_size)
         for request in requests.each:
             params = request.params
             patience = Patience.NONE if params.early_stopping is True else Patience.PRESENT_LENGTH
@@ -79,21 +80,25 @@ class GpuBeamSearch:
             divisors = length_divisors(params.length_penalty, request.max_new)
             header = pack(
                 "BeamAdmission",
+                vars(params),  # A field that is named after a parameter gets its value from here.
                 common=upload.admission(request, with_end_ids=not self._has_trie),
                 own_at=upload.lists(float_bits(divisors)),
                 patience=patience,
                 normalize=Normalize[params.normalize.upper()],
             )
-            upload.add(header)
+            upload.headers.append(header.data)
         self._start(upload, requests.ids)
+
+    def step(self, logits: View, bitmask: View | None, tokens: View, parents: View) -> None:
+        _step(self._constants, logits, bitmask, tokens, parents)
 
     def cancel(self, slot: int) -> None:
         cancel(self._finish, view(self._pool.is_done, "is_done"), True, slot)
 
     def results(self, first_slot: int, count: int, out: dict[str, View]) -> None:
         columns = out["tokens"].shape[-1]
-        fields = {"state": self._state, "first_slot": first_slot, "columns": columns, **out}
-        Launch(_RESULTS, self._memory.place, Grid(count, self._threads), "", fields)()
+        fields: dict[str, Any] = {"first_slot": first_slot, "columns": columns, **out}
+        _RESULTS.launch(self._memory.place, count, self._threads, state=self._state, **fields)
 
 
 def _peaks(memory: DeviceMemory, tiles: int) -> Packed:
@@ -103,20 +108,19 @@ def _peaks(memory: DeviceMemory, tiles: int) -> Packed:
 
 
 def _threads(beam_width: int) -> int:
-    """For the kernels that give a block to each request and a thread to each beam."""
+    """The block size of the kernels that give a block to each request and a thread to each beam."""
     return 512 if beam_width <= 128 else 1024
 
 
-def _plan_step(
-    state: Packed,
-    slots: int,
-    vocab_size: int,
+@planned
+def _step(
+    constants: tuple[Packed, int, int],
     logits: View,
     bitmask: View | None,
     tokens: View,
     parents: View,
-) -> list[Launch]:
-    (rows,) = tokens.shape
+) -> Plan:
+    (state, slots, vocab_size), (rows,) = constants, tokens.shape
     scan, select = scan_grid(logits.place, rows, vocab_size), Grid(slots, _threads(rows // slots))
     arrays = {"logits": logits, "bitmask": bitmask, "tokens": tokens, "parents": parents}
     fields = {

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from .._constants import Finish, Status
 from .._params import BeamParams
-from .._requests.interrupts import wholly
+from .._requests.interrupts import rerun_if_interrupted
 from .._requests.requests import Requests
 from .._runtime import View
 from ..reference.beam_search import Beam, Nodes, Search
@@ -87,7 +87,7 @@ class HostBeamSearch:
                 if finish != Finish.RUNNING:
                     self._end(slot, finish)
 
-        wholly(record)
+        rerun_if_interrupted(record)
 
     def cancel(self, slot: int) -> None:
         """Keeps the live beams, so the results stay what they were."""
@@ -134,4 +134,4 @@ class HostBeamSearch:
     def _end(self, slot: int, finish: Finish) -> None:
         self._hypotheses.is_done[slot] = True
         self._status[slot] = Status.NAN_LOGITS if finish == Finish.ERROR else Status.OK
-        self._finish[slot] = finish  # last, so that an interrupted `cancel` can be repeated
+        self._finish[slot] = finish  # Set last, so that an interrupted `cancel` can be repeated.

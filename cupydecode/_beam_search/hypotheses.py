@@ -110,7 +110,7 @@ class BeamHypotheses:
     def init(self, end_id: int) -> None:
         """Fill `output_ids_tgt` with `end_id` and every other field with zero, in one launch."""
         end_id = integer(end_id, "end_id", -(2**31), 2**31 - 1)
-        self._note_writes()
+        self._mark_modified()
         if not self._place.on_gpu:
             reference.reset_hypotheses({name: self._view(name).numpy() for name in _FIELDS}, end_id)
             return
@@ -144,6 +144,14 @@ class BeamHypotheses:
         self._memory: dict[str, Any] = {}
         self._allocate(0, 0, 0)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_place"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Loading may put the arrays on another device. Older pickles also hold a place, whose
+        # handles belong to the process that stored it.
+        vars(self).update(state, _place=view(state["is_done"], "is_done").place)
+
     def __repr__(self) -> str:
         requests, entries, length = self._shape
         return (
@@ -152,7 +160,7 @@ class BeamHypotheses:
         )
 
     def _allocate(self, *shape: int) -> None:
-        memory = dict(self._memory)  # a copy, so that running out of memory changes nothing
+        memory = dict(self._memory)  # With a copy, running out of memory changes nothing.
         for name, (dtype, axes) in _FIELDS.items():
             size = math.prod(shape[:axes])
             if name not in memory or len(memory[name]) < size:
@@ -162,16 +170,16 @@ class BeamHypotheses:
         for name, (_, axes) in _FIELDS.items():
             setattr(self, name, memory[name][: math.prod(shape[:axes])].reshape(shape[:axes]))
 
-    def _note_writes(self) -> None:
+    def _mark_modified(self) -> None:
         for name in _FIELDS:
             field = self._view(name)
-            field.place.note_writes((field.array,))
+            field.place.mark_modified((field.array,))
 
     def _packed(self) -> Packed:
         return pack("Pool", **{name: self._view(name) for name in _FIELDS})
 
     def _view(self, name: str) -> View:
-        """A field, which the caller may have replaced with another array."""
+        """Checks a field, since the caller may have replaced it with another array."""
         field, (dtype, axes) = view(getattr(self, name), name), _FIELDS[name]
         expected = dtype, self._shape[:axes], self._place.device, True
         if (field.dtype, field.shape, field.place.device, field.contiguous) != expected:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from .._arguments.checks import apart, beside, integer, integers, per_row, writable
+from .._arguments.checks import integer, integers, per_row, require_no_overlap, to_device, writable
 from .._constants import IN_FLIGHT, MAX_BEAM_WIDTH
 from .._runtime import WORDS, Kernel, View, row_batches, untraced
 from ..reference import reorder_beams as reference
@@ -61,8 +61,8 @@ def reorder_beams(array: Any, parents: Any, beam_width: int) -> None:
         )
     if not sources.place.on_gpu:
         reference.check_parents(sources.numpy(), beam_width)
-    sources = beside(beams.place, sources)
-    apart(beams, sources)
+    sources = to_device(beams.place, sources)
+    require_no_overlap(beams, sources)
 
     if not beams.place.on_gpu:
         reference.reorder_beams(beams.numpy(), sources.numpy())

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from .._arguments.checks import apart, integer
+from .._arguments.checks import integer, require_no_overlap
 from .._constants import MAX_BEAM_WIDTH, MAX_LENGTH, Finish
 from .._params import BeamParams
-from .._requests.slots import Slots, out_pair
-from .._runtime import View, untraced
-from .._runtime.compile import compilable
+from .._requests.slots import RequestSlots, out_pair
+from .._runtime import View, compilable, untraced
 from .gpu import GpuBeamSearch
 from .host import HostBeamSearch
 from .hypotheses import BeamHypotheses
@@ -17,7 +16,7 @@ from .results import BeamResults, Hypothesis
 from .trie import TokenTrie
 
 
-class BeamSearch(Slots[BeamParams]):
+class BeamSearch(RequestSlots[BeamParams]):
     """Beam search for B requests of K beams each, with all of its state on the device.
 
     All memory is allocated here. A captured `step` serves any request that is started later.
@@ -29,7 +28,7 @@ class BeamSearch(Slots[BeamParams]):
     beam_width : int
         K, up to 1,024.
     vocab_size : int
-        V. Logits may be wider; the extra columns are ignored.
+        V, the vocabulary size. Logits may be wider; the extra columns are ignored.
     max_length : int
         The most ids that a beam may hold, the prompt included.
     max_new_tokens : int, optional
@@ -87,7 +86,7 @@ class BeamSearch(Slots[BeamParams]):
         self._hypotheses = pool = BeamHypotheses.empty(like=self._arrays["finish"].array)
         pool.reshape(self._batch_size, self._width, self._length)
         pool.init(self._pad_id)
-        self._expose([getattr(pool, name) for name in BeamHypotheses.__annotations__])
+        self._set_public_arrays([getattr(pool, name) for name in BeamHypotheses.__annotations__])
 
         engine = GpuBeamSearch if self._place.on_gpu else HostBeamSearch
         self._engine = engine(
@@ -111,7 +110,7 @@ class BeamSearch(Slots[BeamParams]):
             which waits for the GPU; with a host prompt the call does not wait.
         params : BeamParams, optional
         """
-        self._start([(slot, prompt_ids, params, None)], numbered=False)
+        self._start([(slot, prompt_ids, params, None)], name_request=False)
 
     @untraced
     def start_many(self, slots: Any, prompts: Any, params: Any = None) -> None:
@@ -157,15 +156,15 @@ class BeamSearch(Slots[BeamParams]):
         if bitmask is not None:
             bitmask = self._bitmask(bitmask, source)
         if out is None:
-            tokens = source.place.result((beams,), "int64", "tokens")
-            parents = source.place.result((beams,), "int64", "parents")
+            tokens = source.place.new_array((beams,), "int64", "tokens")
+            parents = source.place.new_array((beams,), "int64", "parents")
         else:
             first, second = out_pair(out, "tokens, parents")
             tokens = self._out(first, "out[0]", (beams,))
             parents = self._out(second, "out[1]", (beams,))
-            apart(tokens, parents, source, bitmask)
-            apart(parents, source, bitmask)
-        self._place.note_writes(self._exposed)
+            require_no_overlap(tokens, parents, source, bitmask)
+            require_no_overlap(parents, source, bitmask)
+        self._place.mark_modified(self._public_arrays)
         bitmask = bitmask and self._for_engine(bitmask, source)
         self._engine.step(source, bitmask, tokens, parents)
         return tokens.array, parents.array
@@ -240,7 +239,7 @@ class BeamSearch(Slots[BeamParams]):
             "cum_logprobs": (entries, "float32"),
             "counts": ((count,), "int32"),
         }
-        out = {name: self._place.result(*spec, name) for name, spec in specs.items()}
-        self._place.note_writes(self._exposed)  # live beams go to the pool's spare half
+        out = {name: self._place.new_array(*spec, name) for name, spec in specs.items()}
+        self._place.mark_modified(self._public_arrays)  # Live beams go to the pool's spare half.
         self._engine.results(first_slot, count, out)
         return out

@@ -8,7 +8,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._arguments.checks import apart, beside, integer, integers, operand, output, per_row
+from .._arguments.checks import (
+    integer,
+    integers,
+    on_same_device,
+    output,
+    per_row,
+    require_no_overlap,
+    to_device,
+)
 from .._constants import IN_FLIGHT
 from .._runtime import WORDS, Kernel, View, row_batches, untraced, view
 from ..reference import attention_padding_mask as reference
@@ -88,9 +96,11 @@ def attention_padding_mask(
     fill = _rounded(mask_value, source)
     ids, offsets, count = _source_rows(source, source_ids, source_offsets)
     result = output(out, source, source.shape)
-    in_place = result.same_cells(source)
+    in_place = result.same_elements(source)
     if out is not None and not in_place:
-        apart(result, source)  # the ids and offsets are read before anything is written
+        require_no_overlap(
+            result, source
+        )  # the ids and offsets are read before anything is written
 
     if not place.on_gpu:
         bounds = None if offsets is None else offsets.numpy()
@@ -100,7 +110,7 @@ def attention_padding_mask(
         reference.mask_scores(result.numpy(), begins, fill)
         return result.array, place.upload(begins)
 
-    pad_begin = place.result((count,), "int32", "pad_begin")
+    pad_begin = place.new_array((count,), "int32", "pad_begin")
     _FIND.launch(
         place,
         count,
@@ -138,7 +148,7 @@ def _source_rows(
     scores: View, source_ids: Any, source_offsets: Any
 ) -> tuple[View, View | None, int]:
     """The ids and their offsets on the device of `scores`, and the number of rows."""
-    ids, offsets = operand(scores, source_ids, "source_ids"), None
+    ids, offsets = on_same_device(scores, source_ids, "source_ids"), None
     if ids.kind not in "iuf":
         raise TypeError(f"source_ids must hold integers or floats, got {ids.dtype}")
     if source_offsets is None:
@@ -151,7 +161,7 @@ def _source_rows(
     else:
         ids, offsets = per_row(ids), per_row(integers(source_offsets, "source_offsets"))
         _check_offsets(offsets, ids.size)
-        offsets, count = beside(scores.place, offsets), offsets.size - 1
+        offsets, count = to_device(scores.place, offsets), offsets.size - 1
     if scores.shape[0] % count if count else scores.shape[0]:
         raise ValueError(
             f"the first axis of scores must be a multiple of the {count} rows of source_ids, "

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from .._arguments.checks import apart, integers, operand, output
+from .._arguments.checks import integers, on_same_device, output, require_no_overlap
 from .._constants import IN_FLIGHT
 from .._runtime import WORDS, Kernel, View, untraced, view
 from ..reference import index_sample as reference
@@ -55,7 +55,7 @@ def index_sample(x: Any, index: Any, *, out: Any = None, check: bool = True) -> 
         raise ValueError(f"x must have shape [B, N], got {list(source.shape)}")
     if source.itemsize not in WORDS or source.dtype.lower().startswith(_NOT_NUMBERS):
         raise TypeError(f"x must hold numbers or bools, got {source.dtype}")
-    picks = operand(source, index, "index", integers)
+    picks = on_same_device(source, index, "index", integers)
     if len(picks.shape) != 2 or picks.shape[0] != source.shape[0]:
         raise ValueError(
             f"index must have shape [{source.shape[0]}, K], a row for each row of x; "
@@ -65,7 +65,7 @@ def index_sample(x: Any, index: Any, *, out: Any = None, check: bool = True) -> 
         _check(source, picks)
     result = output(out, source, picks.shape)
     if out is not None:
-        apart(result, source, picks)
+        require_no_overlap(result, source, picks)
 
     if source.place.on_gpu:
         _launch(source, picks, out=result)

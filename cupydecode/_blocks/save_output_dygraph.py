@@ -4,7 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-from .._arguments.checks import apart, first_rows, integers, operand, per_row, writable
+from .._arguments.checks import (
+    first_rows,
+    integers,
+    on_same_device,
+    per_row,
+    require_no_overlap,
+    writable,
+)
 from .._runtime import Kernel, View, untraced
 from ..reference import save_output_dygraph as reference
 
@@ -54,16 +61,16 @@ def save_output_dygraph(
     pool = writable(all_token_ids, "all_token_ids")
     if len(pool.shape) != 2:
         raise ValueError(f"all_token_ids must have shape [R, L], got {list(pool.shape)}")
-    newest = per_row(operand(pool, tokens, "tokens"))
+    newest = per_row(on_same_device(pool, tokens, "tokens"))
     to_float = _needs_conversion(pool, newest)
-    steps = first_rows(per_row(operand(pool, step_idx, "step_idx", integers)), newest)
-    rows = operand(pool, result_ids, "result_ids", integers)
+    steps = first_rows(per_row(on_same_device(pool, step_idx, "step_idx", integers)), newest)
+    rows = on_same_device(pool, result_ids, "result_ids", integers)
     if len(rows.shape) == 1:
         rows = rows.restrided((*rows.shape, 1), (*rows.strides, 0))
     if len(rows.shape) != 2:
         raise ValueError(f"result_ids must have shape [B, J] or [B], got {list(rows.shape)}")
     rows = first_rows(rows, newest)
-    apart(pool, newest, steps, rows)
+    require_no_overlap(pool, newest, steps, rows)
 
     if check:
         pool.place.refuse_capture("check=True waits for the GPU")

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from .._arguments.checks import (
-    apart,
-    apart_or_same,
-    beside,
     first_rows,
     integers,
-    operand,
+    on_same_device,
     per_row,
+    require_no_overlap,
+    require_no_partial_overlap,
+    to_device,
     writable,
 )
 from .._runtime import Kernel, View, common_place, untraced
@@ -74,14 +74,14 @@ def set_stop_value_multi_ends(
     flags = first_rows(per_row(_state(stop_flags, "stop_flags", "biu")), tokens)
     following = first_rows(per_row(_state(next_tokens, "next_tokens", "iu")), tokens)
     place = common_place(tokens, flags, following)
-    lengths = first_rows(per_row(operand(tokens, seq_lens, "seq_lens", integers)), tokens)
+    lengths = first_rows(per_row(on_same_device(tokens, seq_lens, "seq_lens", integers)), tokens)
     ends = _end_list(integers(end_ids, "end_ids"))
     _check_ends(ends, tokens, following)
-    ends = beside(place, ends)
-    apart(flags, tokens, following, lengths, ends)
-    apart(tokens, lengths, ends)
-    apart(following, lengths, ends)
-    apart_or_same(following, tokens)
+    ends = to_device(place, ends)
+    require_no_overlap(flags, tokens, following, lengths, ends)
+    require_no_overlap(tokens, lengths, ends)
+    require_no_overlap(following, lengths, ends)
+    require_no_partial_overlap(following, tokens)
 
     if not place.on_gpu:
         reference.set_stop_value_multi_ends(

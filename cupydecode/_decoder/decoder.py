@@ -6,23 +6,22 @@ from typing import Any
 
 import numpy as np
 
-from .._arguments.checks import apart, beside, integer, integers, per_row
+from .._arguments.checks import integer, integers, per_row, require_no_overlap, to_device
 from .._constants import MAX_DRAFTS, MAX_MATCH, MAX_TOP_LOGPROBS, Status
 from .._params import SamplingParams
 from .._requests.requests import Requests
-from .._requests.slots import Slots, out_pair
-from .._runtime import Place, View, untraced
-from .._runtime.compile import compilable
+from .._requests.slots import RequestSlots, out_pair
+from .._runtime import Place, View, compilable, untraced
 from .config import Config
 from .drafts import draft_rows, offsets_for, positions
 from .gpu import GpuDecoder
 from .host import HostDecoder
-from .results import REASONS, Completion, DecoderState, Update, alternatives
-from .text import Text, token_table
-from .updates import Bookmark, Updates
+from .results import REASONS, Completion, DecoderState, Update, top_logprob_dicts
+from .text import Detokenizer, token_table
+from .updates import Checkpoint, Updates
 
 
-class Decoder(Slots[SamplingParams]):
+class Decoder(RequestSlots[SamplingParams]):
     """Penalties, bans, sampling, history and stop tests for B requests, in one launch a step.
 
     All memory is allocated here. A captured `step` serves any request that is started later.
@@ -32,7 +31,7 @@ class Decoder(Slots[SamplingParams]):
     batch_size : int
         B, the number of slots.
     vocab_size : int
-        V. Logits may be wider; the extra columns are ignored.
+        V, the vocabulary size. Logits may be wider; the extra columns are ignored.
     max_length : int
         The most ids that a request may hold, its prompt included.
     top_logprobs : int
@@ -89,8 +88,8 @@ class Decoder(Slots[SamplingParams]):
         self._allocate("running", "bool")
         self._allocate("top_tokens", "int32", length, top, fill=-1)
         self._allocate("top_logprobs", "float32", length, top, fill=-np.inf)
-        self._expose([self._arrays[name].array for name in DecoderState.__annotations__])
-        self._state = DecoderState(*self._exposed)
+        self._set_public_arrays([self._arrays[name].array for name in DecoderState.__annotations__])
+        self._state = DecoderState(*self._public_arrays)
         self._updates = Updates(slots, table)
         self._engine = (GpuDecoder if self._place.on_gpu else HostDecoder)(
             self._arrays, self._config
@@ -98,7 +97,7 @@ class Decoder(Slots[SamplingParams]):
 
     @property
     def state(self) -> DecoderState:
-        """The live arrays: `tokens`, `logprobs`, `lengths`, `last_tokens` and `running`."""
+        """The decoder's own arrays, which every step updates in place."""
         return self._state
 
     @untraced
@@ -124,7 +123,7 @@ class Decoder(Slots[SamplingParams]):
             Tokens that count as already generated. With its seed, a request that is restarted with
             its output so far goes on exactly as it would have. Their logprobs are NaN.
         """
-        self._start([(slot, prompt_ids, params, output_ids)], numbered=False)
+        self._start([(slot, prompt_ids, params, output_ids)], name_request=False)
 
     @untraced
     def start_many(
@@ -171,7 +170,7 @@ class Decoder(Slots[SamplingParams]):
         if bitmask is not None:
             bitmask = self._bitmask(bitmask, source)
         tokens = self._result(out, "out", (rows,), source.place, source, bitmask)
-        self._place.note_writes(self._exposed)
+        self._place.mark_modified(self._public_arrays)
         bitmask = bitmask and self._for_engine(bitmask, source)
         self._engine.step(source, slots, bitmask, tokens)
         return tokens.array
@@ -222,19 +221,19 @@ class Decoder(Slots[SamplingParams]):
         drafts = draft_rows(drafts, None if offsets is not None else source.shape[0], self._config)
         rows, n = drafts.shape
         if offsets is not None:
-            offsets = beside(place, offsets_for(offsets, rows, n, source.shape[0]))
+            offsets = to_device(place, offsets_for(offsets, rows, n, source.shape[0]))
         elif source.shape[1] != n + 1:
             raise ValueError(
                 f"logits must have {n + 1} positions for {n} drafts, got {source.shape[1]}"
             )
-        drafts, slots = beside(place, drafts), self._slot_map(slots, rows, place, "drafts")
+        drafts, slots = to_device(place, drafts), self._slot_map(slots, rows, place, "drafts")
         if bitmask is not None:
             bitmask = self._bitmask(bitmask, source)
         first, second = (None, None) if out is None else out_pair(out, "tokens, counts")
         read = source, drafts, offsets, bitmask
         tokens = self._result(first, "out[0]", (rows, n + 1), place, *read)
         counts = self._result(second, "out[1]", (rows,), place, tokens, *read, dtype="int32")
-        self._place.note_writes(self._exposed)
+        self._place.mark_modified(self._public_arrays)
         bitmask = bitmask and self._for_engine(bitmask, source)
         self._engine.verify(source, drafts, slots, offsets, bitmask, tokens, counts)
         return tokens.array, counts.array
@@ -269,7 +268,7 @@ class Decoder(Slots[SamplingParams]):
         source = self._logits(logits)
         rows, place = source.shape[0], source.place
         if drafts is not None:
-            drafts = beside(place, draft_rows(drafts, rows, self._config))
+            drafts = to_device(place, draft_rows(drafts, rows, self._config))
         slots = self._slot_map(slots, rows, place)
         if bitmask is not None:
             bitmask = self._bitmask(bitmask, source)
@@ -312,7 +311,7 @@ class Decoder(Slots[SamplingParams]):
         return drafts.array
 
     def poll(self, *, wait: bool = False) -> list[Update]:
-        """What is new, for each slot that has news.
+        """Report what is new, for each slot that has new tokens or has just ended.
 
         A request's updates hold each token once, in order, and the last has a `finish_reason`.
         `start` and `cancel` drop what the slot had not yet reported. A call that Ctrl-C interrupts
@@ -324,12 +323,12 @@ class Decoder(Slots[SamplingParams]):
             Wait for the GPU, and cover all that has been queued. Otherwise the call never waits: it
             returns what an earlier call asked for, if that has arrived, and asks again.
         """
-        # This is outside `untraced`, so that no code runs between the guard and the caller.
-        bookmarks: list[Bookmark] = []
+        # This is outside `untraced`, so that Ctrl-C cannot fall between the `try` and the caller.
+        checkpoints: list[Checkpoint] = []
         try:
-            return self._poll(wait, bookmarks)
+            return self._poll(wait, checkpoints)
         except BaseException:
-            self._updates.rewind(bookmarks)
+            self._updates.rewind(checkpoints)
             raise
 
     @untraced
@@ -337,19 +336,16 @@ class Decoder(Slots[SamplingParams]):
         """What the slot's request has generated so far, as Python lists. Waits for the GPU."""
         slot = self._slot(slot)
         finish, status, length = self._outcome(slot)
-        request, steps, table = (
-            self._updates.requests[slot],
-            slice(length),
-            self._config.token_bytes,
-        )
+        request, table = self._updates.requests[slot], self._config.token_bytes
+        steps = slice(length)
         assert request is not None
         tokens, logprobs, top = self._read("tokens", slot, steps).tolist(), None, None
         if request.params.logprobs:
             logprobs = self._read("logprobs", slot, steps).tolist()
             if self._config.top_count:
                 names = "top_tokens", "top_logprobs"
-                top = alternatives(*(self._read(name, slot, steps) for name in names))
-        text = None if table is None else Text(table, request.params).take(tokens, finish)
+                top = top_logprob_dicts(*(self._read(name, slot, steps) for name in names))
+        text = None if table is None else Detokenizer(table, request.params).decode(tokens, finish)
         return Completion(tokens, REASONS[finish], Status(status), logprobs, top, text)
 
     def __repr__(self) -> str:
@@ -359,15 +355,15 @@ class Decoder(Slots[SamplingParams]):
         )
 
     @untraced
-    def _poll(self, wait: bool, bookmarks: list[Bookmark]) -> list[Update]:
+    def _poll(self, wait: bool, checkpoints: list[Checkpoint]) -> list[Update]:
         self._place.refuse_capture("poll reads on the host")
         engine = self._engine
-        reporter = engine.mailbox if isinstance(engine, GpuDecoder) else engine
-        return self._updates.poll(reporter, wait, bookmarks)
+        reporter = engine.reporter if isinstance(engine, GpuDecoder) else engine
+        return self._updates.poll(reporter, wait, checkpoints)
 
     @untraced
     def _start_all(self, prompts: Any, params: Any, seeds: list[int], outputs: Any) -> None:
-        """`start_many` for requests that differ in their ids and seeds alone, which is quicker."""
+        """A quicker `start_many` for all slots, for requests that differ only in ids and seeds."""
         self._start_many(range(self._batch_size), prompts, params, outputs, seeds)
 
     def _params(self, params: Any) -> SamplingParams:
@@ -376,13 +372,13 @@ class Decoder(Slots[SamplingParams]):
             raise ValueError("stop_strings needs a Decoder that was built with token_bytes")
         return checked
 
-    def _admit(self, requests: Requests[SamplingParams]) -> None:
-        super()._admit(requests)
+    def _start_checked(self, requests: Requests[SamplingParams]) -> None:
+        super()._start_checked(requests)
         for request in requests.each:
             self._updates.start(request)
 
-    def _withdraw(self, slot: int) -> None:
-        super()._withdraw(slot)
+    def _cancel_checked(self, slot: int) -> None:
+        super()._cancel_checked(slot)
         self._updates.cancel(slot)
 
     def _result(
@@ -395,9 +391,9 @@ class Decoder(Slots[SamplingParams]):
         dtype: str = "int64",
     ) -> View:
         if out is None:
-            return place.result(shape, dtype, name)
+            return place.new_array(shape, dtype, name)
         target = self._out(out, name, shape, dtype)
-        apart(target, *read)
+        require_no_overlap(target, *read)
         return target
 
     def _slot_map(
@@ -422,4 +418,4 @@ class Decoder(Slots[SamplingParams]):
                 raise IndexError(f"slots has {used[-1]}, but batch_size is {self._batch_size}")
             if (repeats := used[1:][used[1:] == used[:-1]]).size:
                 raise ValueError(f"slots has {repeats[0]} twice; a slot takes one row a step")
-        return beside(place, named)
+        return to_device(place, named)

@@ -17,14 +17,21 @@ from .._constants import (
     MAX_THINKING_IDS,
 )
 from .._params import SamplingParams
-from .._requests.gpu import DeviceMemory, Starter, Upload, bitmap_words, cancel, joined, rule_store
+from .._requests.gpu import (
+    DeviceMemory,
+    RequestUpload,
+    StartKernel,
+    bitmap_words,
+    cancel,
+    flatten_sequences,
+    rule_store,
+)
 from .._requests.requests import Request, Requests
-from .._runtime import Grid, Kernel, Launch, Packed, View, pack, pack_array, planned
-from .._runtime.layout import Template, layout
+from .._runtime import Grid, Kernel, Launch, Packed, Plan, Template, View, pack, pack_array, planned
 from .._runtime.scan import LOGIT_TYPES, count_mask_words, scan_grid
 from .config import Config, seed_of
-from .mailbox import Mailbox
-from .text import AUTOMATON_BYTES, spelled, stops_for
+from .reporter import AsyncReporter
+from .text import AUTOMATON_BYTES, cached_stop_strings, output_bytes
 
 _START = Kernel("decoder/start.cu", "decoder_start")
 _STEP = Kernel("decoder/step.cu", "decoder_step", LOGIT_TYPES)
@@ -38,7 +45,7 @@ _PENDING = -1
 
 
 class GpuDecoder:
-    """As `HostDecoder`."""
+    """The engine that launches kernels. `HostDecoder` has the same methods."""
 
     def __init__(self, arrays: dict[str, View], config: Config) -> None:
         self._arrays, self._config = arrays, config
@@ -47,7 +54,9 @@ class GpuDecoder:
         self._claims = memory.numbers(slots, "int32")
         self._state = state = pack(
             "DecoderState",
-            store=rule_store(memory, slots, slots, vocab_size, max_length, _counted(max_length)),
+            store=rule_store(
+                memory, slots, slots, vocab_size, max_length, _most_large_counts(max_length)
+            ),
             requests=memory.structs(slots, "Request"),
             stop_sequences=memory.numbers(slots * MAX_PHRASE_IDS, "int32"),
             markers=memory.numbers(slots * 2 * MAX_THINKING_IDS, "int32"),
@@ -63,26 +72,23 @@ class GpuDecoder:
             pad_id=config.pad_id,
             **{name: array for name, array in arrays.items() if name not in _RECORDS},
         )
-        shared = {"state": state, "scratch": _scratch(memory, config)}
-        self._start = Starter(_START, memory.place, state)
-        # No bound methods: a reference cycle would hold the GPU memory until a collection.
-        self._step = planned(functools.partial(_plan_step, state, vocab_size))
-        self._verify = planned(functools.partial(_plan_verify, shared, vocab_size))
-        self._lookup = functools.cache(functools.partial(_lookup_for, state, max_length))
+        self._scratch = _scratch(memory, config)
+        self._start = StartKernel(_START, memory.place, state)
 
     @functools.cached_property
-    def mailbox(self) -> Mailbox:
+    def reporter(self) -> AsyncReporter:
         config, some = self._config, self._arrays["finish"].array
-        return Mailbox(self._memory.place, self._state, config.slots, config.top_count, some)
+        return AsyncReporter(self._memory.place, self._state, config.slots, config.top_count, some)
 
     def start(self, requests: Requests[SamplingParams]) -> None:
-        upload = Upload(self._config.vocab_size)
-        templates: dict[tuple[int, int], Template | None] = {}  # None: one such request so far
+        upload = RequestUpload(self._config.vocab_size)
+        # From the second request with the same parameters and prompt length, a template saves time.
+        templates: dict[tuple[int, int], Template | None] = {}
         for request in requests.each:
             key = id(request.params), request.prompt_length
             if len(request.output) or key not in templates:
                 templates.setdefault(key)
-                upload.add(self._header(upload, request))
+                upload.headers.append(self._header(upload, request).data)
             else:
                 template = templates[key] = templates[key] or self._template(upload, request)
                 upload.headers.append(
@@ -94,7 +100,8 @@ class GpuDecoder:
         cancel(self._arrays["finish"], self._arrays["running"], False, slot)
 
     def step(self, logits: View, slots: View | None, bitmask: View | None, out: View) -> None:
-        self._step(logits, slots and self._resolved(slots, out), bitmask, out)
+        slots = slots and self._safe_slot_map(slots, out)
+        _step((self._state, self._config.vocab_size), logits, slots, bitmask, out)
 
     def verify(
         self,
@@ -106,63 +113,68 @@ class GpuDecoder:
         tokens: View,
         counts: View,
     ) -> None:
-        slots = slots and self._resolved(slots, tokens, counts)
-        self._verify(logits, bitmask, drafts, slots, offsets, tokens, counts)
+        slots = slots and self._safe_slot_map(slots, tokens, counts)
+        constants = self._state, self._scratch, self._config.vocab_size
+        _verify(constants, logits, bitmask, drafts, slots, offsets, tokens, counts)
 
     def draft(
         self, logits: View, drafts: View | None, slots: View | None, bitmask: View | None, out: View
     ) -> None:
-        self._verify(logits, bitmask, drafts, slots and self._resolved(slots, out), None, out, None)
+        slots = slots and self._safe_slot_map(slots, out)
+        constants = self._state, self._scratch, self._config.vocab_size
+        _verify(constants, logits, bitmask, drafts, slots, None, out, None)
 
     def lookup(self, min_match: int, max_match: int, slots: View | None, out: View) -> None:
-        self._lookup(min_match, max_match)(slots and self._resolved(slots, out), out)
+        constants = self._state, self._config.max_length, min_match, max_match
+        _lookup(constants, slots and self._safe_slot_map(slots, out), out)
 
-    def _header(self, upload: Upload, request: Request[SamplingParams]) -> Packed:
+    def _header(self, upload: RequestUpload, request: Request[SamplingParams]) -> Packed:
         params, output = request.params, request.output
-        frequency, presence = params.frequency_penalty, params.presence_penalty
         automaton: list[int] = []
         counts: list[int] = []
         if params.stop_strings:
-            text = spelled(self._config.token_bytes or (), output.tolist(), params.end_ids)
-            automaton = stops_for(params.stop_strings).automaton(text)
-        if len(output) and (frequency or presence):
+            text = output_bytes(self._config.token_bytes or (), output.tolist(), params.end_ids)
+            automaton = cached_stop_strings(params.stop_strings).automaton(text)
+        if len(output) and (params.frequency_penalty or params.presence_penalty):
             counts = np.concatenate(np.unique(output, return_counts=True)).tolist()
         stops, budget = params.stop_sequences, params.thinking_budget
         markers = ((), ()) if budget is None else (params.thinking_start, params.thinking_end)
         return pack(
             "DecoderAdmission",
-            common=upload.admission(
-                request, frequency=frequency, presence=presence, counted=_counted(request.max_new)
+            vars(params),  # A field that is named after a parameter gets its value from here.
+            common=upload.admission(request, large_counts=_most_large_counts(request.max_new)),
+            own_at=upload.lists(
+                flatten_sequences(stops) if stops else (), automaton, *markers, counts
             ),
-            own_at=upload.lists(joined(stops) if stops else (), automaton, *markers, counts),
             seed=seed_of(request),
-            temperature=params.temperature,
-            top_p=params.top_p,
-            min_p=params.min_p,
             top_k=params.top_k if 0 < params.top_k <= self._config.vocab_size else 0,
             logprobs=LOGPROB_MODES[params.logprobs],
             thinking_budget=min(budget or 0, MAX_LENGTH),
         )
 
-    def _template(self, upload: Upload, request: Request[SamplingParams]) -> Template:
+    def _template(self, upload: RequestUpload, request: Request[SamplingParams]) -> Template:
         """The header of new requests with these parameters and a prompt of this length."""
         header = self._header(upload, dataclasses.replace(request, slot=0, first=0, seed=0))
-        return Template(layout(header.type), header.data, ("common.slot", "common.ids_at", "seed"))
+        return Template(header, ("common.slot", "common.ids_at", "seed"))
 
-    def _resolved(self, slots: View, *written: View) -> View:
-        """The map, or a copy without repeats if it is long or the call overwrites it."""
+    def _safe_slot_map(self, slots: View, *written: View) -> View:
+        """The slot map, or a copy without repeated slots.
+
+        The copy is needed if the call overwrites the map, or if the map is too long for the step's
+        own kernel to look for repeats.
+        """
         (rows,) = slots.shape
         if rows <= COMPARED_ROWS and not any(map(slots.overlaps, written)):
             return slots
         place = written[0].place
-        out = place.result((rows,), "int32", "slots")
+        out = place.new_array((rows,), "int32", "slots")
         sizes: dict[str, Any] = {"rows": rows, "batch_size": self._config.slots}
         _RESOLVE.launch(place, 1, 1024, slots=slots, out=out, claims=self._claims, **sizes)
         return out
 
 
-def _counted(length: int) -> int:
-    """The most tokens whose counts can outgrow their marks."""
+def _most_large_counts(length: int) -> int:
+    """How many different ids an output of this length can hold more than DIRECT_COUNT times."""
     return length // (DIRECT_COUNT + 1)
 
 
@@ -192,23 +204,24 @@ def _scratch(memory: DeviceMemory, config: Config) -> Packed:
     )
 
 
-def _plan_step(
-    state: Packed,
-    vocab_size: int,
+@planned
+def _step(
+    constants: tuple[Packed, int],
     logits: View,
     slots: View | None,
     bitmask: View | None,
     out: View,
-) -> list[Launch]:
+) -> Plan:
+    state, vocab_size = constants
     grid = scan_grid(logits.place, logits.shape[0], vocab_size)
     arrays = {"logits": logits, "slots": slots, "bitmask": bitmask, "out": out}
     fields = {"state": state, "mask_words": count_mask_words(bitmask), "blocks": grid.cluster}
     return [Launch(_STEP, logits.place, grid, logits.dtype, fields | arrays, list(arrays))]
 
 
-def _plan_verify(
-    shared: dict[str, Packed],
-    vocab_size: int,
+@planned
+def _verify(
+    constants: tuple[Packed, Packed, int],
     logits: View,
     bitmask: View | None,
     drafts: View | None,
@@ -216,8 +229,9 @@ def _plan_verify(
     offsets: View | None,
     tokens: View,
     counts: View | None,
-) -> list[Launch]:
-    """Or of `draft`, which has no `counts`."""
+) -> Plan:
+    """Plans `verify`, or `draft` if `counts` is None."""
+    state, scratch, vocab_size = constants
     gpu, rows, draft_count = logits.place, tokens.shape[0], drafts.shape[1] if drafts else 0
 
     def by_position(array: View | None) -> Packed | None:
@@ -230,7 +244,8 @@ def _plan_verify(
     arrays = {"logits": by_position(logits), "bitmask": by_position(bitmask), "drafts": drafts}
     arrays |= {"slots": slots, "offsets": offsets, "tokens": tokens, "counts": counts}
     fields: dict[str, Any] = {
-        **shared,
+        "state": state,
+        "scratch": scratch,
         **arrays,
         "rows": rows,
         "draft_count": draft_count,
@@ -247,12 +262,10 @@ def _plan_verify(
     )
 
 
-def _lookup_for(state: Packed, max_length: int, min_match: int, max_match: int) -> Any:
-    def plan(slots: View | None, out: View) -> list[Launch]:
-        rows, count = out.shape
-        arrays = {"slots": slots, "out": out}
-        fields = {"state": state, "count": count, "min_match": min_match, "max_match": max_match}
-        grid = Grid(rows, 512 if max_length > 2048 else 128)
-        return [Launch(_LOOKUP, out.place, grid, "", fields | arrays, list(arrays))]
-
-    return planned(plan)
+@planned
+def _lookup(constants: tuple[Packed, int, int, int], slots: View | None, out: View) -> Plan:
+    (state, max_length, min_match, max_match), (rows, count) = constants, out.shape
+    arrays = {"slots": slots, "out": out}
+    fields = {"state": state, "count": count, "min_match": min_match, "max_match": max_match}
+    grid = Grid(rows, 512 if max_length > 2048 else 128)
+    return [Launch(_LOOKUP, out.place, grid, "", fields | arrays, list(arrays))]

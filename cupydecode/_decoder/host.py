@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from .._constants import Finish, Status
 from .._params import SamplingParams
-from .._requests.interrupts import wholly
+from .._requests.interrupts import rerun_if_interrupted
 from .._requests.requests import Requests
 from .._runtime import View
 from ..reference.decoder import Mask, Request
@@ -41,11 +41,11 @@ class HostDecoder:
             self._requests[slot] = Request(
                 prompt, output, params, seed_of(given), given.max_new, config.token_bytes or ()
             )
-            self._settle(slot, Finish.RUNNING)
+            self._set_finish(slot, Finish.RUNNING)
 
     def cancel(self, slot: int) -> None:
         if self._arrays["finish"][slot] == Finish.RUNNING:
-            self._settle(slot, Finish.CANCELLED)
+            self._set_finish(slot, Finish.CANCELLED)
 
     def step(self, logits: View, slots: View | None, bitmask: View | None, out: View) -> None:
         rows = self._rows(logits, bitmask)
@@ -114,7 +114,7 @@ class HostDecoder:
         tokens: NDArray[Any],
         counts: NDArray[Any],
     ) -> None:
-        """Draws for each row, slot, its positions and its drafts, and only then records."""
+        """Draws for every (row, slot, positions, drafts) in `work` before it records any."""
         found = [
             (row, slot, list(self._requests[slot].verify(rows, drafts, self._config.top_count)))
             for row, slot, rows, drafts in work
@@ -128,9 +128,9 @@ class HostDecoder:
                         self._append(slot, drawn, request)
                         tokens[row, counts[row]] = drawn.token
                         counts[row] += 1
-                    self._settle(slot, finish, drawn.status)
+                    self._set_finish(slot, finish, drawn.status)
 
-        wholly(record)
+        rerun_if_interrupted(record)
 
     def _append(self, slot: int, drawn: RowSample, request: Request) -> None:
         a, cell = self._arrays, (slot, len(request.output) - 1)
@@ -142,7 +142,7 @@ class HostDecoder:
             a["top_logprobs"][cell][:listed] = drawn.top_logprobs
         self._requests[slot], a["lengths"][slot] = request, len(request.output)
 
-    def _settle(self, slot: int, finish: Finish, status: Status = Status.OK) -> None:
+    def _set_finish(self, slot: int, finish: Finish, status: Status = Status.OK) -> None:
         a = self._arrays
         a["running"][slot], a["status"][slot] = finish == Finish.RUNNING, status
-        a["finish"][slot] = finish  # last, so that an interrupted `cancel` can be repeated
+        a["finish"][slot] = finish  # Set last, so that an interrupted `cancel` can be repeated.

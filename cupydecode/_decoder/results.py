@@ -1,7 +1,5 @@
 """What a `Decoder` returns."""
 
-from __future__ import annotations
-
 import reprlib
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -111,17 +109,17 @@ class DecoderState:
 
 
 class Report(NamedTuple):
-    """The tokens past each slot's cursor, end to end."""
+    """The tokens that `poll` has not yet returned, for one slot after the other."""
 
-    ends: NDArray[Any]  # by slot
-    outcomes: NDArray[Any]  # by slot: Finish + 256 * Status, as of its last token here
+    ends: NDArray[Any]  # Where each slot's tokens end.
+    outcomes: NDArray[Any]  # Each slot's Finish + 256 * Status, as of its last token here.
     tokens: NDArray[Any]
     logprobs: NDArray[Any]
     top_tokens: NDArray[Any]
     top_logprobs: NDArray[Any]
 
 
-def alternatives(tokens: NDArray[Any], logprobs: NDArray[Any]) -> list[dict[int, float]]:
+def top_logprob_dicts(tokens: NDArray[Any], logprobs: NDArray[Any]) -> list[dict[int, float]]:
     """`top_logprobs` from two `[steps, top]` arrays."""
     return [
         {token: log for token, log in zip(ids, logs, strict=True) if token >= 0}

@@ -33,12 +33,12 @@ def token_table(token_bytes: Any, vocab_size: int) -> list[bytes]:
     return [*map(bytes, table), *[b""] * (vocab_size - len(table))]
 
 
-def spelled(table: Sequence[bytes], tokens: list[int], end_ids: Sequence[int]) -> bytes:
+def output_bytes(table: Sequence[bytes], tokens: list[int], end_ids: Sequence[int]) -> bytes:
     return b"".join([table[token] for token in tokens if token not in end_ids])
 
 
-class Stops:
-    """Some stop strings, as UTF-8."""
+class StopStrings:
+    """A request's stop strings, as UTF-8."""
 
     def __init__(self, strings: Sequence[str]) -> None:
         self._strings = [string.encode() for string in strings]
@@ -46,15 +46,18 @@ class Stops:
         self.inner_bytes = {prefix[-1] for prefix in self._prefixes}
         self._longest = max(map(len, self._strings)) - 1
 
-    def undecided(self, data: bytes) -> int:
+    def partial_match_length(self, data: bytes) -> int:
         """How many bytes at the end of `data` may yet become a stop string."""
         for count in range(min(len(data), self._longest), 0, -1):
             if data[-count:] in self._prefixes:
                 return count
         return 0
 
-    def cut(self, data: bytes, newest: int) -> bytes:
-        """Before the string that completes first in the `newest` bytes; of several, the longest."""
+    def cut_at_stop(self, data: bytes, newest: int) -> bytes:
+        """`data` up to the stop string that is completed first by its `newest` bytes.
+
+        If the same byte completes several, the longest counts.
+        """
         found = [
             (start + len(each), start)
             for each in self._strings
@@ -83,36 +86,37 @@ def _words(bits: NDArray[Any]) -> list[int]:
     return list(np.packbits(padded, axis=1, bitorder="little").view("<i4").ravel().tolist())
 
 
-stops_for = functools.lru_cache(maxsize=256)(Stops)  # a server's requests mostly share theirs
+# Most of a server's requests have the same stop strings.
+cached_stop_strings = functools.lru_cache(maxsize=256)(StopStrings)
 
 
-class Text:
+class Detokenizer:
     """Turns one request's tokens into text, holding back what the next ones may change."""
 
     __slots__ = ("_end_ids", "_stops", "_table", "held")
 
     def __init__(self, table: Sequence[bytes], params: SamplingParams) -> None:
         self._table, self._end_ids = table, params.end_ids
-        self._stops = stops_for(params.stop_strings) if params.stop_strings else None
+        self._stops = cached_stop_strings(params.stop_strings) if params.stop_strings else None
         self.held = b""
 
-    def take(self, tokens: list[int], finish: int) -> str:
-        """What `tokens` settle. `finish` is how the request stands after them."""
+    def decode(self, tokens: list[int], finish: int) -> str:
+        """The text that is final after these tokens. `finish` is the request's state after them."""
         data, stops = self.held, self._stops
-        if len(tokens) == 1 and tokens[0] not in self._end_ids:  # as at most polls
+        if len(tokens) == 1 and tokens[0] not in self._end_ids:  # Most polls bring one token.
             data += self._table[tokens[0]]
         else:
-            data += spelled(self._table, tokens, self._end_ids)
+            data += output_bytes(self._table, tokens, self._end_ids)
         if finish == _RUNNING:
             settled = data
             if stops and data and data[-1] in stops.inner_bytes:
-                settled = data[: len(data) - stops.undecided(data)]
+                settled = data[: len(data) - stops.partial_match_length(data)]
             text, used = codecs.utf_8_decode(settled, "replace")
             self.held = data[used:]
             return text
         if finish == Finish.STOP and stops:
-            data = stops.cut(data, len(self._table[tokens[-1]]))
+            data = stops.cut_at_stop(data, len(self._table[tokens[-1]]))
         return data.decode(errors="replace")
 
 
-_RUNNING = Finish.RUNNING.value  # an enum's member is slow to look up
+_RUNNING = Finish.RUNNING.value  # Looking up an enum's member is slow.

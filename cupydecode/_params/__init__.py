@@ -1,5 +1,5 @@
 """The parameters of a request: their classes, defaults and bounds."""
 
-from .classes import BeamParams, SamplingParams
+from .table import BeamParams, Parameter, Params, SamplingParams
 
-__all__ = ["BeamParams", "SamplingParams"]
+__all__ = ["BeamParams", "Parameter", "Params", "SamplingParams"]

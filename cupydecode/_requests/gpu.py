@@ -10,13 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._constants import CHUNK, ID_BITS, MAX_BIASED_IDS, MAX_END_IDS, MAX_PHRASE_IDS, SLAB
-from .._params.classes import Params
-from .._runtime import Grid, Kernel, Launch, Packed, Place, View, pack, size_of, view
+from .._params import Params
+from .._runtime import Grid, Kernel, Launch, Packed, Place, View, layout_of, pack, view
 from .requests import Request
 
 _START_THREADS = 512
 _CANCEL = Kernel("rules/cancel.cu", "cancel")
-_MILD = 1e30  # a fine below this cannot turn a logit into NaN
+_SAFE_PENALTY = 1e30  # A penalty or bias below this cannot turn a logit into NaN.
 
 
 class DeviceMemory:
@@ -37,7 +37,7 @@ class DeviceMemory:
         return self.keep(self.place.zeros((count,), dtype))
 
     def structs(self, count: int, type_name: str) -> View:
-        return self.zeros(count * size_of(type_name), "uint8")
+        return self.zeros(count * layout_of(type_name).size, "uint8")
 
 
 def _table_capacity(vocab_size: int, entries: int) -> int:
@@ -45,17 +45,17 @@ def _table_capacity(vocab_size: int, entries: int) -> int:
 
 
 def bitmap_words(vocab_size: int) -> int:
-    """In a bitmap of bans, which covers whole slabs."""
+    """How many 32-bit words a bitmap of bans has. It covers whole slabs."""
     return -(-vocab_size // SLAB) * SLAB // 32
 
 
 def rule_store(
-    memory: DeviceMemory, slots: int, rows: int, vocab_size: int, max_length: int, counted: int
+    memory: DeviceMemory, slots: int, rows: int, vocab_size: int, max_length: int, large_counts: int
 ) -> Packed:
-    """`counted` bounds the tokens with large counts."""
+    """`large_counts` is the most tokens whose counts may need an entry in a slot's hash table."""
     words = bitmap_words(vocab_size)
     id_capacity = -(-max_length // 4) * 4
-    table_capacity = _table_capacity(vocab_size, MAX_BIASED_IDS + counted)
+    table_capacity = _table_capacity(vocab_size, MAX_BIASED_IDS + large_counts)
     return pack(
         "RuleStore",
         ids=memory.numbers(slots * id_capacity, "int32"),
@@ -73,19 +73,21 @@ def rule_store(
     )
 
 
-def joined(phrases: Sequence[Sequence[int]]) -> list[int]:
-    """Phrases end to end, as `PhraseId` in kernels/rules/history.cuh reads them."""
-    return [each for *first, last in phrases for each in (*first, ~(last | len(first) << ID_BITS))]
+def flatten_sequences(sequences: Sequence[Sequence[int]]) -> list[int]:
+    """Id sequences end to end, as `PhraseId` in kernels/rules/history.cuh reads them."""
+    return [
+        each for *first, last in sequences for each in (*first, ~(last | len(first) << ID_BITS))
+    ]
 
 
-class Upload:
+class RequestUpload:
     """What one launch of a start kernel reads (kernels/rules/admission.cuh), as one array."""
 
     def __init__(self, vocab_size: int) -> None:
         self._vocab_size = vocab_size
         self.headers: list[bytes] = []
         self.words = array.array("i")
-        self._shared: dict[object, int] = {}  # where the lists lie that requests may share
+        self._shared: dict[object, int] = {}  # The offsets of lists that requests may share.
 
     def lists(self, *lists: Sequence[int]) -> int:
         """Adds lists for a `ListReader`, and returns where they start."""
@@ -102,12 +104,13 @@ class Upload:
         self,
         request: Request[Any],
         *,
-        frequency: float = 0,
-        presence: float = 0,
-        counted: int = 0,
+        large_counts: int = 0,
         with_end_ids: bool = True,
     ) -> Packed:
+        """The part of a request's header that `Decoder` and `BeamSearch` share."""
         params: Params = request.params
+        frequency = getattr(params, "frequency_penalty", 0)  # Beams have neither of these.
+        presence = getattr(params, "presence_penalty", 0)
         bias, repetition = params.logit_bias, params.repetition_penalty
         words, forced, allowed = params.bad_words, params.forced_tokens, params.allowed_ids
         end_ids = params.end_ids if with_end_ids else ()
@@ -115,38 +118,38 @@ class Upload:
         if (lists_at := self._shared.get(key)) is None:
             lists_at = self._shared[key] = self.lists(
                 end_ids,
-                joined([word for word in words if len(word) > 1]) if words else (),
+                flatten_sequences([word for word in words if len(word) > 1]) if words else (),
                 [word[0] for word in words if len(word) == 1] if words else (),
                 allowed or (),
                 [*forced, *forced.values()],
                 [*bias, *float_bits(list(bias.values()))] if bias else (),
             )
-        lowers = 1 <= repetition < _MILD and 0 <= frequency < _MILD and 0 <= presence < _MILD
+        lowers = (
+            1 <= repetition < _SAFE_PENALTY
+            and 0 <= frequency < _SAFE_PENALTY
+            and 0 <= presence < _SAFE_PENALTY
+        )
         return pack(
             "Admission",
+            vars(params),  # A field that is named after a parameter gets its value from here.
             slot=request.slot,
             ids_at=request.first,
             lists_at=lists_at,
             prompt_length=request.prompt_length,
             generated=len(request.output),
-            min_new_tokens=params.min_new_tokens,
             max_new=request.max_new,
-            no_repeat_ngram_size=params.no_repeat_ngram_size,
-            table_capacity=_table_capacity(self._vocab_size, len(bias) + counted),
-            repetition_penalty=repetition,
+            table_capacity=_table_capacity(self._vocab_size, len(bias) + large_counts),
             frequency_penalty=frequency,
             presence_penalty=presence,
-            may_raise=not lowers or (bias and not all(-_MILD < b <= 0 for b in bias.values())),
+            may_raise=not lowers
+            or (bias and not all(-_SAFE_PENALTY < b <= 0 for b in bias.values())),
             marked=bias or frequency or presence or repetition != 1,
             confined=allowed is not None,
         )
 
-    def add(self, header: Packed) -> None:
-        self.headers.append(header.data)
 
-
-class Starter:
-    """Sends an `Upload` and launches a start kernel on it, with a block for each request."""
+class StartKernel:
+    """Sends an `RequestUpload` and launches a start kernel on it, with a block for each request."""
 
     def __init__(self, kernel: Kernel, place: Place, state: Packed) -> None:
         upload = pack("Upload", headers=None, lists=None, ids=None)
@@ -156,13 +159,15 @@ class Starter:
             kernel, place, Grid(0, 0), "", {"state": state, "upload": upload}, varying
         )
 
-    def __call__(self, upload: Upload, ids: NDArray[np.int32]) -> None:
+    def __call__(self, upload: RequestUpload, ids: NDArray[np.int32]) -> None:
         headers, lists = b"".join(upload.headers), upload.words.tobytes()
-        lists += bytes((len(lists) + ids.nbytes) % 8)  # the whole is as aligned as a header
+        lists += bytes(
+            (len(lists) + ids.nbytes) % 8
+        )  # Makes the total a multiple of a header's alignment.
         sent = self._place.upload(np.frombuffer(b"".join([headers, lists, ids.data]), np.int32))
         start = self._place.address(sent)
         parts = start, start + len(headers), start + len(headers) + len(lists)
-        self._launch.on(Grid(len(upload.headers), _START_THREADS), parts)
+        self._launch.queue(Grid(len(upload.headers), _START_THREADS), parts)
 
 
 def float_bits(values: Any) -> list[int]:
@@ -170,5 +175,5 @@ def float_bits(values: Any) -> list[int]:
 
 
 def cancel(finish: View, flags: View, ended: bool, slot: int) -> None:
-    """`ended` is what the slot's flag becomes if its request was running."""
+    """If the slot's request is running, cancels it and sets `flags[slot]` to `ended`."""
     _CANCEL.launch(finish.place, 1, 32, finish=finish, flags=flags, ended=ended, slot=slot)

@@ -5,8 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 
 
-def wholly(change: Callable[[], None]) -> None:
-    """Make a change that gives the same state however often it is begun. An interrupt waits."""
+def rerun_if_interrupted(change: Callable[[], None]) -> None:
+    """Runs `change`. If Ctrl-C interrupts it, runs it again from the start before raising.
+
+    `change` must end in the same state however often it was begun.
+    """
     try:
         change()
     except Exception:

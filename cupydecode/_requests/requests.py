@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._arguments.checks import integers
-from .._params.classes import P
+from .._params.table import P
 
 _NO_IDS = np.empty(0, np.int32)
 _EXACT_IN_INT64 = frozenset(np.dtype(code) for code in ("i1", "i2", "i4", "i8", "u1", "u2", "u4"))
@@ -21,11 +21,11 @@ _INT32_END = 2**31
 class Request(Generic[P]):
     slot: int
     params: P
-    max_new: int  # the most tokens that it may generate, `output` included
-    first: int  # where its prompt lies in `Requests.ids`; the output follows
+    max_new: int  # The most tokens that it may generate, `output` included.
+    first: int  # Where its prompt starts in `Requests.ids`. Its output follows the prompt.
     prompt_length: int
     output: NDArray[Any]
-    seed: int | None = None  # in place of that of `params`
+    seed: int | None = None  # If given, it replaces the seed of `params`.
 
 
 @dataclass(slots=True)
@@ -56,11 +56,11 @@ def output_row(value: Any, vocab_size: int) -> NDArray[Any]:
     row = id_row(value, "output_ids")
     rule = f"with this vocab_size, an id must be from 0 to {vocab_size - 1}"
     _check_range(row, "output_ids", 0, vocab_size, rule)
-    return row.astype(np.int32)  # a copy, since it is kept
+    return row.astype(np.int32)  # It is kept, so it must be a copy.
 
 
 def joined_ids(rows: list[NDArray[Any]]) -> NDArray[np.int32] | None:
-    """The rows end to end, or None if an id does not fit. One test serves all the requests."""
+    """The rows end to end, or None if an id does not fit int32. One test covers all requests."""
     wide = np.concatenate(rows, dtype=np.int64, casting="unsafe") if rows[1:] else rows[0]
     ids = wide.astype(np.int32)
     return None if np.count_nonzero(ids != wide) else ids
@@ -72,7 +72,7 @@ def check_prompt(prompt: NDArray[Any]) -> None:
     )
 
 
-def one_each(values: Any, name: str, count: int | None = None) -> list[Any]:
+def one_per_request(values: Any, name: str, count: int | None = None) -> list[Any]:
     """An argument of `start_many` as a list. An array is read from a GPU once, not row by row."""
     if getattr(values, "shape", ()) and str(values.dtype) != "object":
         values = integers(values, name).values()

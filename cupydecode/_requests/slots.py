@@ -2,29 +2,45 @@
 
 from __future__ import annotations
 
+import itertools
+import weakref
 from collections.abc import Sequence
 from typing import Any, Generic, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .._arguments.checks import beside, integer, integers, logit_array, per_row, writable
+from .._arguments.checks import integer, integers, logit_array, per_row, to_device, writable
 from .._arguments.masks import as_words, check_mask_width, read_mask
 from .._constants import MAX_LENGTH, MAX_SLOTS, MAX_VOCAB, Finish
-from .._params.classes import P, Params, for_vocabulary
+from .._params.table import P, Params, for_vocabulary
 from .._runtime import View, place_like, untraced, view
-from .handles import new_handle
-from .interrupts import wholly
-from .requests import Request, Requests, check_prompt, id_row, joined_ids, one_each, output_row
+from .interrupts import rerun_if_interrupted
+from .requests import (
+    Request,
+    Requests,
+    check_prompt,
+    id_row,
+    joined_ids,
+    one_per_request,
+    output_row,
+)
+
+# A custom op cannot take an object, so it takes a handle. No handle is used twice, so that a graph
+# which was recorded for one object is never replayed for another.
+BY_HANDLE: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_handles = itertools.count(2)  # torch.compile treats 0 and 1 as special cases.
 
 
 class Engine(Protocol):
+    """Does the work of a Decoder or a BeamSearch: with kernels, or with the reference."""
+
     def start(self, requests: Requests[Any]) -> None: ...
 
     def cancel(self, slot: int) -> None: ...
 
 
-class Slots(Generic[P]):
+class RequestSlots(Generic[P]):
     """Checks arguments and owns the arrays that results are read from. An engine does the work."""
 
     _engine: Engine
@@ -43,7 +59,7 @@ class Slots(Generic[P]):
         self._allocate("finish", "int32", fill=Finish.IDLE.value)
         self._allocate("status", "int32")
         self._allocate("lengths", "int32")
-        # Kept on the host, where `cancel` cannot know whether the request has already ended.
+        # `cancel` does not wait to learn whether a request has ended, so it is also noted here.
         self._cancelled = np.zeros(self._batch_size, bool)
 
     @untraced
@@ -54,8 +70,8 @@ class Slots(Generic[P]):
         """
         slot = self._slot(slot)
         self._place.refuse_capture("cancel ends a request once, not in every replay")
-        self._place.note_writes(self._exposed)
-        wholly(lambda: self._withdraw(slot))
+        self._place.mark_modified(self._public_arrays)
+        rerun_if_interrupted(lambda: self._cancel_checked(slot))
 
     @untraced
     def done(self) -> bool:
@@ -72,10 +88,11 @@ class Slots(Generic[P]):
         # An engine holds the arrays' addresses, which a copy of the arrays would not change.
         raise TypeError(f"a {type(self).__name__} cannot be copied or pickled")
 
-    def _expose(self, arrays: list[Any]) -> None:
-        """These are the arrays that users hold and the engine writes."""
-        self._exposed, self._handle = arrays, new_handle(self)
-        self._place.note_state(arrays)
+    def _set_public_arrays(self, arrays: list[Any]) -> None:
+        """Names the arrays that users can hold and that the engine writes."""
+        self._public_arrays, self._handle = arrays, next(_handles)
+        BY_HANDLE[self._handle] = self
+        self._place.mark_static(arrays)
 
     def _allocate(self, name: str, dtype: str, *axes: int, fill: float = 0) -> None:
         array = self._place.full((self._batch_size, *axes), dtype, fill)
@@ -92,7 +109,7 @@ class Slots(Generic[P]):
         return slot
 
     def _outcome(self, slot: int) -> tuple[Finish, int, int]:
-        """How a started request stands, its status, and how many tokens it has generated."""
+        """Whether a request has ended and why, its status, and how many tokens it has generated."""
         names = "finish", "status", "lengths"
         finish, status, length = (int(self._read(k, slice(slot, slot + 1))[0]) for k in names)
         if finish == Finish.IDLE:
@@ -110,22 +127,22 @@ class Slots(Generic[P]):
         shared = params is None or isinstance(params, Params)
         columns = (
             slots,
-            one_each(prompts, "prompts", count),
-            [params] * count if shared else one_each(params, "params", count),
-            [None] * count if outputs is None else one_each(outputs, "output_ids", count),
+            one_per_request(prompts, "prompts", count),
+            [params] * count if shared else one_per_request(params, "params", count),
+            [None] * count if outputs is None else one_per_request(outputs, "output_ids", count),
         )
         if count:
-            self._start(list(zip(*columns, strict=True)), numbered=True, seeds=seeds)
+            self._start(list(zip(*columns, strict=True)), name_request=True, seeds=seeds)
 
     def _start(
-        self, given: list[tuple[Any, Any, Any, Any]], numbered: bool, seeds: Sequence[int] = ()
+        self, given: list[tuple[Any, Any, Any, Any]], name_request: bool, seeds: Sequence[int] = ()
     ) -> None:
-        """Starts all or none. Each has a slot, a prompt, parameters and an output."""
+        """Starts all requests or none. Each is given as (slot, prompt, params, output_ids)."""
         self._place.refuse_capture("start copies a request to the GPU")
         requests: list[Request[P]] = []
         rows: list[NDArray[Any]] = []
         prompts, first = [], 0
-        checked: dict[int, P] = {}  # by identity, since many requests may share theirs
+        checked: dict[int, P] = {}  # Keyed by identity, since many requests may share one.
         index = 0
         try:
             for index, (slot, prompt_ids, params, output_ids) in enumerate(given):  # noqa: B007
@@ -146,21 +163,21 @@ class Slots(Generic[P]):
                 for index in range(len(prompts)):
                     check_prompt(prompts[index])
         except (IndexError, TypeError, ValueError) as error:
-            if not numbered:
+            if not name_request:
                 raise
             raise type(error)(f"request {index}: {error}") from None
         assert ids is not None
         for index, seed in enumerate(seeds):
             requests[index].seed = seed
-        self._place.note_writes(self._exposed)
-        wholly(lambda: self._admit(Requests(requests, ids)))
+        self._place.mark_modified(self._public_arrays)
+        rerun_if_interrupted(lambda: self._start_checked(Requests(requests, ids)))
 
-    def _admit(self, requests: Requests[P]) -> None:
+    def _start_checked(self, requests: Requests[P]) -> None:
         self._engine.start(requests)
         for request in requests.each:
             self._cancelled[request.slot] = False
 
-    def _withdraw(self, slot: int) -> None:
+    def _cancel_checked(self, slot: int) -> None:
         self._engine.cancel(slot)
         self._cancelled[slot] = True
 
@@ -189,7 +206,7 @@ class Slots(Generic[P]):
         return min(room, wanted)
 
     def _logits(self, logits: Any) -> View:
-        """As `[rows, at least V]`."""
+        """The checked logits, as `[rows, at least V]`."""
         rows = logit_array(logits)
         if rows.place is not self._place:
             self._check_device(rows)
@@ -204,10 +221,10 @@ class Slots(Generic[P]):
         return rows
 
     def _bitmask(self, bitmask: Any, logits: View) -> View:
-        """With a row for each row of `logits`."""
+        """The checked mask, broadcast to a row for each row of `logits`."""
         mask, rows = read_mask(bitmask), logits.shape[:-1]
-        if not hasattr(bitmask, "shape"):  # a list
-            mask = beside(self._place, mask)
+        if not hasattr(bitmask, "shape"):  # It is a list.
+            mask = to_device(self._place, mask)
         self._check_device(mask)
         if not mask.shape or mask.shape[:-1] not in (rows, (1,) * len(rows), (1,), ()):
             raise ValueError(
@@ -250,7 +267,7 @@ def out_pair(out: Any, names: str) -> Sequence[Any]:
 
 
 def abridged(tokens: list[int]) -> str:
-    """For a repr."""
+    """A list of tokens for a repr, without the middle of a long one."""
     if len(tokens) <= 12:
         return str(tokens)
     return f"{str(tokens[:6])[:-1]}, ..., {str(tokens[-3:])[1:]} ({len(tokens)} ids)"

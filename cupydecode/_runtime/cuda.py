@@ -30,10 +30,11 @@ _ATTRIBUTES = {
     size: ctypes.create_string_buffer(struct.pack("QI60xQ3I52x", 6, 1, 4, size, 1, 1))
     for size in (1, 2, 4, 8)
 }
+_ATTRIBUTE_ADDRESSES = {size: ctypes.addressof(each) for size, each in _ATTRIBUTES.items()}
 _INVALID_CLUSTER_SIZE = 912
 _RELAXED_CAPTURE = 2
 _HOST_TO_DEVICE = 1
-_QUEUED_WHOLE = 2**16  # bytes, up to which CUDA copies from ordinary memory without waiting
+_MOST_ASYNC_BYTES = 2**16  # Up to this size, CUDA copies from pageable memory without waiting.
 
 _current_context = cupy.cuda.driver.ctxGetCurrent
 
@@ -54,13 +55,17 @@ class CudaGpu(Gpu):
         primary = ctypes.c_void_p()
         check(driver().cuDevicePrimaryCtxRetain(ctypes.byref(primary), index))
         self._primary = primary.value
-        self._refused_clusters: set[tuple[int, int]] = set()  # a stream's context, and a size
+        self._refused_clusters: set[tuple[int, int]] = set()  # Pairs of a context and a size.
 
     @abc.abstractmethod
     def stream(self) -> int:
         """The handle of the library's current stream on this device."""
 
-    def inside(self, function: Callable[..., T], *args: Any) -> T:
+    def is_current(self) -> bool:
+        """Whether this device's primary context is the current one."""
+        return bool(_current_context() == self._primary)
+
+    def in_context(self, function: Callable[..., T], *args: Any) -> T:
         """Call `function` in a context of this device. A caller who has a context keeps it."""
         current = _current_context()
         if current == self._primary:
@@ -71,28 +76,28 @@ class CudaGpu(Gpu):
             return function(*args)
         if not current or cupy.cuda.driver.ctxGetDevice() != self.index:
             current = self._primary
-        with _pushed(current):  # even the caller's own, which CuPy replaces with the primary
+        with _pushed(current):  # CuPy would replace even the caller's own with the primary context.
             return function(*args)
 
     def capturing(self) -> bool:
-        stream = self.stream()  # 0 is the default one, which cannot be captured
-        return bool(stream and self.inside(cupy.cuda.runtime.streamIsCapturing, stream))
+        stream = self.stream()  # 0 is the default stream, which cannot be captured.
+        return bool(stream and self.in_context(cupy.cuda.runtime.streamIsCapturing, stream))
 
     def new_stream(self) -> Any:
         """A CuPy stream that nothing else uses, and that the default stream does not order."""
-        return self.inside(functools.partial(cupy.cuda.Stream, non_blocking=True))
+        return self.in_context(functools.partial(cupy.cuda.Stream, non_blocking=True))
 
     def record(self, stream: Any, work: Callable[[], T]) -> tuple[graphs.Graph, T]:
         """A graph of what `work` queues on `stream`, which is current, and what `work` returns."""
-        return self.inside(graphs.record, self, stream, work)
+        return self.in_context(graphs.record, self, stream, work)
 
     def upload(self, values: NDArray[Any]) -> Any:
         values = np.asarray(values, order="C")
-        if values.nbytes > _QUEUED_WHOLE:
+        if values.nbytes > _MOST_ASYNC_BYTES:
             return self._upload_through_pinned(values)
         array = self.empty(values.shape, dtype_name(values.dtype))
         copy = self.address(array), values.ctypes.data, values.nbytes, _HOST_TO_DEVICE
-        self.inside(cupy.cuda.runtime.memcpyAsync, *copy, self.stream())
+        self.in_context(cupy.cuda.runtime.memcpyAsync, *copy, self.stream())
         return array
 
     @abc.abstractmethod
@@ -100,11 +105,11 @@ class CudaGpu(Gpu):
         """As `upload`, of contiguous values, which the caller may reuse at once."""
 
     def pinned(self, count: int) -> NDArray[np.int32]:
-        memory = self.inside(cupy.cuda.alloc_pinned_memory, 4 * count)
+        memory = self.in_context(cupy.cuda.alloc_pinned_memory, 4 * count)
         return np.frombuffer(memory, np.int32, count)
 
     def run(self, kernel: Kernel, entry: str, grid: Grid, args: bytes) -> None:
-        self.inside(self._launch, _load(kernel, entry, self._primary).ptr, grid, args)
+        self.in_context(self._launch, _load(kernel, entry, self._primary).ptr, grid, args)
 
     def _launch(self, function: int, grid: Grid, args: bytes) -> None:
         blocks, threads, cluster, shared = grid
@@ -113,8 +118,8 @@ class CudaGpu(Gpu):
             raise ClusterRefused
         # RawKernel's own launch cannot choose a cluster size, and a size fixed in the source
         # would need a compilation for each batch size.
-        attributes = ctypes.addressof(_ATTRIBUTES[cluster]), self.has_clusters + (cluster > 1)
-        config = _CONFIG.pack(blocks, 1, 1, threads, 1, 1, shared, stream, *attributes)
+        attributes, count = _ATTRIBUTE_ADDRESSES[cluster], self.has_clusters + (cluster > 1)
+        config = _CONFIG.pack(blocks, 1, 1, threads, 1, 1, shared, stream, attributes, count)
         if code := driver().cuLaunchKernelEx(config, function, ctypes.c_char_p(args), None):
             if code == _INVALID_CLUSTER_SIZE and cluster > 1:
                 refused.add((cupy.cuda.driver.streamGetCtx(stream), cluster))
@@ -176,7 +181,7 @@ def _pushed(context: int) -> Iterator[None]:
 
 @functools.cache
 def _load(kernel: Kernel, entry: str, primary_context: int) -> Any:
-    """The device's green contexts can launch this too, and it outlives them."""
+    """Loads into the primary context, which outlives green contexts. They can launch it too."""
     with _pushed(primary_context):
         module = cupy.RawModule(
             code=kernel.source(), options=kernel.options(), name_expressions=[entry]

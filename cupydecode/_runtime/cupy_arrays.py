@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from numpy.typing import NDArray
@@ -26,24 +25,23 @@ class CupyGpu(CudaGpu):
         return int(cupy.cuda.get_current_stream(self.index).ptr)
 
     def empty(self, shape: Shape, dtype: str) -> Any:
-        return self.inside(self._for_graph if self.capturing() else cupy.ndarray, shape, dtype)
+        return self.in_context(self._for_graph if self.capturing() else cupy.ndarray, shape, dtype)
 
     def address(self, array: Any) -> int:
         return int(array.data.ptr)
 
     def full(self, shape: Shape, dtype: str, fill: float) -> Any:
         array = self.empty(shape, dtype)
-        self.inside(array.fill, fill)
+        self.in_context(array.fill, fill)
         return array
 
-    def results(self, forms: Iterable[tuple[Shape, str]]) -> list[Any]:
-        allocate = self._for_graph if self.capturing() else cupy.ndarray
-        return self.inside(list, itertools.starmap(allocate, forms))
+    def allocator(self) -> Callable[[Shape, str], Any]:
+        return cupy.ndarray if self.is_current() and not self.capturing() else self.empty
 
     def capture(self, work: Callable[[], T]) -> Callable[[], T]:
         self.refuse_capture("capture runs its work once")
         with _without_tensors():
-            graph, result = self.inside(lambda: self._warm_up_and_record(work))
+            graph, result = self.in_context(lambda: self._warm_up_and_record(work))
 
         def replay() -> T:
             graph.launch()
@@ -53,7 +51,7 @@ class CupyGpu(CudaGpu):
 
     def _warm_up_and_record(self, work: Callable[[], T]) -> tuple[graphs.Graph, T]:
         work()
-        read = arrays_in(work, through_code=True)  # its names may later mean other arrays
+        read = arrays_in(work, through_code=True)  # Its variables may be rebound later.
         stream, pool = self.new_stream(), cupy.cuda.MemoryPool()
         with stream, cupy.cuda.using_allocator(pool.malloc):
             graph, result = self.record(stream, work)
@@ -73,12 +71,12 @@ class CupyGpu(CudaGpu):
         return array
 
     def _upload_through_pinned(self, values: NDArray[Any]) -> Any:
-        # CuPy would read later from values that are themselves pinned.
-        return self.inside(cupy.array, values.copy())
+        # If the values were pinned already, CuPy would read them after this call has returned.
+        return self.in_context(cupy.array, values.copy())
 
     def download(self, array: Any) -> NDArray[Any]:
         self.refuse_capture("reading an array waits for the GPU")
-        return NUMPY.download(self.inside(array.get))
+        return NUMPY.download(self.in_context(array.get))
 
 
 def _without_tensors() -> Any:

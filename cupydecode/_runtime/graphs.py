@@ -34,7 +34,7 @@ class Graph(Opaque):
         """Queues it on the current stream."""
         place = self._place
         place.refuse_capture("a graph is replayed")
-        place.inside(cupy.cuda.runtime.graphLaunch, self._graph.graphExec, place.stream())
+        place.in_context(cupy.cuda.runtime.graphLaunch, self._graph.graphExec, place.stream())
 
 
 def record(place: Any, stream: Any, work: Callable[[], T]) -> tuple[Graph, T]:

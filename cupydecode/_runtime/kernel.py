@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._constants import MACROS
-from .layout import Layout, Template, layout
 from .sources import DIRECTORY, source_with_headers
+from .structs import Packed, StructLayout, Template, layout_of, pack
 from .views import Place
 
 _MAX_BLOCKS = 2**31 - 1
@@ -23,8 +23,8 @@ _MAX_BLOCKS = 2**31 - 1
 class Grid(NamedTuple):
     blocks: int
     threads: int
-    cluster: int = 1  # blocks; the kernel is told by a field named `blocks`
-    shared: int = 0  # bytes, for `launch_shared`
+    cluster: int = 1  # The blocks in a cluster. The kernel reads this from a field named `blocks`.
+    shared: int = 0  # The bytes of dynamic shared memory.
 
 
 class ClusterRefused(Exception):
@@ -40,7 +40,10 @@ class Gpu(Place):
 
     @abc.abstractmethod
     def run(self, kernel: Kernel, entry: str, grid: Grid, args: bytes) -> None:
-        """Queue `entry`, an instance of `kernel`, on the current stream. May refuse the cluster."""
+        """Queues `entry`, an instance of `kernel`, on the current stream.
+
+        Raises ClusterRefused if the grid's cluster does not fit.
+        """
 
     @abc.abstractmethod
     def pinned(self, count: int) -> NDArray[np.int32]:
@@ -62,10 +65,10 @@ class Kernel:
         self.registry.append(self)
 
     @functools.cached_property
-    def arguments(self) -> Layout:
+    def arguments(self) -> StructLayout:
         text = (DIRECTORY / self.file).read_text("utf-8")
         (type_name,) = re.findall(rf"\b{self.name}\(\s*const GRID_CONSTANT (\w+) \w+\)", text)
-        return layout(type_name)
+        return layout_of(type_name)
 
     def source(self) -> str:
         """The file, after the shared constants and before a check of the arguments' size."""
@@ -85,15 +88,16 @@ class Kernel:
     def launch(
         self, gpu: Place, blocks: int, threads: int, /, *, instance: str = "", **fields: Any
     ) -> None:
-        """Queue the kernel on the current stream, with `fields` as in `layout.pack`."""
-        Launch(self, gpu, Grid(blocks, threads), instance, fields)()
+        """Queue the kernel on the current stream, with `fields` as in `pack`."""
+        launch = Launch(self, gpu, Grid(blocks, threads), instance, fields)
+        launch.queue(launch.grid, ())
 
 
 class Launch:
     """A launch that is checked and packed once, to be queued many times at little host cost.
 
-    `varying` names fields, such as "batch.logits", for which each call gives a value as in
-    `Template.fill`.
+    `varying` names the fields, such as "batch.logits", that are left open. `queue` takes a value
+    for each, as `Template.fill` does.
     """
 
     def __init__(
@@ -107,14 +111,11 @@ class Launch:
     ) -> None:
         assert isinstance(gpu, Gpu)
         self._kernel, self._gpu, self._entry = kernel, gpu, kernel.entries[instance]
-        self._template = Template(kernel.arguments, kernel.arguments.pack(fields), varying)
+        self._template = Template(pack(kernel.arguments.name, **fields), varying)
         self.grid = grid
 
-    def __call__(self, *values: Any) -> None:
-        self.on(self.grid, values)
-
-    def on(self, grid: Grid, values: Sequence[Any]) -> None:
-        """Queue it on another grid, which the fields must suit as well."""
+    def queue(self, grid: Grid, values: Sequence[Any]) -> None:
+        """Queues it on `self.grid`, or on another grid that suits the fields."""
         if grid.blocks > _MAX_BLOCKS:
             raise ValueError(
                 f"{self._kernel.name} needs {grid.blocks} blocks; CUDA's limit is {_MAX_BLOCKS}"
@@ -123,7 +124,9 @@ class Launch:
         while grid.blocks:
             try:
                 return self._gpu.run(self._kernel, self._entry, grid, args)
-            except ClusterRefused:  # no result depends on the launch's shape
+            except ClusterRefused:  # Try half the size, which changes no result.
                 grid = grid._replace(blocks=grid.blocks // 2, cluster=grid.cluster // 2)
                 struct = self._kernel.arguments
-                args = Template(struct, args, struct.paths("blocks")).fill([-grid.cluster])
+                args = Template(Packed(struct.name, args), struct.paths("blocks")).fill(
+                    [-grid.cluster]
+                )

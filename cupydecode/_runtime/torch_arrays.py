@@ -16,7 +16,7 @@ from .views import Place, Shape, View
 
 
 class Tensors(Place):
-    """What is the same on every device."""
+    """What torch's places on the CPU and on GPUs have in common."""
 
     _torch_device: Any
 
@@ -27,11 +27,11 @@ class Tensors(Place):
     def address(self, array: Any) -> int:
         return int(array.data_ptr())
 
-    def note_writes(self, arrays: Sequence[Any]) -> None:
-        # So that autograd raises if it has saved one of them for the backward pass.
+    def mark_modified(self, arrays: Sequence[Any]) -> None:
+        # This makes autograd raise if it has saved one of them for the backward pass.
         torch.autograd.graph.increment_version(arrays)
 
-    def note_state(self, arrays: Sequence[Any]) -> None:
+    def mark_static(self, arrays: Sequence[Any]) -> None:
         # Otherwise torch.compile makes no CUDA graph that writes them. This is all that
         # `torch._dynamo.mark_static_address` does, and importing that takes seconds.
         for array in arrays:
@@ -39,7 +39,7 @@ class Tensors(Place):
 
 
 class TorchHost(Tensors, Host):
-    _torch_device = torch.device("cpu")  # on the class, since a stored instance has no fields
+    _torch_device = torch.device("cpu")
 
     def upload(self, values: NDArray[Any]) -> Any:
         return torch.from_numpy(values)
@@ -48,7 +48,7 @@ class TorchHost(Tensors, Host):
         array = array.detach()
         if array.dtype == torch.bfloat16:
             array = array.view(torch.uint16)
-        elif array.is_floating_point() and array.itemsize == 1:  # nor has NumPy any float8
+        elif array.is_floating_point() and array.itemsize == 1:  # NumPy has no float8 either.
             array = array.view(torch.uint8)
         return np.asarray(array.numpy())
 
@@ -67,11 +67,11 @@ class NoCudaTensors(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
 
     def _refuse(self, values: Any) -> None:
         if any(torch.is_tensor(each) and each.is_cuda for each in arrays_in(values)):
-            raise RuntimeError(_NOT_CUPY)  # an operator would swallow a TypeError
+            raise RuntimeError(_NOT_CUPY)  # An operator would swallow a TypeError.
 
 
 def _cuda_place(device: Any) -> Place:
-    from .cuda import CudaGpu  # imports CuPy, which CPU tensors do not need
+    from .cuda import CudaGpu  # It imports CuPy, which CPU tensors do not need.
 
     class TorchGpu(Tensors, CudaGpu):
         _torch_device = device
@@ -84,7 +84,7 @@ def _cuda_place(device: Any) -> Place:
             raise TypeError(_NOT_CUPY)
 
         def _upload_through_pinned(self, values: NDArray[Any]) -> Any:
-            pinned = self.inside(torch.from_numpy(values.copy()).pin_memory)
+            pinned = self.in_context(torch.from_numpy(values.copy()).pin_memory)
             return pinned.to(device, non_blocking=True)
 
         def download(self, array: Any) -> NDArray[Any]:
@@ -119,7 +119,9 @@ def view_torch(tensor: Any, name: str) -> View:
         strides = tuple([stride * itemsize for stride in tensor.stride()])
     except RuntimeError as error:
         raise _without_memory(tensor, name) from error
-    if pointer == tensor.storage_offset() * itemsize and 0 not in shape:  # its storage is at 0
+    if (
+        pointer == tensor.storage_offset() * itemsize and 0 not in shape
+    ):  # Its storage has no address.
         raise _without_memory(tensor, name)
     return View(name, tensor, place, pointer, dtype, itemsize, shape, strides)
 

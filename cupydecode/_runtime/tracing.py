@@ -1,4 +1,4 @@
-"""What surrounds every public call."""
+"""The decorators of the public calls, which make them work under torch.compile and in graphs."""
 
 from __future__ import annotations
 
@@ -23,16 +23,16 @@ dynamo_is_loaded._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def untraced(function: Callable[P, R]) -> Callable[P, R]:
-    """Marks a public call, whose addresses and caches torch.compile cannot follow.
+    """Marks a public call. Under torch.compile, which cannot trace it, it is one graph break.
 
-    There it is one graph break. If a CUDA graph captures the call, that graph keeps its memory.
+    If a CUDA graph captures the call, that graph keeps the call's arrays alive.
     """
     disabled: Callable[P, R] | None = None
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
         nonlocal disabled
-        if not dynamo_is_loaded():  # loading it would take seconds
+        if not dynamo_is_loaded():  # Loading it would take seconds.
             result = function(*args, **kwargs)
         else:
             disabled = disabled or _disable(function, call)
@@ -42,6 +42,29 @@ def untraced(function: Callable[P, R]) -> Callable[P, R]:
         return result
 
     return call
+
+
+def compilable(function: Callable[P, R]) -> Callable[P, R]:
+    """As `untraced`, but torch.compile traces a custom op for a call on tensors, with no break."""
+    eager, name = untraced(function), function.__qualname__
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        if dynamo_is_loaded() and _is_compiling():
+            from .._torch import dispatch
+
+            traceable: Any = dispatch.traceable(name, args, kwargs)
+            if traceable is not None:
+                return traceable(*args, **kwargs)  # type: ignore[no-any-return]
+        return eager(*args, **kwargs)
+
+    return call
+
+
+def _is_compiling() -> bool:
+    import torch
+
+    return bool(torch.compiler.is_compiling())
 
 
 def _disable(function: Callable[P, R], wrapper: Any) -> Any:

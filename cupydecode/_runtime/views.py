@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import functools
 import math
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, TypeVar
@@ -18,10 +18,10 @@ T = TypeVar("T")
 
 
 class Place(abc.ABC):
-    """A library and a device, and how to make and move arrays there."""
+    """Where arrays live: a library and a device, such as torch on cuda:0."""
 
     on_gpu: bool
-    device: str  # "cpu" or "cuda:0": equal for arrays that one call may mix
+    device: str  # Such as "cpu" or "cuda:0". One call may mix arrays only if this is equal.
 
     @abc.abstractmethod
     def empty(self, shape: Shape, dtype: str) -> Any:
@@ -29,7 +29,7 @@ class Place(abc.ABC):
 
     @abc.abstractmethod
     def address(self, array: Any) -> int:
-        """Of the first element."""
+        """The address of the array's first element."""
 
     @abc.abstractmethod
     def upload(self, values: NDArray[Any]) -> Any:
@@ -47,20 +47,29 @@ class Place(abc.ABC):
     def zeros(self, shape: Shape, dtype: str) -> Any:
         return self.full(shape, dtype, 0)
 
-    def results(self, forms: Iterable[tuple[Shape, str]]) -> list[Any]:
-        """As `empty` for each shape and dtype, in less time."""
-        return [self.empty(shape, dtype) for shape, dtype in forms]
+    def allocator(self) -> Callable[[Shape, str], Any]:
+        """`empty`, or a quicker function that does the same until the current call returns."""
+        return self.empty
 
-    def result(self, shape: Shape, dtype: str, name: str) -> View:
-        (array,) = self.results([(shape, dtype)])
-        itemsize, strides = dense(shape, dtype)  # asking a tensor takes longer than making it
+    def new_array(self, shape: Shape, dtype: str, name: str) -> View:
+        array = self.empty(shape, dtype)
+        itemsize, strides = _dense(shape, dtype)  # Asking a tensor for these takes longer.
         return View(name, array, self, self.address(array), dtype, itemsize, shape, strides)
 
-    def note_writes(self, arrays: Sequence[Any]) -> None:  # noqa: B027
-        """Tell this place's library that a call changes these arrays behind its back."""
+    def new_arrays(self, shapes: Mapping[str, Shape], dtypes: Mapping[str, str]) -> dict[str, View]:
+        """As `new_array` for each name in `shapes`, in less time."""
+        empty, views = self.allocator(), {}
+        for name, shape in shapes.items():
+            array = empty(shape, dtype := dtypes[name])
+            size, strides = _dense(shape, dtype)
+            views[name] = View(name, array, self, self.address(array), dtype, size, shape, strides)
+        return views
 
-    def note_state(self, arrays: Sequence[Any]) -> None:  # noqa: B027
-        """Tell this place's library that an object will keep changing these arrays in place."""
+    def mark_modified(self, arrays: Sequence[Any]) -> None:  # noqa: B027
+        """Tells this place's library that a kernel changes these arrays without its knowledge."""
+
+    def mark_static(self, arrays: Sequence[Any]) -> None:  # noqa: B027
+        """Tells this place's library that an object will keep changing these arrays in place."""
 
     def capture(self, work: Callable[[], T]) -> Callable[[], T]:
         """Warms `work` up, and returns what replays it. Without graphs, that is `work` itself."""
@@ -79,14 +88,14 @@ class Place(abc.ABC):
 class View:
     """An argument's memory. Holding the view keeps that memory alive."""
 
-    name: str  # the argument's, for messages
+    name: str  # The argument's name, for error messages.
     array: Any
     place: Place
     pointer: int
-    dtype: str  # as NumPy spells it
+    dtype: str  # Spelled as in NumPy.
     itemsize: int
     shape: tuple[int, ...]
-    strides: tuple[int, ...]  # in bytes
+    strides: tuple[int, ...]  # In bytes.
 
     @property
     def size(self) -> int:
@@ -106,13 +115,8 @@ class View:
             expected *= size
         return True
 
-    @property
-    def form(self) -> Hashable:
-        """All but the memory: a key under which checks and launches can be remembered."""
-        return self.place, self.dtype, self.shape, self.strides
-
     def at_zero(self) -> View:
-        """An array of this form at address 0."""
+        """An array of the same dtype, shape and strides, at address 0."""
         return View(
             self.name, None, self.place, 0, self.dtype, self.itemsize, self.shape, self.strides
         )
@@ -140,7 +144,7 @@ class View:
             self.size and other.size and np.shares_memory(self._addresses(), other._addresses())
         )
 
-    def same_cells(self, other: View) -> bool:
+    def same_elements(self, other: View) -> bool:
         """Whether two arrays on one device are the same memory, element for element."""
         if (self.pointer, self.itemsize, self.shape) != (
             other.pointer,
@@ -151,9 +155,9 @@ class View:
         axes = zip(self.shape, self.strides, other.strides, strict=True)
         return all(size == 1 or mine == its for size, mine, its in axes)
 
-    def may_repeat_cells(self) -> bool:
-        """False for anything cut or transposed from a dense array, and true for a broadcast."""
-        return _may_repeat_cells(self.shape, self.strides, self.itemsize)
+    def overlaps_itself(self) -> bool:
+        """Whether elements may share memory, as in a broadcast. A slice or transpose has none."""
+        return _overlaps_itself(self.shape, self.strides, self.itemsize)
 
     def _addresses(self) -> NDArray[Any]:
         """A NumPy array at the same addresses, which must never be read."""
@@ -177,13 +181,18 @@ class View:
     def values(self) -> NDArray[Any]:
         """The numbers on the host, with bfloat16 widened to float32. Waits for a GPU array."""
         held = self.place.download(self.array) if self.place.on_gpu else self.numpy()
-        if self.dtype == "bfloat16":
-            held = np.asarray(held.astype(np.uint32) << 16).view(np.float32)
-        return held.reshape(self.shape)
+        return widen_bfloat16(held, self.dtype).reshape(self.shape)
+
+
+def widen_bfloat16(held: NDArray[Any], dtype: str) -> NDArray[Any]:
+    """Turns the uint16 bits of bfloat16 values into float32. Other dtypes stay as they are."""
+    if dtype != "bfloat16":
+        return held
+    return np.asarray(held.astype(np.uint32) << 16).view(np.float32)
 
 
 @functools.lru_cache(maxsize=4096)
-def dense(shape: Shape, dtype: str) -> tuple[int, tuple[int, ...]]:
+def _dense(shape: Shape, dtype: str) -> tuple[int, tuple[int, ...]]:
     """The item size and strides of a contiguous array."""
     itemsize = 2 if dtype == "bfloat16" else np.dtype(dtype).itemsize
     return itemsize, tuple([itemsize * math.prod(shape[i + 1 :]) for i in range(len(shape))])
@@ -197,7 +206,7 @@ def _extent(shape: Shape, strides: tuple[int, ...], itemsize: int) -> tuple[int,
 
 
 @functools.lru_cache(maxsize=4096)
-def _may_repeat_cells(shape: Shape, strides: tuple[int, ...], itemsize: int) -> bool:
+def _overlaps_itself(shape: Shape, strides: tuple[int, ...], itemsize: int) -> bool:
     span = itemsize
     for stride, size in sorted(zip(map(abs, strides), shape, strict=True)):
         if size > 1 and stride < span:

@@ -5,8 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 from .._arguments.checks import logit_array
-from .._runtime.compile import compilable
-from .fill import distribution
+from .._arguments.rows import Rows
+from .._runtime import Kernel, compilable
+from .._runtime.scan import LOGIT_TYPES
+from ..reference.sampling import probabilities_row
+from .draw import filters_of, launch_with_filters
+
+_KERNEL = Kernel("sampling/probabilities.cu", "probabilities", LOGIT_TYPES)
 
 
 @compilable
@@ -34,5 +39,14 @@ def probabilities(
     >>> probabilities(np.log([0.6, 0.2, 0.1, 0.1]), top_k=2).round(2)
     array([0.75, 0.25, 0.  , 0.  ], dtype=float32)
     """
-    filters = temperature, top_k, top_p, min_p
-    return distribution(logit_array(logits), bitmask, filters, vocab_size)
+    filters = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
+    rows = Rows(source := logit_array(logits), filters, bitmask, vocab_size)
+    out = source.place.new_array(source.shape, "float32", "out")
+    if source.place.on_gpu:
+        launch_with_filters(_KERNEL, rows, {"out": out}, {"columns": source.shape[-1]})
+    else:
+        values = out.numpy()
+        values[..., rows.size :] = 0
+        for row in rows.on_host():
+            values[row.at][: rows.size] = probabilities_row(row.scores, filters_of(row.parameters))
+    return out.array

@@ -5,10 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from .._arguments.checks import logit_array
-from .._runtime.compile import compilable
-from .fill import fill, new_seed, read_draw, refuse_repeats
-from .results import Sample, read_report, result_arrays
-from .usual import sample_if_usual
+from .._arguments.results import result_arrays
+from .._arguments.rows import Rows
+from .._runtime import compilable
+from .draw import draw, new_seed, refuse_repeated_draws
+from .results import Sample, read_outputs
 
 
 @compilable
@@ -23,7 +24,7 @@ def sample(
     step: Any = 0,
     bitmask: Any = None,
     vocab_size: int | None = None,
-    logprobs: str | None = None,
+    logprobs: str | bool | None = None,
     top_logprobs: int = 0,
     invalid_token: int = -1,
     out: Sample | None = None,
@@ -32,7 +33,8 @@ def sample(
 
     The mask applies first, then temperature, top-k, top-p and min-p. Equal logits rank by lower
     id. The filters, `seed` and `step` are numbers, or arrays that match the leading axes of
-    `logits` from the left.
+    `logits` from the left. As in `SamplingParams`, None means the default, and a float such as 5.0
+    counts as an integer.
 
     Parameters
     ----------
@@ -56,6 +58,7 @@ def sample(
         Columns from this one on are ignored.
     logprobs : {None, "raw", "filtered"}
         Also return log-probabilities and ranks: the model's own, or in the distribution drawn from.
+        False is None, and True is "raw".
     top_logprobs : int
         With `logprobs`, also return the best n tokens, for n up to 128.
     invalid_token : int
@@ -74,15 +77,17 @@ def sample(
     >>> sample(logits, top_k=[1, 2], top_p=0.7, seed=0, logprobs="raw")
     Sample(tokens=[0, 2], status=[0, 0], logprobs=[-0.6931, -0.2231], ranks=[1, 1])
     """
-    source = logit_array(logits)
-    filters = temperature, top_k, top_p, min_p
-    report = read_report(logprobs, top_logprobs, invalid_token)
-    if out is None:
-        parameters = (*filters, new_seed() if seed is None else seed, step)
-        if result := sample_if_usual(source, bitmask, parameters, vocab_size, report):
-            return result
-    arguments = read_draw(source, bitmask, filters, seed, step)
-    results = result_arrays(arguments, report, out)
-    refuse_repeats(arguments)
-    fill(arguments | results, vocab_size, report)
-    return out or Sample(*[array and array.array for array in results.values()])
+    parameters = {
+        "temperature": temperature,
+        "top_k": top_k,
+        "top_p": top_p,
+        "min_p": min_p,
+        "seed": new_seed() if seed is None else seed,
+        "step": step,
+    }
+    rows = Rows(logit_array(logits), parameters, bitmask, vocab_size)
+    outputs = read_outputs(logprobs, top_logprobs, invalid_token)
+    arrays = result_arrays(Sample, rows, outputs.shapes(rows.shape), out)
+    refuse_repeated_draws(rows)
+    draw(rows, outputs, arrays)
+    return out or Sample._of(arrays)

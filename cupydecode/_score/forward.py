@@ -1,52 +1,35 @@
-"""Fill a Score's arrays: in one launch, or in NumPy."""
+"""Score some checked rows: in one launch on a GPU, or with the reference."""
 
 from __future__ import annotations
 
-from typing import Any
-
-import numpy as np
-
+from .._arguments.results import Arrays, write_row
 from .._runtime import Kernel
 from .._runtime.scan import LOGIT_TYPES
 from ..reference import scoring
-from .results import FIELDS, Arrays
-from .rows import Rows
+from .rows import ScoredRows
 
 _KERNEL = Kernel("scoring/score.cu", "score", LOGIT_TYPES)
 
 
-def fill(rows: Rows, arrays: Arrays) -> None:
-    """Besides a Score's, `arrays` may have `softmax`, float32 `[..., 3]`, for the gradient."""
+def forward(rows: ScoredRows, arrays: Arrays) -> None:
+    """Fills `arrays`: the fields of a Score, and `softmax`, `[..., 3]`, if a gradient needs it."""
     if rows.logits.place.on_gpu:
-        launch(rows, arrays)
+        launch_forward(rows, arrays)
         return
-    ranked, top = bool(arrays["ranks"]), top_count(arrays)
-    for row in rows.on_host():
-        write_row(
-            arrays, row.at, scoring.score_row(row.scores, row.temperature, row.ids, ranked, top)
-        )
+    ranked, top = "ranks" in arrays, top_count(arrays)
+    for row, temperature, ids in rows.with_ids_on_host():
+        write_row(arrays, row.at, scoring.score_row(row.scores, temperature, ids, ranked, top))
 
 
-def launch(rows: Rows, arrays: Arrays, partial: bool = False) -> None:
-    """kernels/scoring/score.cu says what a partial launch leaves."""
-    fields = by_path(arrays, "out") | {"width": arrays.get("width"), "picked": arrays.get("picked")}
-    numbers = {"out.top_count": top_count(arrays), "partial": partial}
-    rows.launch(_KERNEL, rows.scan_grid, fields, numbers | {"columns": rows.logits.shape[-1]})
-
-
-def by_path(arrays: Arrays, struct: str) -> Arrays:
-    """As the fields of a kernel's `ScoreArrays` of this name."""
-    return {f"{struct}.{name}": arrays.get(name) for name in (*FIELDS, "softmax")}
+def launch_forward(rows: ScoredRows, arrays: Arrays, partial: bool = False) -> None:
+    """A partial launch summarises a shard. kernels/scoring/score.cu says what it writes."""
+    constants = {
+        "top_count": top_count(arrays),
+        "partial": partial,
+        "columns": rows.logits.shape[-1],
+    }
+    rows.launch(_KERNEL, rows.scan_grid, arrays, constants)
 
 
 def top_count(arrays: Arrays) -> int:
-    return top.shape[-1] if (top := arrays.get("top_tokens")) else 0
-
-
-def write_row(arrays: Arrays, at: tuple[int, ...], found: Any) -> None:
-    """Copy each array's row from the attribute of its name."""
-    for name, array in arrays.items():
-        if array:
-            whole: Any = array.numpy()
-            cells = whole[(*at, ...)]
-            cells[...] = np.reshape(getattr(found, name), cells.shape)
+    return arrays["top_tokens"].shape[-1] if "top_tokens" in arrays else 0

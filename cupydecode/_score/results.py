@@ -1,19 +1,13 @@
-"""What `score` returns, and the arrays that a call fills."""
-
-from __future__ import annotations
+"""What `score` returns."""
 
 from dataclasses import dataclass
 from typing import Any
 
-from .._arguments.checks import apart, integer
-from .._arguments.results import DTYPES, Result, target
+from .._arguments.checks import integer
+from .._arguments.results import Result, Shapes
 from .._constants import MAX_TOP_LOGPROBS
-from .._runtime import Shape, View
-from .rows import Rows
-
-FIELDS = ("logprobs", "status", "ranks", "entropy", "top_tokens", "top_logprobs")
-Shapes = dict[str, Shape]
-Arrays = dict[str, View | None]
+from .._runtime import Shape
+from .rows import FOR_GREEDY_ROWS
 
 
 @dataclass(eq=False, repr=False)
@@ -41,6 +35,11 @@ class Score(Result):
     """
 
     _FAILURE = "score met bad rows"
+    _IF_BAD_PARAMETER = (
+        f" (an id is past the vocabulary, or a temperature is not above 0: {FOR_GREEDY_ROWS})"
+    )
+    _OPTIONAL = ("status",)
+    _MAY_REPLACE_PARAMETERS = False
 
     logprobs: Any = None
     status: Any = None
@@ -51,7 +50,7 @@ class Score(Result):
 
 
 def result_shapes(rows: Shape, tokens: Shape | None, ranks: Any, entropy: Any, top: Any) -> Shapes:
-    """Of the fields that a call returns."""
+    """The shape of each field that `score` returns with these arguments."""
     if ranks not in (False, True) or entropy not in (False, True):
         raise TypeError(f"ranks and entropy must be True or False, got {ranks!r} and {entropy!r}")
     shapes = {}
@@ -66,23 +65,3 @@ def result_shapes(rows: Shape, tokens: Shape | None, ranks: Any, entropy: Any, t
     if count := integer(top, "top_logprobs", 0, MAX_TOP_LOGPROBS):
         shapes["top_tokens"] = shapes["top_logprobs"] = (*rows, count)
     return shapes | {"status": rows}
-
-
-def result_arrays(rows: Rows, shapes: Shapes, out: Score | None = None) -> Arrays:
-    """New arrays or those of `out`, and None for each other field."""
-    arrays: Arrays = dict.fromkeys(FIELDS)
-    if out is None:
-        for name, shape in shapes.items():
-            arrays[name] = rows.logits.place.result(shape, DTYPES[name], name)
-        return arrays
-    if not isinstance(out, Score):
-        raise TypeError(f"out must be a Score, such as Score(logprobs), got {type(out).__name__}")
-    read = rows.logits, rows.tokens, rows.bitmask, rows.temperatures
-    for name, shape in shapes.items():
-        if (given := getattr(out, name)) is not None:
-            array = target(rows.logits, given, name, shape)
-            apart(array, *read, *arrays.values())
-            arrays[name] = array
-        elif name != "status":
-            raise ValueError(f"out.{name} is None, but this call returns {name}")
-    return arrays

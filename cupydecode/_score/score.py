@@ -5,10 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from .._arguments.checks import logit_array
-from .._runtime.compile import compilable
-from .forward import fill
-from .results import Score, result_arrays, result_shapes
-from .rows import Rows
+from .._arguments.results import result_arrays
+from .._runtime import compilable
+from .forward import forward
+from .results import Score, result_shapes
+from .rows import ScoredRows
 
 
 @compilable
@@ -36,7 +37,8 @@ def score(
         One id a row, or n. A negative id gets logprob 0, rank 0 and no gradient. A row with only
         such ids has entropy 0, whatever its logits.
     temperature : finite, above 0
-        A number, or an array that matches the leading axes of `logits` from the left.
+        A number, or an array that matches the leading axes of `logits` from the left. Pass 1, not
+        0, for a row whose token was drawn greedily.
     bitmask, vocab_size
         As in `sample`. A masked id gets -inf.
     ranks : bool
@@ -59,14 +61,14 @@ def score(
     >>> score(logits, [1, -100], ranks=True, entropy=True)
     Score(logprobs=[-1.204, 0.0], status=[0, 0], ranks=[2, 0], entropy=[1.0297, 0.0])
     """
-    rows = Rows.read(logit_array(logits), tokens, temperature, bitmask, vocab_size)
+    rows = ScoredRows(logit_array(logits), tokens, temperature, bitmask, vocab_size)
     ids = rows.tokens.shape if rows.tokens else None
     shapes = result_shapes(rows.shape, ids, ranks, entropy, top_logprobs)
     if getattr(logits, "requires_grad", False) or getattr(temperature, "requires_grad", False):
-        from .._torch import autograd  # imports torch
+        from .._torch import autograd  # It imports torch.
 
-        if autograd.is_recorded(logits, temperature, out):
-            return autograd.score(autograd.tensors(rows), shapes)
-    arrays = result_arrays(rows, shapes, out)
-    fill(rows, arrays)
-    return out or Score(*[array and array.array for array in arrays.values()])
+        if autograd.needs_gradient(logits, temperature, out):
+            return autograd.score(autograd.op_arguments(rows), shapes)
+    arrays = result_arrays(Score, rows, shapes, out)
+    forward(rows, arrays)
+    return out or Score._of(arrays)

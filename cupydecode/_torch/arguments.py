@@ -7,9 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._arguments.results import DTYPES
+from .._params import Parameter
+
 
 def tensor(value: Any, logits: Tensor, dtype: Any = None) -> Any:
-    """None, or a tensor beside the logits, which has `dtype` if it comes from a list."""
+    """None, or a tensor on the device of the logits. One that is made from a list has `dtype`."""
     if value is None:
         return None
     if isinstance(value, (list, tuple, int, float)):
@@ -18,7 +21,7 @@ def tensor(value: Any, logits: Tensor, dtype: Any = None) -> Any:
 
 
 def integers(value: Any, logits: Tensor) -> Any:
-    """Floats stay floats, for the call to refuse, but torch also takes an empty list for floats."""
+    """As `tensor`, with integers for an empty list. Floats stay floats, for the op to refuse."""
     array = tensor(value, logits)
     return array.long() if isinstance(value, (list, tuple)) and not array.numel() else array
 
@@ -30,27 +33,31 @@ def mask(bitmask: Any, logits: Tensor) -> Any:
     return array.to(torch.int32) if is_words else array
 
 
-def real(value: Any, logits: Tensor) -> tuple[Tensor | None, float]:
-    """A parameter as a tensor, or else as a number."""
+def tensor_or_number(value: Any, parameter: Parameter, logits: Tensor) -> tuple[Any, Any]:
+    """A per-row parameter as an op takes it: a tensor and 0, or None and a number."""
+    value = _as_reader_takes(value, parameter)
+    if parameter.reader.kind is int:
+        return (None, value) if isinstance(value, int) else (integers(value, logits), 0)
     if isinstance(value, (int, float)):
         return None, float(value)
     return tensor(value, logits, torch.float64), 0.0
 
 
-def whole(value: Any, logits: Tensor) -> tuple[Tensor | None, int]:
-    if isinstance(value, int):
-        return None, value
-    return integers(value, logits), 0
+def _as_reader_takes(value: Any, parameter: Parameter) -> Any:
+    """Applies the default to None, makes 5.0 an integer, and wraps unsigned 64 bits into int64."""
+    if isinstance(value, (list, tuple)):
+        return [_as_reader_takes(each, parameter) for each in value]
+    if value is None:
+        return parameter.default
+    if parameter.reader.kind is float:
+        return value
+    if isinstance(value, float) and value == int(value):
+        value = int(value)
+    wraps = isinstance(value, int) and parameter.reader.low < 0 and value > 2**63 - 1
+    return value - 2**64 if wraps else value
 
 
-def signed(seed: Any) -> Any:
-    """Seeds as int64 holds them."""
-    if isinstance(seed, (list, tuple)):
-        return [signed(each) for each in seed]
-    return seed - 2**64 if isinstance(seed, int) and seed > 2**63 - 1 else seed
-
-
-def delivered(result: Tensor, out: Tensor | None, name: str) -> Tensor:
+def copy_to_out(result: Tensor, out: Tensor | None, name: str) -> Tensor:
     """`result`, or `out` with a copy of it."""
     if out is None:
         return result
@@ -61,15 +68,13 @@ def delivered(result: Tensor, out: Tensor | None, name: str) -> Tensor:
     return out.copy_(result.reshape(out.shape))
 
 
-def delivered_fields(
-    result: Any, out: Any, names: tuple[str, ...], optional: tuple[str, ...]
-) -> Any:
-    """As `delivered`, for a Sample or a Score. `out` may lack the `optional` fields."""
+def copy_fields_to_out(result: Any, out: Any) -> Any:
+    """As `copy_to_out`, for a Sample or a Score."""
     if out is None:
         return result
-    for name in names:
-        if (array := getattr(result, name)) is not None:
-            if getattr(out, name) is None and name not in optional:
+    for name in DTYPES:
+        if (array := getattr(result, name, None)) is not None:
+            if getattr(out, name) is None and name not in result._OPTIONAL:
                 raise ValueError(f"out.{name} is None, but this call returns {name}")
-            delivered(array, getattr(out, name), f"out.{name}")
+            copy_to_out(array, getattr(out, name), f"out.{name}")
     return out

@@ -9,18 +9,18 @@ import torch
 from torch import Tensor
 
 from .._arguments.checks import logit_array
-from .._arguments.results import DTYPES
+from .._arguments.results import DTYPES, Arrays, Shapes, result_arrays
 from .._runtime import View, view
-from .._score.forward import fill
+from .._score.forward import forward
 from .._score.gradient import gradient
-from .._score.results import Arrays, Score, Shapes, result_arrays, result_shapes
-from .._score.rows import Rows
+from .._score.results import Score, result_shapes
+from .._score.rows import ScoredRows
 
 _ROWS = "Tensor logits, Tensor? tokens, Tensor? temperatures, Tensor? bitmask, float temperature"
 _DIFFERENTIABLE = ("logprobs", "entropy")
 
 
-def is_recorded(logits: Any, temperature: Any, out: Score | None) -> bool:
+def needs_gradient(logits: Any, temperature: Any, out: Score | None) -> bool:
     """Whether autograd needs a gradient of this call."""
     if not torch.is_grad_enabled():
         return False
@@ -34,11 +34,10 @@ def is_recorded(logits: Any, temperature: Any, out: Score | None) -> bool:
     return recorded
 
 
-def tensors(rows: Rows) -> tuple[Any, ...]:
+def op_arguments(rows: ScoredRows) -> tuple[Any, ...]:
     """Checked rows as the first arguments of an op."""
-    per_row = rows.temperatures
-    arrays = [each and _tensor(each) for each in (rows.logits, rows.tokens, per_row, rows.bitmask)]
-    return *arrays, 1.0 if per_row else rows.temperature, rows.vocab_size
+    views = rows.logits, rows.tokens, rows.temperatures, rows.bitmask
+    return *[each and _tensor(each) for each in views], rows.temperature, rows.vocab_size
 
 
 def _tensor(array: View) -> Tensor:
@@ -55,10 +54,12 @@ def score(arguments: tuple[Any, ...], shapes: Shapes) -> Score:
     return Score(**dict(zip(shapes, arrays, strict=True)))
 
 
-def _read(logits: Tensor, tokens: Any, temperatures: Any, bitmask: Any, *numbers: Any) -> Rows:
+def _read(
+    logits: Tensor, tokens: Any, temperatures: Any, bitmask: Any, *numbers: Any
+) -> ScoredRows:
     temperature, vocab_size, *shard = numbers
     temperature = temperature if temperatures is None else temperatures
-    return Rows.read(logit_array(logits), tokens, temperature, bitmask, vocab_size, *shard)
+    return ScoredRows(logit_array(logits), tokens, temperature, bitmask, vocab_size, *shard)
 
 
 def _shapes(logits: Tensor, tokens: Tensor | None, *arguments: Any) -> Shapes:
@@ -68,19 +69,18 @@ def _shapes(logits: Tensor, tokens: Tensor | None, *arguments: Any) -> Shapes:
 
 def _score(*arguments: Any) -> list[Tensor]:
     rows, shapes = _read(*arguments[:-3]), _shapes(*arguments)
-    arrays = recorded_arrays(rows, shapes)
-    fill(rows, arrays)
-    return outputs(arrays, shapes)
+    arrays = arrays_with_softmax(rows, shapes)
+    forward(rows, arrays)
+    return op_outputs(arrays)
 
 
-def recorded_arrays(rows: Rows, shapes: Shapes) -> Arrays:
-    """New results, and what the gradient needs."""
-    softmax = rows.logits.place.result((*rows.shape, 3), "float32", "softmax")
-    return result_arrays(rows, shapes) | {"softmax": softmax}
+def arrays_with_softmax(rows: ScoredRows, shapes: Shapes) -> Arrays:
+    """New arrays for the results, and last the three numbers a row that the gradient needs."""
+    return result_arrays(Score, rows, shapes | {"softmax": (*rows.shape, 3)})
 
 
-def outputs(arrays: Arrays, shapes: Shapes) -> list[Tensor]:
-    return [each.array for name in (*shapes, "softmax") if (each := arrays[name])]
+def op_outputs(arrays: Arrays) -> list[Tensor]:
+    return [each.array for each in arrays.values()]
 
 
 def _fake_score(logits: Tensor, *arguments: Any) -> list[Tensor]:
@@ -97,8 +97,10 @@ def _gradient(softmax: Tensor, weights: Any, entropy_weights: Any, *arguments: A
     return gradient(_read(*arguments), view(softmax, "softmax"), *given)
 
 
-def remember(ctx: Any, arguments: tuple[Any, ...], shapes: Shapes, output: list[Tensor]) -> None:
-    """`arguments` are the gradient op's from `logits` on, and `output` ends with the softmax."""
+def save_for_backward(
+    ctx: Any, arguments: tuple[Any, ...], shapes: Shapes, output: list[Tensor]
+) -> None:
+    """`arguments` are the gradient op's, from `logits` on. `output` ends with the softmax."""
     ctx.save_for_backward(output[-1], *arguments[:4])
     ctx.numbers, ctx.names = arguments[4:], [*shapes, "softmax"]
     named = zip(ctx.names, output, strict=True)
@@ -112,8 +114,8 @@ def logit_gradient(ctx: Any, weights: Any) -> Tensor:
     return _gradient_op(softmax, *map(named.get, _DIFFERENTIABLE), *arrays, *ctx.numbers)
 
 
-def _set_up(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    remember(ctx, (*inputs[:-3], 0, 1), _shapes(*inputs), output)
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    save_for_backward(ctx, (*inputs[:-3], 0, 1), _shapes(*inputs), output)
 
 
 _score_op = torch.library.custom_op(
@@ -124,7 +126,7 @@ _score_op = torch.library.custom_op(
 )
 _score_op.register_fake(_fake_score)
 _score_op.register_autograd(
-    lambda ctx, weights: (logit_gradient(ctx, weights), *[None] * 8), setup_context=_set_up
+    lambda ctx, weights: (logit_gradient(ctx, weights), *[None] * 8), setup_context=_setup_context
 )
 
 _gradient_op = torch.library.custom_op(

@@ -1,4 +1,4 @@
-"""The twins of `sample`, `probabilities` and `score`."""
+"""The traceable forms of `sample`, `probabilities` and `score`, and the first two's custom ops."""
 
 from __future__ import annotations
 
@@ -8,42 +8,47 @@ import torch
 from torch import Tensor
 
 from .._arguments.checks import logit_array
+from .._arguments.results import result_arrays
+from .._arguments.rows import Rows
 from .._runtime import view
-from .._sample.fill import distribution, fill, read_draw, replay_seed
-from .._sample.results import FIELDS, Sample, read_report, result_arrays, result_shapes
-from .._score import results
+from .._sample.draw import draw
+from .._sample.probabilities import probabilities as eager_probabilities
+from .._sample.replay_seed import replay_seed
+from .._sample.results import Sample, read_outputs
+from .._score.results import Score, result_shapes
+from .._score.rows import ScoredRows
+from ..reference.filters import Filters
 from . import autograd
-from .arguments import delivered_fields, integers, mask, real, signed, whole
+from .arguments import copy_fields_to_out, integers, mask, tensor_or_number
 
-# Each parameter is a tensor or, if that is None, a number.
-_BATCH = (
-    "Tensor logits, Tensor? bitmask, SymInt? vocab_size, Tensor? temperatures, float temperature, "
-    "Tensor? top_ks, SymInt top_k, Tensor? top_ps, float top_p, Tensor? min_ps, float min_p"
-)
+_FILTERS = Filters._fields
+_PARAMETERS = (*_FILTERS, "seed", "step")
 
 
 def sample(
     logits: Tensor,
     *,
     seed: Any = None,
-    step: Any = 0,
-    logprobs: str | None = None,
+    logprobs: Any = None,
     top_logprobs: int = 0,
     invalid_token: int = -1,
     out: Sample | None = None,
-    **batch: Any,
+    **given: Any,
 ) -> Any:
     if seed is None:
         # torch's generator makes the seed follow `torch.manual_seed`, and keeps the compiler from
         # merging two calls. But it can give a replay an earlier number again, so replays count too.
         seed = _replay_seed_op(torch.randint(2**63 - 1, (), device=logits.device))
-    noise = *whole(signed(seed), logits), *whole(step, logits)
-    arrays = _sample_op(*_batch(logits, **batch), *noise, logprobs, top_logprobs, invalid_token)
-    return delivered_fields(Sample(*arrays), out, FIELDS, ("status", "ranks"))
+    if isinstance(logprobs, bool):
+        logprobs = "raw" if logprobs else None
+    rows = _op_arguments(_PARAMETERS, logits, seed=seed, **given)
+    return copy_fields_to_out(
+        Sample(*_sample_op(logprobs, top_logprobs, invalid_token, *rows)), out
+    )
 
 
-def probabilities(logits: Tensor, **batch: Any) -> Any:
-    return _probabilities_op(*_batch(logits, **batch))
+def probabilities(logits: Tensor, **given: Any) -> Any:
+    return _probabilities_op(*_op_arguments(_FILTERS, logits, **given))
 
 
 def score(
@@ -56,55 +61,62 @@ def score(
     ranks: bool = False,
     entropy: bool = False,
     top_logprobs: int = 0,
-    out: results.Score | None = None,
+    out: Score | None = None,
 ) -> Any:
-    autograd.is_recorded(logits, temperature, out)
+    autograd.needs_gradient(logits, temperature, out)  # It raises if no gradient could flow.
     tokens, bitmask = integers(tokens, logits), mask(bitmask, logits)
-    temperatures, temperature = real(temperature, logits)
+    temperatures, scalar = tensor_or_number(temperature, ScoredRows.TABLE["temperature"], logits)
     ids = None if tokens is None else tuple(tokens.shape)
-    shapes = results.result_shapes(tuple(logits.shape[:-1]), ids, ranks, entropy, top_logprobs)
-    arguments = logits, tokens, temperatures, bitmask, temperature, vocab_size
-    return delivered_fields(autograd.score(arguments, shapes), out, results.FIELDS, ("status",))
+    shapes = result_shapes(tuple(logits.shape[:-1]), ids, ranks, entropy, top_logprobs)
+    arguments = logits, tokens, temperatures, bitmask, scalar, vocab_size
+    return copy_fields_to_out(autograd.score(arguments, shapes), out)
 
 
-def _batch(
+def _schema(names: tuple[str, ...]) -> str:
+    """An op takes each parameter as a tensor and a number. The number counts if that is None."""
+    types = {int: "SymInt", float: "float"}
+    pairs = [f"Tensor? {n}_rows, {types[Rows.TABLE[n].reader.kind]} {n}" for n in names]
+    return ", ".join(["Tensor logits, Tensor? bitmask, SymInt? vocab_size", *pairs])
+
+
+def _op_arguments(
+    names: tuple[str, ...],
     logits: Tensor,
-    *,
-    temperature: Any = 1.0,
-    top_k: Any = 0,
-    top_p: Any = 1.0,
-    min_p: Any = 0.0,
     bitmask: Any = None,
-    vocab_size: int | None = None,
-) -> tuple[Any, ...]:
-    return (
-        *(logits.detach(), mask(bitmask, logits), vocab_size),
-        *(*real(temperature, logits), *whole(top_k, logits)),
-        *(*real(top_p, logits), *real(min_p, logits)),
-    )
+    vocab_size: Any = None,
+    **given: Any,
+) -> list[Any]:
+    """The values for `_schema(names)`."""
+    arguments = [logits.detach(), mask(bitmask, logits), vocab_size]
+    for name in names:
+        arguments += tensor_or_number(given.pop(name, None), Rows.TABLE[name], logits)
+    if given:
+        raise TypeError(f"got unexpected keyword arguments {list(given)}")
+    return arguments
 
 
-def _given(pairs: tuple[Any, ...]) -> list[Any]:
-    return [n if each is None else each for each, n in zip(pairs[::2], pairs[1::2], strict=True)]
+def _by_name(names: tuple[str, ...], pairs: tuple[Any, ...]) -> dict[str, Any]:
+    named = zip(names, pairs[::2], pairs[1::2], strict=True)
+    return {name: number if array is None else array for name, array, number in named}
 
 
-def _sample(logits: Tensor, bitmask: Any, vocab_size: int | None, *rest: Any) -> list[Tensor]:
-    # A graph is recorded anew for other numbers, so a constant seed and step are no mistake here.
-    *filters, seed, step = _given(rest[:-3])
-    arguments = read_draw(logit_array(logits), bitmask, filters, seed, step)
-    report = read_report(*rest[-3:])
-    arrays = result_arrays(arguments, report, None)
-    fill(arguments | arrays, vocab_size, report)
-    return [each.array for each in arrays.values() if each]
+def _sample(logprobs: Any, top: int, invalid_token: int, *arguments: Any) -> list[Tensor]:
+    # torch records its graph anew for other numbers, so a constant seed and step are no mistake.
+    logits, bitmask, vocab_size = arguments[:3]
+    rows = Rows(logit_array(logits), _by_name(_PARAMETERS, arguments[3:]), bitmask, vocab_size)
+    outputs = read_outputs(logprobs, top, invalid_token)
+    draw(rows, outputs, arrays := result_arrays(Sample, rows, outputs.shapes(rows.shape)))
+    return [each.array for each in arrays.values()]
 
 
-def _fake_sample(logits: Tensor, *rest: Any) -> list[Tensor]:
-    logprobs, top, _ = read_report(rest[-3], rest[-2], 0)
-    return autograd.empty_results(logits, result_shapes(tuple(logits.shape), logprobs, top))
+def _fake_sample(logprobs: Any, top: int, _: int, logits: Tensor, *rest: Any) -> list[Tensor]:
+    shapes = read_outputs(logprobs, top, 0).shapes(tuple(logits.shape[:-1]))
+    return autograd.empty_results(logits, shapes)
 
 
 def _probabilities(logits: Tensor, bitmask: Any, vocab_size: int | None, *pairs: Any) -> Any:
-    return distribution(logit_array(logits), bitmask, _given(pairs), vocab_size)
+    filters = _by_name(_FILTERS, pairs)
+    return eager_probabilities(logits, bitmask=bitmask, vocab_size=vocab_size, **filters)
 
 
 _sample_op = torch.library.custom_op(
@@ -112,8 +124,8 @@ _sample_op = torch.library.custom_op(
     _sample,
     mutates_args=(),
     schema=(
-        f"({_BATCH}, Tensor? seeds, SymInt seed, Tensor? steps, SymInt step, str? logprobs, "
-        "int top_logprobs, SymInt invalid_token) -> Tensor[]"
+        f"(str? logprobs, int top_logprobs, SymInt invalid_token, {_schema(_PARAMETERS)})"
+        " -> Tensor[]"
     ),
 )
 _sample_op.register_fake(_fake_sample)
@@ -127,7 +139,10 @@ _replay_seed_op = torch.library.custom_op(
 _replay_seed_op.register_fake(torch.empty_like)
 
 _probabilities_op = torch.library.custom_op(
-    "cupydecode::probabilities", _probabilities, mutates_args=(), schema=f"({_BATCH}) -> Tensor"
+    "cupydecode::probabilities",
+    _probabilities,
+    mutates_args=(),
+    schema=f"({_schema(_FILTERS)}) -> Tensor",
 )
 _probabilities_op.register_fake(
     lambda logits, *_: logits.new_empty(logits.shape, dtype=torch.float32)

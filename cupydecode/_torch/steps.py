@@ -1,4 +1,4 @@
-"""The twins of the methods that advance a Decoder or a BeamSearch.
+"""The traceable forms, and the custom ops, of the methods that advance a Decoder or a BeamSearch.
 
 Each op declares that it changes the state that users can read. That keeps a step whose result is
 unused, and orders it among other steps and among reads of that state.
@@ -12,16 +12,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._requests.handles import OWNERS
-from .._requests.slots import out_pair
-from .arguments import delivered, integers, mask
+from .._requests.slots import BY_HANDLE, out_pair
+from .arguments import copy_to_out, integers, mask
 
 
 def decoder_step(
     self: Any, logits: Tensor, *, slots: Any = None, bitmask: Any = None, out: Any = None
 ) -> Any:
     tokens = _step_op(*_common(self, logits, bitmask), integers(slots, logits))
-    return delivered(tokens, out, "out")
+    return copy_to_out(tokens, out, "out")
 
 
 def decoder_verify(
@@ -44,22 +43,23 @@ def beam_step(self: Any, logits: Tensor, *, bitmask: Any = None, out: Any = None
 
 
 def _common(owner: Any, logits: Tensor, bitmask: Any) -> tuple[Any, ...]:
-    return owner._exposed, owner._handle, logits.detach(), mask(bitmask, logits)
+    return owner._public_arrays, owner._handle, logits.detach(), mask(bitmask, logits)
 
 
 def _pair(results: Any, out: Any, names: str) -> tuple[Tensor, Tensor]:
     first, second = (None, None) if out is None else out_pair(out, names)
-    return delivered(results[0], first, "out[0]"), delivered(results[1], second, "out[1]")
+    return copy_to_out(results[0], first, "out[0]"), copy_to_out(results[1], second, "out[1]")
 
 
 def _op(name: str, signature: str, call: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    """`call` takes the owner, the logits, the bitmask and the rest; `fake` has no owner or mask."""
+    """`call` takes (object, logits, bitmask, *rest), and `fake` takes (logits, *rest)."""
 
     def run(state: list[Tensor], handle: int, *arguments: Any) -> Any:
-        owner = OWNERS[handle]
-        # A graph may pass a copy of an array, and still read the original as it was. Inductor
-        # seldom does. The kernels know only the original, so that stands in for the copy.
-        pairs = zip(owner._exposed, state, strict=True)
+        owner = BY_HANDLE[handle]
+        # A compiled graph may pass a copy of a state array, and expect the original to stay as it
+        # was. Inductor seldom does. The kernels know only the original's address, so the call runs
+        # on that with the copy's values, and both are put right afterwards.
+        pairs = zip(owner._public_arrays, state, strict=True)
         copies = [
             (own, given, own.clone()) for own, given in pairs if own.data_ptr() != given.data_ptr()
         ]

@@ -15,10 +15,10 @@ import torch.distributed as dist
 
 from .._runtime import view
 
-Facts = dict[str, Any]  # what must be the same on every rank, under the name that errors use
+Facts = dict[str, Any]  # What must be the same on every rank, under the names that errors use.
 WIDTH = "shard's width"
 
-_LONGEST_ERROR = 300  # characters, of which JSON may make 12 bytes each
+_LONGEST_ERROR = 300  # In characters. JSON may turn each into 12 bytes.
 _FACTS_BYTES = 8192
 _compared_on_gpu: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -55,9 +55,9 @@ def _gather(group: Any, data: bytes, device: Any) -> list[bytes]:
 
 
 def _explain(facts: tuple[Facts, ...], errors: tuple[str | None, ...], failed: bool) -> None:
-    """Returns only on a rank that has failed, whose own error then says the most."""
+    """Raises what the ranks disagree on. It may return on a rank that has an error of its own."""
     for name in facts[0]:
-        if not all(name in each for each in facts):  # a rank failed before it knew this
+        if not all(name in each for each in facts):  # A rank failed before it knew this.
             break
         values = [each[name] for each in facts]
         if values.count(values[0]) < len(values):

@@ -1,4 +1,4 @@
-"""A rank's shard, its group, and the two exchanges: of records, and of rows."""
+"""A rank's shard, its group, and the two exchanges: of row summaries, and of whole rows."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from torch.distributed import tensor as dtensor
 
 from .._arguments.checks import integer, logit_array
 from .._runtime import View, untraced
-from .._shards import Records
+from .._shards.row_buffer import RowBuffer
 from ._compare import WIDTH, Facts, compare
 
 
@@ -22,26 +22,26 @@ class Shard(NamedTuple):
     group: Any
     rank: int
     ranks: int
-    columns: int  # of all shards together, but for any padding that was added here
+    columns: int  # The width of all shards together, without any padding that was added here.
 
     def vocabulary(self, vocab_size: Any) -> int:
         given = self.columns if vocab_size is None else vocab_size
         return integer(given, "vocab_size", 1, self.columns)
 
-    def gather(self, records: Records) -> Records:
-        """Every rank's, along a new first axis."""
-        mine = records.buffer
+    def gather(self, buffer: RowBuffer) -> RowBuffer:
+        """Every rank's buffer, stacked along a new first axis."""
+        mine = buffer.data
         gathered = mine.new_empty((self.ranks, *mine.shape))
         dist.all_gather_into_tensor(gathered.view(-1), mine.view(-1), self.group)
-        return Records(gathered, records.dtype)
+        return RowBuffer(gathered, buffer.dtype)
 
-    def share(self, rows: int) -> int:
-        """How many rows a rank owns, until they run out."""
+    def rows_per_rank(self, rows: int) -> int:
+        """How many whole rows each rank takes. The last ranks may get fewer."""
         return -(-rows // self.ranks)
 
     def own_rows(self, logits: Tensor) -> tuple[Tensor, int]:
-        share, width = self.share(len(logits)), logits.shape[-1]
-        starts = [min(rank * share, len(logits)) for rank in range(self.ranks + 1)]
+        most, width = self.rows_per_rank(len(logits)), logits.shape[-1]
+        starts = [min(rank * most, len(logits)) for rank in range(self.ranks + 1)]
         sent = [starts[rank + 1] - starts[rank] for rank in range(self.ranks)]
         own = (sent[self.rank], *logits.shape[1:-1])
         pieces = logits.new_empty((self.ranks, *own, width))
@@ -54,10 +54,11 @@ class Shard(NamedTuple):
 
 
 @contextlib.contextmanager
-def checking(call: str, shard: Any, group: Any) -> Iterator[tuple[Shard, Facts]]:
+def checked_together(call: str, shard: Any, group: Any) -> Iterator[tuple[Shard, Facts]]:
     """Surrounds a call's checks, so that either every rank goes on or every rank raises.
 
-    The body adds to the facts whatever else decides which arrays the ranks exchange.
+    It yields the shard and the facts that all ranks must agree on. The body adds to those whatever
+    else decides which arrays the ranks exchange.
     """
     columns = None
     if isinstance(shard, dtensor.DTensor) and shard.ndim:
@@ -72,7 +73,7 @@ def checking(call: str, shard: Any, group: Any) -> Iterator[tuple[Shard, Facts]]
     try:
         if not isinstance(shard, Tensor):
             raise TypeError(f"shard must be a torch tensor, got {type(shard).__name__}")
-        if shard.is_cuda and columns is None:  # a DTensor's even shards are not worth a wait
+        if shard.is_cuda and columns is None:  # A DTensor's shards are known to be equal.
             tensor = shard
         *rows, width = shard.shape or (0,)
         facts |= {WIDTH: width, "shard's leading axes": rows, "shard's dtype": str(shard.dtype)}
@@ -116,7 +117,7 @@ def own_rows(shard: Any, *, group: Any = None) -> tuple[Any, int]:
     first : int
         The number of the first of them.
     """
-    with checking("own_rows", shard, group) as (own, _):
+    with checked_together("own_rows", shard, group) as (own, _):
         if len(own.logits.shape) < 2:
             raise ValueError(f"shard must have shape [B, ..., V / ranks], got {list(shard.shape)}")
     return own.own_rows(own.logits.array)

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import copy
+import dataclasses
 from typing import Any
 
 import torch
 
-from .. import _shards
-from .._arguments.results import DTYPES
+from .._arguments.results import DTYPES, Arrays, result_arrays
+from .._arguments.rows import Rows
 from .._runtime import View, untraced, view
-from .._sample.batch import Batch
-from .._sample.fill import fill, is_greedy, read_draw, refuse_repeats
-from .._sample.results import Report, Sample, read_report, result_arrays
-from ._group import Shard, checking
+from .._sample.draw import draw, is_greedy, new_seed, refuse_repeated_draws
+from .._sample.results import Outputs, Sample, read_outputs
+from .._shards.draw import draw_from_lists, list_best_tokens, tokens_to_list
+from .._shards.row_buffer import RowBuffer
+from ..reference.filters import Filters
+from ._group import Shard, checked_together
 
 
 @untraced
@@ -20,85 +24,91 @@ def sample(
     shard: Any,
     *,
     group: Any = None,
-    temperature: Any = 1.0,
-    top_k: Any = 0,
-    top_p: Any = 1.0,
-    min_p: Any = 0.0,
     seed: Any = None,
     step: Any = 0,
     bitmask: Any = None,
     vocab_size: int | None = None,
-    logprobs: str | None = None,
+    logprobs: str | bool | None = None,
     top_logprobs: int = 0,
     invalid_token: int = -1,
     out: Sample | None = None,
+    **filters: Any,
 ) -> Sample:
     """What `cupydecode.sample` gives for the whole rows, on every rank.
+
+    The arguments after `group` are those of `cupydecode.sample`, and must be the same on every
+    rank. Ids, `bitmask` and `vocab_size` refer to the whole vocabulary.
 
     Parameters
     ----------
     shard : float [..., V / ranks], or a DTensor that is sharded on its last axis
     group : torch.distributed.ProcessGroup, optional
-
-    The others are as in `cupydecode.sample`, and must be the same on every rank. Ids, `bitmask`
-    and `vocab_size` are of the whole vocabulary.
+    **filters
+        `temperature`, `top_k` and the other filters.
     """
-    with checking("sample", shard, group) as (own, facts):
-        logits = own.logits
-        arguments = read_draw(logits, bitmask, (temperature, top_k, top_p, min_p), seed, step)
-        report = read_report(logprobs, top_logprobs, invalid_token)
-        results = result_arrays(arguments, report, out)
-        whole = logits.restrided((*logits.shape[:-1], own.columns), logits.strides)  # never read
-        batch = Batch(arguments | {"logits": whole}, vocab_size)
-        refuse_repeats(arguments)
-        listed = 0 if logprobs else _shards.listed_top_k(batch)
-        agree = bool(listed) and seed is None and not is_greedy(arguments)
+    with checked_together("sample", shard, group) as (own, facts):
+        parameters = {name: filters.pop(name, Rows.TABLE[name].default) for name in Filters._fields}
+        if filters:
+            raise TypeError(f"sample() got an unexpected keyword argument {next(iter(filters))!r}")
+        parameters |= {"seed": new_seed() if seed is None else seed, "step": step}
+        size = own.vocabulary(vocab_size)
+        rows = Rows(own.logits, parameters, bitmask, size, own.rank, own.ranks)
+        outputs = read_outputs(logprobs, top_logprobs, invalid_token)
+        arrays = result_arrays(Sample, rows, outputs.shapes(rows.shape), out)
+        refuse_repeated_draws(rows)
+        listed = 0 if outputs.logprobs else tokens_to_list(rows)
+        shares_seed = bool(listed) and seed is None and not is_greedy(rows)
         facts |= {
-            "vocab_size": batch.vocab_size,
-            "logprobs": logprobs,
-            "top_logprobs": report[1],
+            "vocab_size": size,
+            "logprobs": outputs.logprobs,
+            "top_logprobs": outputs.top_logprobs,
             "top_k (1 if greedy, and 0 if whole rows are exchanged)": listed,
-            "whether seed is None": agree,
-            "the fields of out": [name for name, array in results.items() if array],
+            "whether seed is None": shares_seed,
+            "the fields of out": list(arrays),
         }
 
     if listed:
-        records = _shards.summarise_for_draw(logits, own.rank, batch, agree)
-        if agree:
-            records.bytes_of("seed").view(torch.int64).fill_(arguments["seed"] - 2**63)
-        _shards.draw(batch, own.gather(records), results, report[-1])
+        lists = list_best_tokens(rows, shares_seed)
+        if shares_seed:
+            lists.bytes_of("seed").view(torch.int64).fill_(rows.parameters["seed"] - 2**63)
+        draw_from_lists(rows, own.gather(lists), arrays, outputs.invalid_token)
     else:
-        _sample_own_rows(own, batch, arguments, report, results)
-    return out or Sample(*[array and array.array for array in results.values()])
+        _draw_own_rows(own, rows, outputs, arrays)
+    return out or Sample._of(arrays)
 
 
-def _sample_own_rows(
-    own: Shard, batch: Batch, arguments: dict[str, Any], report: Report, results: dict[str, Any]
-) -> None:
-    """One rank draws each row, so the ranks need no common seed."""
-    shape = batch.shape or (1,)
-    rows, first = own.own_rows(own.logits.array.reshape(*shape, own.logits.shape[-1]))
-    mine = {
-        name: _cut(value, first, len(rows), int(name == "bitmask"))
-        for name, value in arguments.items()
-        if name != "logits"
-    }
-    wanted = {name: array for name, array in results.items() if array}
-    fields = {name: (DTYPES[name], each.shape[len(batch.shape) :]) for name, each in wanted.items()}
-    records = _shards.Records.empty(own.logits.place, (own.share(shape[0]), *shape[1:]), fields)
-    arrays = dict.fromkeys(results) | records.at(slice(len(rows))).views()
-    first_stream = first * sum(batch.streams().strides[:1]) % 2**32
-    fill({"logits": view(rows, "logits")} | mine | arrays, batch.vocab_size, report, first_stream)
+def _draw_own_rows(own: Shard, rows: Rows, outputs: Outputs, arrays: Arrays) -> None:
+    """Each rank draws some whole rows, so the ranks need no common seed."""
+    shape = rows.shape or (1,)
+    whole, first = own.own_rows(own.logits.array.reshape(*shape, own.logits.shape[-1]))
+    fields = {name: (DTYPES[name], each.shape[len(rows.shape) :]) for name, each in arrays.items()}
+    results = RowBuffer.empty(own.logits.place, (own.rows_per_rank(shape[0]), *shape[1:]), fields)
+    if len(whole):
+        mine = _some_rows(rows, view(whole if rows.shape else whole[0], "logits"), first)
+        targets = results.at(slice(len(whole)) if rows.shape else 0).views()
+        draw(mine, outputs, targets, first * sum(rows.streams.strides[:1]) % 2**32)
 
-    gathered = own.gather(records)
-    for name, array in wanted.items():
+    gathered = own.gather(results)
+    for name, array in arrays.items():
         values = gathered.bytes_of(name).flatten(0, 1)[: shape[0]].view(getattr(torch, array.dtype))
         target = torch.as_tensor(array.array)
         target.copy_(values.reshape(target.shape))
 
 
-def _cut(value: Any, first: int, count: int, own_axes: int) -> Any:
-    """An argument for some of the rows."""
-    if not isinstance(value, View) or len(value.shape) == own_axes or value.shape[0] == 1:
-        return value
-    return view(value.array[first : first + count], value.name)
+def _some_rows(rows: Rows, logits: View, first: int) -> Rows:
+    """The rows from `first` on, for which `logits` holds the whole vocabulary."""
+
+    def cut(value: Any) -> Any:
+        if not (isinstance(value, View) and rows.shape):
+            return value
+        step, shape = value.strides[0], (logits.shape[0], *value.shape[1:])
+        array = value.array[first:] if step and first else value.array
+        return dataclasses.replace(
+            value, array=array, pointer=value.pointer + first * step, shape=shape
+        )
+
+    part = copy.copy(rows)
+    part.logits, part.shape, part.first, part.size = logits, logits.shape[:-1], 0, rows.vocab_size
+    part.bitmask = cut(rows.bitmask)
+    part.parameters = {name: cut(value) for name, value in rows.parameters.items()}
+    return part

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .. import _shards
+from .._arguments.results import Arrays, Shapes, result_arrays
 from .._runtime import untraced
-from .._score.results import Arrays, Score, Shapes, result_arrays, result_shapes
-from .._score.rows import Rows
+from .._score.results import Score, result_shapes
+from .._score.rows import ScoredRows
+from .._shards.score import count_ahead, merge, summarise
 from .._torch import autograd
-from ._group import Shard, checking
+from ._group import Shard, checked_together
 
 
 @untraced
@@ -32,23 +33,21 @@ def score(
     """What `cupydecode.score` gives for the whole rows, on every rank.
 
     If every rank takes the same loss from the result, each gets its own columns of the gradient,
-    with no further exchange.
+    with no further exchange. The other arguments are those of `cupydecode.score`, and must be the
+    same on every rank. Ids, `bitmask` and `vocab_size` refer to the whole vocabulary.
 
     Parameters
     ----------
     shard : float [..., V / ranks], or a DTensor that is sharded on its last axis
     group : torch.distributed.ProcessGroup, optional
-
-    The others are as in `cupydecode.score`, and must be the same on every rank. Ids, `bitmask`
-    and `vocab_size` are of the whole vocabulary.
     """
-    with checking("score", shard, group) as (own, facts):
+    with checked_together("score", shard, group) as (own, facts):
         size = own.vocabulary(vocab_size)
-        rows = Rows.read(own.logits, tokens, temperature, bitmask, size, own.rank, own.ranks)
+        rows = ScoredRows(own.logits, tokens, temperature, bitmask, size, own.rank, own.ranks)
         ids = rows.tokens.shape if rows.tokens else None
         shapes = result_shapes(rows.shape, ids, ranks, entropy, top_logprobs)
-        recorded = autograd.is_recorded(own.logits.array, temperature, out)
-        arrays = {} if recorded else result_arrays(rows, shapes, out)
+        with_gradient = autograd.needs_gradient(own.logits.array, temperature, out)
+        arrays = {} if with_gradient else result_arrays(Score, rows, shapes, out)
         facts |= {
             "vocab_size": size,
             "the shape of tokens": ids,
@@ -56,29 +55,31 @@ def score(
             "entropy": bool(entropy),
             "top_logprobs": int(top_logprobs),
         }
-    if recorded:
-        *results, _ = _Recorded.apply(own.logits.array, own, rows, shapes)
+    if with_gradient:
+        *results, _ = _ScoreWithGradient.apply(own.logits.array, own, rows, shapes)
         return Score(**dict(zip(shapes, results, strict=True)))
     _fill(own, rows, arrays)
-    return out or Score(*[array and array.array for array in arrays.values()])
+    return out or Score._of(arrays)
 
 
-def _fill(own: Shard, rows: Rows, arrays: Arrays) -> None:
-    picked = _shards.merge(rows, own.gather(_shards.summarise(rows, arrays)), arrays)
-    if picked and arrays["ranks"]:
-        ahead = _shards.count_ahead(rows, picked)
+def _fill(own: Shard, rows: ScoredRows, arrays: Arrays) -> None:
+    picked = merge(rows, own.gather(summarise(rows, arrays)), arrays)
+    if picked:
+        ahead = count_ahead(rows, picked)
         dist.all_reduce(ahead, group=own.group)
         ranks = torch.as_tensor(arrays["ranks"].array)
         ranks += ahead.reshape(ranks.shape)
 
 
-class _Recorded(torch.autograd.Function):  # type: ignore[misc]
+class _ScoreWithGradient(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
-    def forward(ctx: Any, _: Any, own: Shard, rows: Rows, shapes: Shapes) -> tuple[Any, ...]:
-        arrays = autograd.recorded_arrays(rows, shapes)
+    def forward(ctx: Any, _: Any, own: Shard, rows: ScoredRows, shapes: Shapes) -> tuple[Any, ...]:
+        arrays = autograd.arrays_with_softmax(rows, shapes)
         _fill(own, rows, arrays)
-        output = autograd.outputs(arrays, shapes)
-        autograd.remember(ctx, (*autograd.tensors(rows), own.rank, own.ranks), shapes, output)
+        output = autograd.op_outputs(arrays)
+        autograd.save_for_backward(
+            ctx, (*autograd.op_arguments(rows), own.rank, own.ranks), shapes, output
+        )
         return tuple(output)
 
     @staticmethod

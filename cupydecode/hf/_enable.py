@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import torch
 import transformers
 
-from .._params.readers import whole
+from .._params.readers import Number
 from ._replays import Replays
 from ._snapshot import STATE
 from ._state import State
@@ -59,7 +59,7 @@ def enable(
     if compile and not graph:
         raise ValueError("compile=True compiles the graph's forward pass, so it needs graph=True")
     if max_memory is not None:
-        max_memory = whole(0, sys.maxsize)(max_memory, "max_memory, in bytes,")
+        max_memory = Number(int, 0, sys.maxsize)(max_memory, "max_memory, in bytes,")
     warn_if_untested()
     for each in _generators(model):
         if not hasattr(each, "_cupydecode_base"):

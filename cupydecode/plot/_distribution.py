@@ -17,15 +17,11 @@ from ._style import FONT_SIZE, GREY, INK, STRONG, TOKEN_FONT, ToText, axes, labe
 def distribution(
     logits: Any,
     *,
-    temperature: float = 1.0,
-    top_k: int = 0,
-    top_p: float = 1.0,
-    min_p: float = 0.0,
-    bitmask: Any = None,
     vocab_size: int | None = None,
     max_tokens: int = 12,
     to_text: ToText | None = None,
     ax: Axes | None = None,
+    **filters: Any,
 ) -> Axes:
     """Draw the probabilities of a row's best tokens, before and after the filters.
 
@@ -33,7 +29,7 @@ def distribution(
     ----------
     logits : float32, float16 or bfloat16 [V] or [1, V]
         Of any library and device.
-    temperature, top_k, top_p, min_p, bitmask, vocab_size
+    vocab_size : int, optional
         As in `sample`.
     max_tokens : int
         How many tokens to show: those that are likeliest either before or after. One more pair of
@@ -42,6 +38,8 @@ def distribution(
         Gives an id's text, as ``tokenizer.decode`` does. By default ids are shown.
     ax : matplotlib.axes.Axes, optional
         By default, those of a new figure.
+    **filters
+        `temperature`, `top_k`, the other filters and `bitmask`, as in `sample`.
 
     Returns
     -------
@@ -57,10 +55,9 @@ def distribution(
     max_tokens = integer(max_tokens, "max_tokens", 1, 1000)
     if (shape := view(logits, "logits").shape)[:-1] not in ((), (1,)) or not shape:
         raise ValueError(f"logits must be one row, of shape [V] or [1, V]; got {list(shape)}")
-    filters = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
     before, after = (
         view(probabilities(logits, vocab_size=vocab_size, **each), "logits").values().ravel()
-        for each in ({}, filters | {"bitmask": bitmask})
+        for each in ({}, filters)
     )
     if not (before.any() and after.any()):
         raise ValueError("logits has no distribution: it holds NaN, or every token is masked")

@@ -12,9 +12,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._constants import Finish
-from .._params.classes import BeamParams, length_divisors
+from .._params import BeamParams
+from .._params.readers import FLOAT32_MAX, FLOAT32_TINY
 from .logits import Row, best_first, log_softmax
 from .penalties import penalized, permitted
+
+
+def length_divisors(length_penalty: float, longest: int) -> NDArray[np.float32]:
+    """``length ** length_penalty`` for each length from 1, clipped to the normal float32 range."""
+    with np.errstate(over="ignore"):
+        powers = np.arange(1.0, longest + 1) ** length_penalty
+    return powers.clip(FLOAT32_TINY, FLOAT32_MAX).astype(np.float32)
 
 
 class Nodes(NamedTuple):

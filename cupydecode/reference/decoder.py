@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 
 from .._constants import Finish, Status
 from .._params import SamplingParams
-from .._params.filters import Filters
+from .filters import Filters
 from .logits import Row, best_first, log_softmax
 from .noise import Noise
-from .penalties import echoes, ends_with, penalized, permitted
+from .penalties import ends_with, penalized, permitted, suffix_match_lengths
 from .sampling import RowSample, sample_row
 
 Mask = NDArray[Any] | None
@@ -42,8 +42,7 @@ class Request:
         scores[~permitted(len(scores), params, history, mask)] = -np.inf
         if len(output) < params.min_new_tokens:
             scores[list(params.end_ids)] = -np.inf
-        filters = Filters(params.temperature, params.top_k, params.top_p, params.min_p)
-        noise = Noise(self.seed, step=len(output))
+        filters, noise = Filters.of(params), Noise(self.seed, step=len(output))
         return sample_row(logits, scores, filters, noise, params.logprobs, top_logprobs)
 
     def forced(self) -> int | None:
@@ -104,9 +103,9 @@ class Request:
         """
         history = self.prompt + self.output
         matches = [
-            (min(echo, max_match), min(len(history) - first, count), first)
-            for first, echo in enumerate(echoes(history))
-            if echo >= min_match
+            (min(match, max_match), min(len(history) - first, count), first)
+            for first, match in enumerate(suffix_match_lengths(history))
+            if match >= min_match
         ]
         ids = history[max(matches)[2] :][:count] if matches else []
         return ids[: next((i for i, token in enumerate(ids) if not 0 <= token < vocab_size), count)]

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from .._constants import Status
+
 Row = NDArray[np.float32]
 Ids = NDArray[np.intp]
 
@@ -24,6 +26,12 @@ def allowed(mask: NDArray[Any], vocab_size: int) -> NDArray[np.bool_]:
     unpacked = np.unpackbits(mask.astype("<u4").view(np.uint8), bitorder="little")[:vocab_size]
     bits[: len(unpacked)] = unpacked
     return bits
+
+
+def row_status(scores: Row) -> Status:
+    if np.isnan(scores).any():
+        return Status.NAN_LOGITS
+    return Status.OK if (scores > -np.inf).any() else Status.NO_CANDIDATE
 
 
 def best_first(scores: Row, count: int | None = None) -> Ids:

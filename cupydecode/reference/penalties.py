@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._params.classes import Params
+from .._params import Params
 from .logits import Row, allowed
 
 
@@ -28,7 +28,7 @@ def penalized(
     repetition, frequency, presence = np.array(
         [params.repetition_penalty, frequency_penalty, presence_penalty], np.float32
     )
-    seen = np.unique(_known(history, len(scores)))
+    seen = np.unique(_in_vocabulary(history, len(scores)))
     generated, counts = np.unique(np.array(output, np.intp), return_counts=True)
     with np.errstate(over="ignore", invalid="ignore"):
         scores[list(params.logit_bias)] += np.array(list(params.logit_bias.values()), np.float32)
@@ -47,19 +47,21 @@ def permitted(
         passes &= np.isin(np.arange(vocab_size), params.allowed_ids)
     passes[[word[-1] for word in params.bad_words if ends_with(history, word[:-1])]] = False
     if size := params.no_repeat_ngram_size:
-        repeats = zip(history, echoes(history), strict=True)
-        passes[_known([token for token, echo in repeats if echo >= size - 1], vocab_size)] = False
+        repeats = zip(history, suffix_match_lengths(history), strict=True)
+        passes[
+            _in_vocabulary([token for token, match in repeats if match >= size - 1], vocab_size)
+        ] = False
     return passes
 
 
-def echoes(ids: list[int]) -> list[int]:
-    """For each index, how many of the ids just before it are also the last ones of all.
+def suffix_match_lengths(ids: list[int]) -> list[int]:
+    """For each index, the length of the longest suffix of `ids` that also ends just before it.
 
     This is the Z algorithm on the reversed ids, so its time is linear.
     """
     back = ids[::-1]
     matched = [0] * (len(ids) + 1)
-    start = end = 0  # of the match that reaches furthest
+    start = end = 0  # The bounds of the match that reaches furthest.
     for i in range(1, len(ids)):
         n = min(matched[i - start], end - i) if i < end else 0
         while i + n < len(ids) and back[n] == back[i + n]:
@@ -70,8 +72,8 @@ def echoes(ids: list[int]) -> list[int]:
     return matched[:0:-1]
 
 
-def _known(ids: list[int], vocab_size: int) -> NDArray[np.intp]:
-    """Without a prompt's placeholders."""
+def _in_vocabulary(ids: list[int], vocab_size: int) -> NDArray[np.intp]:
+    """Drops the ids outside the vocabulary, such as an image's placeholders in a prompt."""
     array = np.array(ids, np.intp)
     return array[(array >= 0) & (array < vocab_size)]
 

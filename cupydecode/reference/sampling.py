@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._constants import CHUNK, PROPOSALS, SHORT_LIST, SLAB, TILES, Status
-from .._params.filters import Filters
-from .logits import Ids, Row, as_float32, best_first, log_softmax, log_weights
+from .filters import Filters, filtered
+from .logits import Ids, Row, as_float32, best_first, log_softmax, log_weights, row_status
 from .noise import Noise
 
 _LANES = 32
@@ -26,30 +26,8 @@ class RowSample(NamedTuple):
     top_logprobs: Row = np.empty(0, np.float32)
 
 
-def row_status(scores: Row, filters: Filters) -> Status:
-    if not filters.valid():
-        return Status.BAD_PARAMETER
-    if np.isnan(scores).any():
-        return Status.NAN_LOGITS
-    return Status.OK if (scores > -np.inf).any() else Status.NO_CANDIDATE
-
-
-def filtered(scores: Row, filters: Filters) -> Row:
-    """`scores`, with -inf for each token that the normalised `filters` drop."""
-    logs = log_weights(scores, filters.temperature)
-    keep = logs >= np.log(filters.min_p) if filters.min_p else logs > -np.inf
-    if filters.top_k or filters.top_p < 1:
-        order = best_first(scores, filters.top_k or None)
-        if filters.top_p < 1:
-            mass = np.exp(logs[order]).cumsum()
-            # Undoes top_p's rounding to float32, so that 0.1 of ten equal tokens is one token.
-            order = order[: mass.searchsorted(mass[-1] * filters.top_p * (1 - 2**-22)) + 1]
-        keep &= np.isin(np.arange(len(scores)), order, kind="table")
-    return np.where(keep, scores, -np.inf)
-
-
 def probabilities_row(scores: Row, filters: Filters) -> Row:
-    if row_status(scores, filters):
+    if row_status(scores):
         return np.zeros_like(scores)
     filters = filters.normalised(len(scores))
     weights = np.exp(log_weights(filtered(scores, filters), filters.temperature))
@@ -99,7 +77,7 @@ def sample_row(
     top_logprobs: int = 0,
 ) -> RowSample:
     """Draw from `scores`, which is `logits` after any bias, penalties and masks."""
-    if status := row_status(scores, filters):
+    if status := row_status(scores):
         return RowSample(status)
     filters = filters.normalised(len(scores))
     if filters.top_k == 1 and logprobs != "filtered":

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._constants import Status
-from .logits import Ids, Row, as_float32, best_first, log_weights
+from .logits import Ids, Row, as_float32, best_first, log_weights, row_status
 
 Reals = NDArray[np.float64]
 
@@ -51,12 +51,6 @@ class RowScore(NamedTuple):
 
 def is_padding(ids: Ids) -> bool:
     return bool(len(ids) and (ids < 0).all())
-
-
-def row_status(scores: Row) -> Status:
-    if np.isnan(scores).any():
-        return Status.NAN_LOGITS
-    return Status.OK if (scores > -np.inf).any() else Status.NO_CANDIDATE
 
 
 def pick(scores: Row, ids: Ids) -> Row:

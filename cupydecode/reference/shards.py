@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._constants import Status
-from .._params.filters import Filters
 from . import scoring
-from .logits import Ids, Row, log_weights
+from .filters import Filters, filtered
+from .logits import Ids, Row, log_weights, row_status
 from .noise import Noise
-from .sampling import RowSample, filtered
+from .sampling import RowSample
 
 
 class Summary(NamedTuple):
@@ -34,7 +34,7 @@ def summarise(
 ) -> Summary:
     """Of the shard that starts at the id `first`."""
     padding = scoring.is_padding(ids)
-    status = Status.OK if padding else scoring.row_status(scores)
+    status = Status.OK if padding else row_status(scores)
     if padding or status:
         blank = scoring.blank(status, ids, top)
         return Summary(status, blank.softmax, blank.logprobs, *blank[-2:], width)
@@ -46,7 +46,7 @@ def summarise(
 # Below, `parts` is a structured array: a Summary for each shard of a row.
 
 
-def row_status(parts: Any) -> Status:
+def merged_status(parts: Any) -> Status:
     if (parts["width"] != parts["width"][0]).any():
         return Status.BAD_PARAMETER
     order = Status.BAD_PARAMETER, Status.NAN_LOGITS, Status.OK, Status.NO_CANDIDATE
@@ -75,7 +75,7 @@ def softmax(parts: Any, temperature: float) -> scoring.Softmax:
 
 def score_row(parts: Any, temperature: float, ids: Ids, top: int) -> scoring.RowScore:
     """The ranks are 1 or 0: the shards have yet to count the tokens ahead."""
-    if (status := row_status(parts)) or scoring.is_padding(ids):
+    if (status := merged_status(parts)) or scoring.is_padding(ids):
         return scoring.blank(status, ids, top)
     candidates, scores = listed(parts)
     best = scoring.best_ids(scores, top)
@@ -86,7 +86,7 @@ def score_row(parts: Any, temperature: float, ids: Ids, top: int) -> scoring.Row
 
 def sample_row(parts: Any, filters: Filters, noise: Noise, vocab_size: int) -> RowSample:
     """For filters that keep no more tokens than a shard lists, so that the kept ones race."""
-    if status := row_status(parts):
+    if status := merged_status(parts):
         return RowSample(status)
     ids, scores = listed(parts)
     filters = filters.normalised(vocab_size)

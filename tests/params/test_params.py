@@ -1,10 +1,11 @@
 import dataclasses
+import inspect
 import pickle
 
 import numpy as np
 import pytest
 
-from cupydecode import BeamParams, SamplingParams
+from cupydecode import BeamParams, Decoder, SamplingParams
 
 both = pytest.mark.parametrize("kind", [SamplingParams, BeamParams])
 
@@ -170,3 +171,41 @@ def test_limits(name, limit, make):
     SamplingParams(**{name: make(limit)})
     with pytest.raises(ValueError, match=f"{name} may hold {limit} ids"):
         SamplingParams(**{name: make(limit + 1)})
+
+
+@pytest.mark.parametrize("kind", [SamplingParams, BeamParams])
+@pytest.mark.parametrize(
+    ("name", "ours"),
+    [
+        ("max_tokens", "max_new_tokens"),
+        ("min_tokens", "min_new_tokens"),
+        ("stop", "stop_strings"),
+        ("eos_token_id", "end_ids"),
+        ("stop_token_ids", "end_ids"),
+        ("do_sample", "temperature=0"),
+        ("num_beams", "beam_width"),
+    ],
+)
+def test_another_librarys_name_is_answered_with_ours(kind, name, ours):
+    with pytest.raises(TypeError, match=f"{kind.__name__} has no parameter {name}: .*{ours}"):
+        kind(**{name: 5})
+
+
+def test_the_constructor_still_shows_its_parameters():
+    assert inspect.signature(SamplingParams).parameters["top_p"].default == 1
+
+
+@pytest.mark.parametrize("text", ["Hello", b"Hello", ["Hello"], np.array(["Hello"])], ids=repr)
+def test_text_as_a_prompt_is_answered_with_a_tokenizer(text):
+    decoder = Decoder(1, vocab_size=4, max_length=9, like=np.empty(0))
+    with pytest.raises(TypeError, match="not text; a tokenizer"):
+        decoder.start(0, text)
+    with pytest.raises(TypeError, match="not text; a tokenizer"):
+        decoder.start_many([0], [text])
+
+
+@pytest.mark.parametrize("name", ["stop_sequences", "bad_words", "end_ids", "allowed_ids"])
+@pytest.mark.parametrize("text", ["end", ["end"]], ids=repr)
+def test_text_in_place_of_ids_is_answered_with_a_tokenizer(name, text):
+    with pytest.raises(TypeError, match=f"{name} .*not text; a tokenizer"):
+        SamplingParams(**{name: text})

@@ -10,6 +10,7 @@ import pytest
 import cupydecode
 
 MODULES = [each.name for each in pkgutil.walk_packages(cupydecode.__path__, "cupydecode.")]
+PUBLIC = {name: getattr(cupydecode, name) for name in cupydecode.__all__}
 OPTIONAL = {"cupy", "matplotlib", "torch", "transformers"}
 
 
@@ -22,10 +23,17 @@ def test_examples(name):
         if missing.partition(".")[0] not in OPTIONAL:
             raise
         pytest.skip(f"{missing} is not installed")
-    public = {each: getattr(cupydecode, each) for each in cupydecode.__all__}
-    assert not doctest.testmod(module, extraglobs=public, verbose=False).failed
+    assert not doctest.testmod(module, extraglobs=PUBLIC, verbose=False).failed
+
+
+@pytest.mark.parametrize("name", [name for name in PUBLIC if inspect.isclass(PUBLIC[name])])
+def test_examples_of_methods(name):
+    """`testmod` misses these, since a public class names another module than its methods do."""
+    runner = doctest.DocTestRunner(verbose=False)
+    for example in doctest.DocTestFinder().find(PUBLIC[name], module=False, extraglobs=PUBLIC):
+        assert not runner.run(example).failed
 
 
 def test_every_public_function_has_an_example():
-    functions = filter(inspect.isfunction, (getattr(cupydecode, n) for n in cupydecode.__all__))
+    functions = filter(inspect.isfunction, PUBLIC.values())
     assert [each.__name__ for each in functions if ">>>" not in (each.__doc__ or "")] == []

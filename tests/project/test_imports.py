@@ -20,6 +20,20 @@ KERNEL_LAYERS = [
 ]
 
 
+PYTHON_LAYERS = [
+    "_constants",
+    "_runtime",
+    "_params",
+    "reference",
+    "_arguments",
+    "_requests",
+    "_sample _score _decoder _beam_search _blocks",
+    "_shards",
+    "_torch _pickles",
+    "hf plot distributed __main__",
+]
+
+
 def module_name(path):
     return ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
 
@@ -36,7 +50,8 @@ def imports(name):
             source = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
             named = (f"{source}.{alias.name}" for alias in node.names)
             found |= {each if each in MODULES else source for each in named}
-    if not name.startswith("cupydecode._torch"):  # loaded on first use, since torch is optional
+    # These two load the custom ops from above on first use, because torch is optional.
+    if name in ("cupydecode._runtime.tracing", "cupydecode._score.score"):
         found = {each for each in found if not each.startswith("cupydecode._torch")}
     return found & MODULES.keys()
 
@@ -51,7 +66,7 @@ def test_a_kernel_includes_only_its_own_layer_and_lower_ones():
         )
         for path in (ROOT / "kernels").rglob("*.cu*")
     }
-    graphlib.TopologicalSorter(includes).prepare()  # raises on a cycle
+    graphlib.TopologicalSorter(includes).prepare()  # This raises on a cycle.
     for file, headers in includes.items():
         own, *used = (KERNEL_LAYERS.index(each.partition("/")[0]) for each in (file, *headers))
         assert max(used, default=0) <= own, file
@@ -63,6 +78,19 @@ def test_no_imports_form_a_cycle():
     graphlib.TopologicalSorter(graph).prepare()
 
 
-def test_the_runtime_knows_only_the_constants():
-    inside = {name for name in MODULES if name.startswith("cupydecode._runtime")}
-    assert set().union(*map(IMPORTS.get, inside)) - inside == {"cupydecode._constants"}
+def test_a_package_imports_only_itself_and_lower_ones():
+    def layer(name):
+        (found,) = [i for i, row in enumerate(PYTHON_LAYERS) if name.split(".")[1] in row.split()]
+        return found
+
+    for name, used in IMPORTS.items():
+        if name != "cupydecode":
+            lower = [each for each in used if each != "cupydecode"]
+            assert max(map(layer, lower), default=0) <= layer(name), name
+            assert "cupydecode" not in used or layer(name) == len(PYTHON_LAYERS) - 1, name
+
+
+def test_the_replay_package_knows_nothing_of_the_loop_above_it():
+    inside = {name for name in MODULES if name.split(".")[1:3] == ["hf", "_replay"]}
+    used = set().union(*map(IMPORTS.get, inside)) - inside
+    assert [name for name in used if name.startswith("cupydecode.hf")] == []

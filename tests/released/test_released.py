@@ -5,10 +5,14 @@ import dataclasses
 import json
 import pickle
 from pathlib import Path
+from typing import get_type_hints
 
 import numpy as np
 import pytest
 
+import cupydecode as cd
+
+from ..support.backends import require
 from . import draws, objects
 
 FOLDER = Path(draws.__file__).parent
@@ -84,3 +88,29 @@ def test_a_stored_pool_of_tensors_works(version):
     pool.reshape(4, 2, 9)
     pool.init(5)
     assert torch.equal(pool.output_ids_tgt, torch.full((4, 4, 9), 5, dtype=torch.int32))
+
+
+def test_a_stored_pool_of_cupy_arrays_works(version):
+    like = require("cupy").put([0])
+    pool = load(f"cupy_pool_{version}")
+    assert repr(pool) == repr(objects.pool(like)) and (pool.output_ids_tgt == 7).all()
+    pool.reshape(4, 2, 9)
+    pool.init(5)
+    assert pool.output_ids_tgt.shape == (4, 4, 9) and (pool.output_ids_tgt == 5).all()
+
+
+def test_a_pool_can_be_stored_wherever_it_is(backend):
+    pool = pickle.loads(pickle.dumps(objects.pool(backend.put([0]))))
+    assert (backend.get(pool.output_ids_tgt) == 7).all()
+    pool.init(5)
+    assert (backend.get(pool.output_ids_tgt) == 5).all()
+
+
+def test_every_class_is_stored_and_names_only_the_public_module():
+    new = objects.version_2()
+    classes = {each for each in map(vars(cd).get, cd.__all__) if isinstance(each, type)}
+    assert classes - set(map(type, new.values())) == {cd.Decoder, cd.BeamSearch}
+    assert {each.__module__ for each in classes} == {"cupydecode"}
+    assert b"cupydecode." not in pickle.dumps(new)
+    for each in filter(dataclasses.is_dataclass, classes):  # Argument parsers read these hints.
+        assert {field.name for field in dataclasses.fields(each)} <= get_type_hints(each).keys()

@@ -3,7 +3,7 @@
 import numpy as np
 
 from cupydecode._runtime import view
-from cupydecode._sample.fill import replay_seed
+from cupydecode._sample.replay_seed import replay_seed
 
 from ..support.graphs import capture, other_stream, synchronize
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from cupydecode import Sample, Status, probabilities, sample
-from cupydecode._sample import launch, usual
+from cupydecode._runtime.plans import PLANS
 
 from ..support.graphs import bystanders, capture, side_stream, synchronize, written_late
 from ..support.layouts import FLOATS, INTEGERS, Laid
@@ -21,17 +21,17 @@ LOGITS = make_rows(np.random.default_rng(0), 3, 50, "gaussian")
         ({"temperature": [1, np.nan, 1]}, ValueError, "temperature"),
         ({"temperature": "1"}, TypeError, "temperature"),
         ({"top_p": 1.5}, ValueError, "top_p must be from 0 to 1, got 1.5"),
-        ({"top_p": None}, TypeError, "top_p"),
+        ({"top_p": [0.5, None, "1"]}, TypeError, "top_p"),
         ({"min_p": np.float32(-0.1)}, ValueError, "min_p"),
         ({"top_k": 2.5}, TypeError, "top_k"),
-        ({"top_k": [1.0, 2, 3]}, TypeError, "top_k"),
+        ({"top_k": [1.5, 2, 3]}, TypeError, "top_k"),
         ({"top_k": [1, 2]}, ValueError, r"top_k has shape \[2\].*\[3\]"),
         ({"top_k": [[1, 2]] * 3}, ValueError, "top_k has shape"),
         ({"seed": 2**64}, ValueError, "seed"),
         ({"step": -1}, ValueError, "step"),
         ({"vocab_size": 51}, ValueError, "vocab_size must be from 1 to 50"),
         ({"vocab_size": 2.0}, TypeError, "vocab_size"),
-        ({"logprobs": True}, ValueError, "logprobs must be one of"),
+        ({"logprobs": 5}, ValueError, "logprobs must be one of.*top_logprobs=n"),
         ({"top_logprobs": 2}, ValueError, "top_logprobs needs logprobs"),
         ({"top_logprobs": 129, "logprobs": "raw"}, ValueError, "top_logprobs"),
         ({"bitmask": [[1], [1]]}, ValueError, "bitmask has shape"),
@@ -182,7 +182,7 @@ def test_one_plan_serves_every_batch_size_and_number(device, inner):
             actual = sample(logits[:size], top_k=there, bitmask=device.put(mask), **options)
             expected = sample(rows[:size], top_k=k, bitmask=mask, **options)
             assert (device.get(actual.tokens) == expected.tokens).all()
-        counts.append(len(launch._plans) + len(usual._plans))
+        counts.append(len(PLANS))
     assert len(inner) == 3 or counts[1] == counts[-1]
     with pytest.raises(ValueError, match="top_k has shape"):
         sample(logits[:5], top_k=there, bitmask=device.put(mask))

@@ -6,11 +6,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import cupydecode as cd
+from cupydecode._arguments.results import result_arrays
 from cupydecode._runtime import view
-from cupydecode._score.forward import fill
+from cupydecode._score.forward import forward
 from cupydecode._score.gradient import gradient
-from cupydecode._score.results import result_arrays, result_shapes
-from cupydecode._score.rows import Rows
+from cupydecode._score.results import Score, result_shapes
+from cupydecode._score.rows import ScoredRows
 
 from ..support.layouts import Laid, generators, layouts
 from ..support.scoring import assert_gradient, expected_gradient, jobs, on
@@ -29,10 +30,10 @@ def our_gradient(backend, logits, tokens, options, weights, entropy_weights):
         outputs, weights = zip(*[pair for pair in pairs if pair[1] is not None], strict=True)
         return torch.autograd.grad(outputs, logits, weights)[0]
     others = map(options.get, ["temperature", "bitmask", "vocab_size"])
-    rows = Rows.read(view(logits, "logits"), tokens, *others)
-    softmax = backend.place.result((*rows.shape, 3), "float32", "softmax")
-    arrays = result_arrays(rows, result_shapes(rows.shape, tokens.shape, False, entropy, 0))
-    fill(rows, arrays | {"softmax": softmax})
+    rows = ScoredRows(view(logits, "logits"), tokens, *others)
+    softmax = backend.place.new_array((*rows.shape, 3), "float32", "softmax")
+    arrays = result_arrays(Score, rows, result_shapes(rows.shape, tokens.shape, False, entropy, 0))
+    forward(rows, arrays | {"softmax": softmax})
     return gradient(rows, softmax, *[None if w is None else view(w, "weights") for w in weights])
 
 

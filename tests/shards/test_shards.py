@@ -6,13 +6,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import cupydecode as cd
-from cupydecode import Status, _shards
+from cupydecode import Status
+from cupydecode._arguments.results import result_arrays
+from cupydecode._arguments.rows import Rows
 from cupydecode._runtime import view
-from cupydecode._sample import fill, results
-from cupydecode._sample.batch import FILTERS, Batch
+from cupydecode._sample.results import Outputs
 from cupydecode._score.gradient import gradient
-from cupydecode._score.results import result_arrays, result_shapes
-from cupydecode._score.rows import Rows
+from cupydecode._score.results import result_shapes
+from cupydecode._score.rows import ScoredRows
+from cupydecode._shards.draw import draw_from_lists, list_best_tokens
+from cupydecode._shards.row_buffer import RowBuffer
+from cupydecode._shards.score import count_ahead, merge, summarise
+from cupydecode.reference.filters import Filters
 
 from ..support.layouts import generators
 from ..support.logits import batches, filters, pack_mask
@@ -36,19 +41,21 @@ def split(backend, logits, count):
     return [view(backend.put(each), "logits") for each in np.split(padded, count, axis=1)]
 
 
-def gather(backend, records):
-    buffer = backend.put(np.stack([backend.get(each.buffer) for each in records]))
-    return _shards.Records(buffer, records[0].dtype)
+def gather(backend, buffers):
+    data = backend.put(np.stack([backend.get(each.data) for each in buffers]))
+    return RowBuffer(data, buffers[0].dtype)
 
 
 def sample(backend, shards, size, seed=0, step=0, bitmask=None, **given):
-    given = [(cd.sample.__wrapped__.__kwdefaults__ | given)[name] for name in FILTERS]
-    arguments = fill.read_draw(shards[0], bitmask, given, seed, step)
-    arrays = results.result_arrays(arguments, (None, 0, -1), None)
-    whole = shards[0].restrided((shards[0].shape[0], size), shards[0].strides)
-    batch = Batch(arguments | {"logits": whole}, size)
-    records = [_shards.summarise_for_draw(each, i, batch, False) for i, each in enumerate(shards)]
-    _shards.draw(batch, gather(backend, records), arrays, -1)
+    given = Filters()._asdict() | given | {"seed": seed, "step": step}
+    count = len(shards)
+    parts = [
+        Rows(each, dict(given), bitmask, min(size, count * each.shape[-1]), i, count)
+        for i, each in enumerate(shards)
+    ]
+    arrays = result_arrays(cd.Sample, parts[0], Outputs().shapes(parts[0].shape))
+    gathered = gather(backend, [list_best_tokens(rows, False) for rows in parts])
+    draw_from_lists(parts[0], gathered, arrays, -1)
     return [backend.get(arrays[name].array).tolist() for name in ("tokens", "status")]
 
 
@@ -56,14 +63,16 @@ def score(backend, shards, tokens, options, top):
     """Each shard's rows, the Score and its softmax."""
     given = backend.put(tokens), *map(on(backend, options).get, ["temperature", "bitmask"])
     size, count = options["vocab_size"], len(shards)
-    parts = [Rows.read(each, *given, size, i, count) for i, each in enumerate(shards)]
-    arrays = result_arrays(parts[0], result_shapes(parts[0].shape, tokens.shape, True, True, top))
-    softmax = backend.place.result((len(tokens), 3), "float32", "softmax")
-    gathered = gather(backend, [_shards.summarise(rows, arrays) for rows in parts])
-    picked = _shards.merge(parts[-1], gathered, arrays | {"softmax": softmax})
-    result = cd.Score(*[each and each.array for each in arrays.values()])
+    parts = [ScoredRows(each, *given, size, i, count) for i, each in enumerate(shards)]
+    arrays = result_arrays(
+        cd.Score, parts[0], result_shapes(parts[0].shape, tokens.shape, True, True, top)
+    )
+    softmax = backend.place.new_array((len(tokens), 3), "float32", "softmax")
+    gathered = gather(backend, [summarise(rows, arrays) for rows in parts])
+    picked = merge(parts[-1], gathered, arrays | {"softmax": softmax})
+    result = cd.Score._of(arrays)
     for rows in parts:
-        result.ranks += _shards.count_ahead(rows, picked)
+        result.ranks += count_ahead(rows, picked)
     return parts, result, softmax
 
 

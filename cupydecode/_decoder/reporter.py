@@ -1,4 +1,4 @@
-"""Host memory that kernels/decoder/report.cu writes, so that `poll` need not wait for the GPU."""
+"""Fetch new tokens through pinned host memory, so that `poll` need not wait for the GPU."""
 
 from __future__ import annotations
 
@@ -13,23 +13,23 @@ from .results import Report
 
 _REPORT = Kernel("decoder/report.cu", "report")
 _GRID = Grid(1, 1024)
-_ASKED, _ALL, _SOME = range(3)  # what the first word says
-_FIRST_ROOM = 16  # tokens a slot
+_PENDING, _COMPLETE, _TRUNCATED = range(3)  # The values of a report's flag, which the kernel sets.
+_FIRST_CAPACITY = 16  # In tokens for each slot.
 
-# Memory that its owner has dropped, and that a queued kernel may yet write.
+# Pinned memory whose owner is gone, but which a queued kernel may still write.
 _orphans: dict[int, NDArray[Any]] = {}
 
 
-class _Paper:
-    """Room for one report."""
+class PinnedReport:
+    """Host memory for one report of up to `capacity` tokens, and the launch that fills it."""
 
     def __init__(self, gpu: Gpu, state: Packed, slots: int, top: int, capacity: int) -> None:
         for key, orphan in list(_orphans.items()):
-            if orphan[0] != _ASKED:
+            if orphan[0] != _PENDING:
                 _orphans.pop(key, None)
         sizes = [1, slots, slots, slots, capacity, capacity, capacity * top, capacity * top]
         words = gpu.pinned(sum(sizes))
-        words[0] = _ALL
+        words[0] = _COMPLETE
         weakref.finalize(self, _orphans.__setitem__, id(words), words)
 
         parts = np.split(words, np.cumsum(sizes[:-1]))
@@ -50,50 +50,50 @@ class _Paper:
         self._launch = Launch(_REPORT, gpu, _GRID, "", fields | own, varying)
         self._addresses = [part.ctypes.data for part in parts]
 
-    def send(self, cursors: NDArray[np.int32]) -> None:
-        self.cursors[:], self.flag[0] = cursors, _ASKED
-        self._launch(*self._addresses)
+    def request(self, cursors: NDArray[np.int32]) -> None:
+        self.cursors[:], self.flag[0] = cursors, _PENDING
+        self._launch.queue(_GRID, self._addresses)
 
 
-class Mailbox:
-    """Asks for one report at a time. A report changes nothing, so an unread one can be dropped."""
+class AsyncReporter:
+    """Requests one report at a time. A report changes no state, so an unread one can be dropped."""
 
     def __init__(self, gpu: Place, state: Packed, slots: int, top: int, any_array: Any) -> None:
         assert isinstance(gpu, Gpu)
-        self._gpu, self._shape, self._any_array = gpu, (state, slots, top), any_array
-        self._paper = _Paper(gpu, *self._shape, _FIRST_ROOM * slots)
+        self._gpu, self._arguments, self._any_array = gpu, (state, slots, top), any_array
+        self._pinned = PinnedReport(gpu, *self._arguments, _FIRST_CAPACITY * slots)
         self._unread = False
 
-    def ask(self, cursors: NDArray[np.int32]) -> bool:
+    def request(self, cursors: NDArray[np.int32]) -> bool:
         """Queues a report, unless one is unread. Returns whether it did."""
         if self._unread:
             return False
-        # The paper may be too small, or still in use by a report that was dropped.
-        if (flag := self._paper.flag[0]) != _ALL:
-            capacity = self._paper.capacity * (4 if flag == _SOME else 1)
-            self._paper = _Paper(self._gpu, *self._shape, capacity)
-        self._paper.send(cursors)
+        # The memory may be too small, or still in use by a report that was dropped.
+        if (flag := self._pinned.flag[0]) != _COMPLETE:
+            capacity = self._pinned.capacity * (4 if flag == _TRUNCATED else 1)
+            self._pinned = PinnedReport(self._gpu, *self._arguments, capacity)
+        self._pinned.request(cursors)
         self._unread = True
         return True
 
-    def answer(self) -> Report | None:
-        """The unread report, if it has arrived. It lasts until the next `ask`."""
-        if not self._unread or self._paper.flag[0] == _ASKED:
+    def receive(self) -> Report | None:
+        """The unread report, if it has arrived. It is valid until the next `request`."""
+        if not self._unread or self._pinned.flag[0] == _PENDING:
             return None
         self._unread = False
-        return self._paper.report
+        return self._pinned.report
 
     def report(self, cursors: NDArray[np.int32]) -> Report:
-        """Waits for one on all that has been queued."""
-        if self._paper.flag[0] == _ASKED:
+        """Waits for a complete report, which covers all the work that has been queued."""
+        if self._pinned.flag[0] == _PENDING:
             self._wait()
         while True:
             self._unread = False
-            self.ask(cursors)
+            self.request(cursors)
             self._wait()
-            if self._paper.flag[0] == _ALL:
+            if self._pinned.flag[0] == _COMPLETE:
                 self._unread = False
-                return self._paper.report
+                return self._pinned.report
 
     def _wait(self) -> None:
         self._gpu.download(self._any_array)

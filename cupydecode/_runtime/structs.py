@@ -16,12 +16,12 @@ from typing import Any, NamedTuple
 from .sources import all_sources
 from .views import View
 
-ROW_AXES = 3
+ROW_AXES = 3  # A kernel can locate its rows along this many axes.
 
-# The C type of each size, for kernels that only move bytes.
+# The C type of each size in bytes, for kernels that only move data.
 WORDS = {1: "u8", 2: "u16", 4: "u32", 8: "u64", 16: "uint4"}
 
-# C type: (struct format, dtype)
+# Each C type's format in the struct module, and its dtype.
 _SCALARS = {
     "bool": ("?", "bool"),
     "int": ("i", "int32"),
@@ -35,7 +35,7 @@ _ARRAY = struct.Struct(f"P{ROW_AXES}qqii")
 
 
 class Packed(NamedTuple):
-    """A struct's bytes, ready to be a field of another or to be copied to the device."""
+    """A struct's bytes, ready to be a field of another struct or to be copied to the device."""
 
     type: str
     data: bytes
@@ -53,73 +53,94 @@ def pack_array(view: View, row_strides: tuple[int, ...], step: int, offset: int 
     )
 
 
-def pack(type_name: str, /, **fields: Any) -> Packed:
-    """Pack `struct type_name`. Each field must be given.
+def pack(type_name: str, others: Mapping[str, Any] | None = None, /, **fields: Any) -> Packed:
+    """Packs `struct type_name`. A field that is not given must have an entry in `others`.
 
     A number takes a number. A pointer takes None or a contiguous GPU View of its dtype; a pointer
     to a struct takes one of uint8. An `Array` takes None, a 1-D or 2-D GPU View, or an item from
     `row_batches`. Another struct takes its `Packed`.
     """
-    return Packed(type_name, layout(type_name).pack(fields))
+    return Packed(type_name, layout_of(type_name).pack(fields, others))
 
 
-def size_of(type_name: str) -> int:
-    return layout(type_name).size
+class StructLayout:
+    """Where each field of a struct lies. A path, such as "batch.logits", names a nested field."""
 
-
-class Layout:
     def __init__(self, name: str) -> None:
         self.name = name
         self.alignment = 1
-        self._checks: list[tuple[int, Callable[[Any], Any]]] = []  # by the field's index
-        self._members: dict[str, tuple[int, str]] = {}  # offset and C type
+        self._converters: list[tuple[int, Callable[[Any], Any]]] = []  # with the field's index
+        self._members: dict[str, tuple[int, str]] = {}  # each field's offset and C type
         codes = "="
         for field, c_type in _declared_fields(name):
-            code, alignment, convert = _field(c_type, f"{name}.{field}")
+            code, alignment, convert = _field_format(c_type, f"{name}.{field}")
             codes += f"{-struct.calcsize(codes) % alignment}x{code}"
             self._members[field] = struct.calcsize(codes) - struct.calcsize(f"={code}"), c_type
             self.alignment = max(self.alignment, alignment)
             if convert:
-                self._checks.append((len(self._members) - 1, convert))
+                self._converters.append((len(self._members) - 1, convert))
         self._struct = struct.Struct(f"{codes}{-struct.calcsize(codes) % self.alignment}x")
         self.size = self._struct.size
-        self._in_order = operator.itemgetter(*self._members, field)  # a tuple even for one field
+        self._names = frozenset(self._members)
+        self._in_order = _items_getter(list(self._members))
 
-    def pack(self, fields: Mapping[str, Any]) -> bytes:
+    def pack(self, fields: Mapping[str, Any], others: Mapping[str, Any] | None = None) -> bytes:
+        given = {**others, **fields} if others else fields
         try:
-            *values, _ = self._in_order(fields)
+            values = list(self._in_order(given))
         except KeyError:
             values = []
-        if not len(values) == len(fields) == len(self._members):
-            odd = sorted(self._members.keys() ^ fields.keys())
+        if not values or not self._names.issuperset(fields):
+            odd = sorted((self._names - given.keys()) | (fields.keys() - self._names))
             raise TypeError(f"struct {self.name} and its caller disagree on the fields {odd}")
-        for index, check in self._checks:
-            values[index] = check(values[index])
+        for index, convert in self._converters:
+            values[index] = convert(values[index])
         try:
             return self._struct.pack(*values)
         except (struct.error, OverflowError):
-            self._refuse_numbers(fields)
+            self._name_the_bad_number(given)
             raise
 
+    def nest(self, by_path: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+        """The fields for `pack`, from values by path. An `Array` that has no value is null."""
+        fields = {}
+        for name, (_, c_type) in self._members.items():
+            if prefix + name in by_path:
+                fields[name] = by_path[prefix + name]
+            elif c_type == "Array":
+                fields[name] = None
+            elif _is_struct(c_type):
+                fields[name] = pack(c_type, **layout_of(c_type).nest(by_path, f"{prefix}{name}."))
+        return fields
+
     def locate(self, path: str) -> tuple[int, str]:
-        """A field's offset and C type. Dots lead into nested structs."""
+        """A field's offset and C type."""
         name, _, rest = path.partition(".")
         offset, c_type = self._members[name]
         if not rest:
             return offset, c_type
-        inner, c_type = layout(c_type).locate(rest)
+        inner, c_type = layout_of(c_type).locate(rest)
         return offset + inner, c_type
 
     def paths(self, name: str) -> list[str]:
-        """To the fields of this name, here and in nested structs."""
+        """The paths of all fields with this name, here and in nested structs."""
         found = [name] if name in self._members else []
         for field, (_, c_type) in self._members.items():
-            if c_type not in _SCALARS and not _is_address(c_type):
-                found += [f"{field}.{path}" for path in layout(c_type).paths(name)]
+            if _is_struct(c_type):
+                found += [f"{field}.{path}" for path in layout_of(c_type).paths(name)]
         return found
 
-    def _refuse_numbers(self, fields: Mapping[str, Any]) -> None:
-        """struct's own errors do not say which field they are about."""
+    def find(self, name: str) -> str:
+        """The path of the least deeply nested field with this name. A path stands for itself."""
+        paths = [name] if "." in name else self.paths(name)
+        least = min((path.count(".") for path in paths), default=0)
+        if len(found := [path for path in paths if path.count(".") == least]) != 1:
+            raise TypeError(f"struct {self.name} must have one field named {name}, not {found}")
+        self.locate(found[0])
+        return found[0]
+
+    def _name_the_bad_number(self, fields: Mapping[str, Any]) -> None:
+        """The struct module's own errors do not say which field they are about."""
         for name, (_, c_type) in self._members.items():
             try:
                 if c_type in _SCALARS:
@@ -130,20 +151,22 @@ class Layout:
                 ) from error
 
 
-layout = functools.cache(Layout)
+layout_of = functools.cache(StructLayout)
 
 
 class Template:
-    """A packed struct in which the fields at `paths` are filled anew for each use."""
+    """A packed struct in which the fields at `paths` are left open, to be filled for each use."""
 
-    def __init__(self, whole: Layout, data: bytes, paths: Sequence[str]) -> None:
-        fields = [whole.locate(path) for path in paths]
-        # The bytes between the fields take turns with them, so that one `pack` joins them all.
-        self._order = sorted(range(len(fields)), key=fields.__getitem__)
+    def __init__(self, whole: Packed, paths: Sequence[str]) -> None:
+        layout, data = layout_of(whole.type), whole.data
+        fields = [layout.locate(path) for path in paths]
+        self._by_offset = _items_getter(sorted(range(len(fields)), key=fields.__getitem__))
+        # The parts are the fixed bytes and the open fields in turns, so one `pack` joins them all.
         self._parts: list[Any] = []
         codes, end = "=", 0
         for offset, c_type in sorted(fields):
-            code = "Q" if _is_address(c_type) else _field(c_type, whole.name)[0]
+            # An Array starts with its address.
+            code = "Q" if c_type == "Array" else _field_format(c_type, whole.type)[0]
             self._parts += data[end:offset], *struct.unpack_from(f"={code}", data, offset)
             codes += f"{offset - end}s{code}"
             end = struct.calcsize(codes)
@@ -158,14 +181,19 @@ class Template:
     def fill(self, values: Sequence[Any]) -> bytes:
         """A number or an address is added to the packed one. A struct's bytes replace it."""
         parts = self._parts.copy()
-        parts[1::2] = [values[index] for index in self._order]
+        parts[1::2] = self._by_offset(values)
         for index, base in self._bases:
             parts[index] += base
         return self._pack(*parts)
 
 
-def _is_address(c_type: str) -> bool:
-    return c_type == "Array" or c_type.endswith("*")  # an Array starts with its address
+def _items_getter(keys: list[Any]) -> Callable[[Any], Sequence[Any]]:
+    """Like `operator.itemgetter`, but it returns a sequence for any number of keys."""
+    return operator.itemgetter(*keys) if len(keys) > 1 else lambda items: [items[k] for k in keys]
+
+
+def _is_struct(c_type: str) -> bool:
+    return c_type not in _SCALARS and c_type != "Array" and not c_type.endswith("*")
 
 
 def _declared_fields(name: str) -> list[tuple[str, str]]:
@@ -180,8 +208,8 @@ def _declared_fields(name: str) -> list[tuple[str, str]]:
     return fields
 
 
-def _field(c_type: str, label: str) -> tuple[str, int, Callable[[Any], Any] | None]:
-    """A field's struct format, its alignment, and what checks and converts its value."""
+def _field_format(c_type: str, label: str) -> tuple[str, int, Callable[[Any], Any] | None]:
+    """A field's struct format, its alignment, and the function that checks and converts a value."""
     if c_type in _SCALARS:
         code = _SCALARS[c_type][0]
         return code, struct.calcsize(code), None
@@ -190,7 +218,7 @@ def _field(c_type: str, label: str) -> tuple[str, int, Callable[[Any], Any] | No
         return "Q", 8, functools.partial(_pointer, label, dtype)
     if c_type == "Array":
         return f"{_ARRAY.size}s", 8, functools.partial(_array, label)
-    nested = layout(c_type)
+    nested = layout_of(c_type)
     return f"{nested.size}s", nested.alignment, functools.partial(_nested, label, c_type)
 
 

@@ -1,4 +1,4 @@
-"""What torch.compile traces in place of each public call: a twin that ends in a custom op."""
+"""What torch.compile traces in place of a public call: a function that ends in a custom op."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from . import functions, steps
 
-_TWINS = {
+_TRACEABLE = {
     "sample": functions.sample,
     "probabilities": functions.probabilities,
     "score": functions.score,
@@ -18,11 +18,11 @@ _TWINS = {
 }
 
 
-def twin(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """None unless the call's logits are a tensor, and so is a method's state."""
+def traceable(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The traceable form of a call, or None if its logits or its object's state are no tensors."""
     if "." in name:
         owner, args = args[0], args[1:]
-        if not isinstance(owner._exposed[0], Tensor):
+        if not isinstance(owner._public_arrays[0], Tensor):
             return None
     logits = args[0] if args else kwargs.get("logits")
-    return _TWINS[name] if isinstance(logits, Tensor) else None
+    return _TRACEABLE[name] if isinstance(logits, Tensor) else None

@@ -1,68 +1,71 @@
-"""What one request asks of `Decoder` or `BeamSearch`, checked when it is built."""
+"""The table of request parameters: each one's name, default and bounds, in one row.
 
-from __future__ import annotations
+`sample`, `probabilities` and `distributed` take their defaults and bounds from these rows too. A
+kernel's request header gets each parameter that one of its fields is named after.
+"""
 
 import dataclasses
+import functools
 import itertools
+import math
 import reprlib
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from .._constants import MAX_LENGTH
 from . import readers as read
-from .numbers import BOUNDS
-from .readers import FLOAT32_MAX, FLOAT32_TINY
+from .foreign_names import explain_foreign_names
+from .readers import FLOAT32_MAX, FLOAT32_TINY, Number
 
-_FINE = read.number(-1e30, 1e30)  # times any count, still a finite float32
-_COUNT = read.whole(0, MAX_LENGTH)
+_COUNT = Number(int, 0, MAX_LENGTH)
+_FRACTION = Number(float, 0, 1)
+_PENALTY = Number(float, -1e30, 1e30)  # Its product with any count is still a finite float32.
+_IN_SEQUENCES = itertools.chain.from_iterable
 
 
-def _field(
-    default: Any, reader: read.Reader, ids: Callable[[Any], Iterable[int]] | None = None
-) -> Any:
-    """`reader` checks and converts a given value, and `ids` lists the token ids in the result."""
-    metadata = {"reader": reader, "ids": ids, "default": default}
+class Parameter(NamedTuple):
+    default: Any
+    reader: Any  # Checks and converts a value that is given. readers.py has them all.
+    ids: Callable[[Any], Iterable[int]] | None = None  # Lists the token ids in a converted value.
+
+
+def _row(default: Any, reader: read.Reader, ids: Any = None) -> Any:
+    """The dataclass field of a `Parameter`."""
+    metadata = {"parameter": Parameter(default, reader, ids)}
     if isinstance(default, dict):
         return dataclasses.field(default_factory=dict, hash=False, metadata=metadata)
     return dataclasses.field(default=default, metadata=metadata)
-
-
-_IN_PHRASES = itertools.chain.from_iterable
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Params:
     """The fields that sampling and beam search share."""
 
-    # The largest id and its field, in a slot so that `vars` and pickles hold only the fields.
+    # `_largest_id` holds the largest token id and the name of its field. It is a slot, so that
+    # `vars` and pickles hold only the fields.
     __slots__ = ("__dict__", "__weakref__", "_largest_id")
 
-    max_new_tokens: int | None = _field(None, read.whole(1, sys.maxsize))
-    min_new_tokens: int = _field(0, _COUNT)
-    end_ids: Any = _field((), read.end_ids, iter)  # an id or several; a tuple once built
-    logit_bias: Mapping[int, float] = _field({}, read.biases, iter)
-    repetition_penalty: float = _field(1.0, read.number(FLOAT32_TINY, FLOAT32_MAX))
-    no_repeat_ngram_size: int = _field(0, _COUNT)
-    bad_words: Sequence[Sequence[int]] = _field((), read.bad_words, _IN_PHRASES)
-    allowed_ids: Any = _field(None, read.id_set, iter)  # a sorted tuple once built
-    forced_tokens: Mapping[int, int] = _field({}, read.forced_tokens, dict.values)
+    max_new_tokens: int | None = _row(None, Number(int, 1, sys.maxsize))
+    min_new_tokens: int = _row(0, _COUNT)
+    end_ids: Any = _row((), read.end_ids, iter)  # This becomes a tuple.
+    logit_bias: Mapping[int, float] = _row({}, read.biases, iter)
+    repetition_penalty: float = _row(1.0, Number(float, FLOAT32_TINY, FLOAT32_MAX))
+    no_repeat_ngram_size: int = _row(0, _COUNT)
+    bad_words: Sequence[Sequence[int]] = _row((), read.bad_words, _IN_SEQUENCES)
+    allowed_ids: Any = _row(None, read.id_set, iter)  # This becomes a sorted tuple.
+    forced_tokens: Mapping[int, int] = _row({}, read.forced_tokens, dict.values)
 
     def __post_init__(self) -> None:
+        kind: type = type(self)
         values, largest = vars(self), (0, "")
-        for field in dataclasses.fields(self):
-            name, rules = field.name, field.metadata
-            if "reader" not in rules:  # a subclass's own
-                continue
-            value = rules["default"] if values.get(name) is None else values[name]
-            if value is not field.default:
-                value = rules["reader"](value, name)
-                if rules["ids"] and value:
-                    largest = max(largest, (max(rules["ids"](value)), name))
+        for name, (default, reader, ids) in parameters_of(kind).items():
+            value = default if values.get(name) is None else values[name]
+            if value is not default or isinstance(default, dict):  # A dictionary must be copied.
+                value = reader(value, name)
+                if ids and value:
+                    largest = max(largest, (max(ids(value)), name))
             values[name] = value
         object.__setattr__(self, "_largest_id", largest)
 
@@ -71,7 +74,7 @@ class Params:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self.__post_init__()  # gives an older pickle the newer fields
+        self.__post_init__()  # An older pickle gets the defaults of newer fields.
 
     def __repr__(self) -> str:
         defaults = vars(type(self)())
@@ -83,6 +86,7 @@ class Params:
         return f"{type(self).__name__}({', '.join(changed)})"
 
 
+@explain_foreign_names
 @dataclass(frozen=True, kw_only=True, repr=False)
 class SamplingParams(Params):
     """One request's settings for `Decoder`. The defaults sample from the logits as they are.
@@ -138,21 +142,19 @@ class SamplingParams(Params):
     SamplingParams(end_ids=(2,), top_p=0.9, stop_sequences=((13, 13),))
     """
 
-    temperature: float = _field(1.0, read.number(*BOUNDS["temperature"]))
-    top_k: int = _field(0, read.top_k)
-    top_p: float = _field(1.0, read.number(*BOUNDS["top_p"]))
-    min_p: float = _field(0.0, read.number(*BOUNDS["min_p"]))
-    seed: int | None = _field(None, read.whole(*BOUNDS["seed"]))
-    frequency_penalty: float = _field(0.0, _FINE)
-    presence_penalty: float = _field(0.0, _FINE)
-    stop_sequences: Sequence[Sequence[int]] = _field((), read.stop_sequences, _IN_PHRASES)
-    logprobs: Literal["raw", "filtered"] | None = _field(
-        None, read.choice(None, "raw", "filtered", aliases={False: None, True: "raw"})
-    )
-    stop_strings: Sequence[str] = _field((), read.stop_strings)
-    thinking_budget: int | None = _field(None, read.whole(0, sys.maxsize))
-    thinking_start: Sequence[int] = _field((), read.marker, iter)
-    thinking_end: Sequence[int] = _field((), read.marker, iter)
+    temperature: float = _row(1.0, Number(float, 0, sys.float_info.max))
+    top_k: int = _row(0, Number(int, -math.inf, math.inf))  # It is off unless from 1 to V - 1.
+    top_p: float = _row(1.0, _FRACTION)
+    min_p: float = _row(0.0, _FRACTION)
+    seed: int | None = _row(None, Number(int, -(2**63), 2**64 - 1))
+    frequency_penalty: float = _row(0.0, _PENALTY)
+    presence_penalty: float = _row(0.0, _PENALTY)
+    stop_sequences: Sequence[Sequence[int]] = _row((), read.stop_sequences, _IN_SEQUENCES)
+    logprobs: Literal["raw", "filtered"] | None = _row(None, read.logprobs)
+    stop_strings: Sequence[str] = _row((), read.stop_strings)
+    thinking_budget: int | None = _row(None, Number(int, 0, sys.maxsize))
+    thinking_start: Sequence[int] = _row((), read.thinking_marker, iter)
+    thinking_end: Sequence[int] = _row((), read.thinking_marker, iter)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -165,6 +167,7 @@ class SamplingParams(Params):
             raise ValueError("neither of thinking_start and thinking_end may hold the other")
 
 
+@explain_foreign_names
 @dataclass(frozen=True, kw_only=True, repr=False)
 class BeamParams(Params):
     """One request's settings for `BeamSearch`.
@@ -194,26 +197,26 @@ class BeamParams(Params):
     BeamParams(end_ids=(2,), length_penalty=0.6, early_stopping=True)
     """
 
-    length_penalty: float = _field(1.0, read.number(-FLOAT32_MAX, FLOAT32_MAX))
-    early_stopping: bool | Literal["never"] = _field(False, read.choice(False, True, "never"))
-    normalize: Literal["before", "after", "never"] = _field(
+    length_penalty: float = _row(1.0, Number(float, -FLOAT32_MAX, FLOAT32_MAX))
+    early_stopping: bool | Literal["never"] = _row(False, read.choice(False, True, "never"))
+    normalize: Literal["before", "after", "never"] = _row(
         "before", read.choice("before", "after", "never")
     )
 
 
-def length_divisors(length_penalty: float, longest: int) -> NDArray[np.float32]:
-    """``length ** length_penalty`` for each length from 1, kept a normal float32."""
-    with np.errstate(over="ignore"):
-        powers = np.arange(1.0, longest + 1) ** length_penalty
-    return powers.clip(FLOAT32_TINY, FLOAT32_MAX).astype(np.float32)
+@functools.cache
+def parameters_of(kind: type) -> dict[str, Parameter]:
+    """The rows of a class by name, without any plain fields that a subclass has added."""
+    fields = dataclasses.fields(kind)
+    return {each.name: row for each in fields if (row := each.metadata.get("parameter"))}
 
 
 P = TypeVar("P", bound=Params)
 
 
 def for_vocabulary(params: P, vocab_size: int) -> P:
-    """`params` as a running request may keep them, with every id inside the vocabulary."""
-    if params.logit_bias or params.forced_tokens:  # the fields that their owner can change
+    """Checks every id against the vocabulary, and returns parameters that cannot change later."""
+    if params.logit_bias or params.forced_tokens:  # The caller may still edit these dictionaries.
         params = dataclasses.replace(params)
     largest, name = params._largest_id  # type: ignore[attr-defined]
     if largest >= vocab_size:

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from .layout import NO_ARRAY, ROW_AXES, Packed, pack, pack_array
+from .structs import NO_ARRAY, ROW_AXES, Packed, pack, pack_array
 from .views import View
 
 _MOST_ROWS = 2**32 - 1
@@ -18,20 +18,24 @@ class Numbering(NamedTuple):
 
     strides: tuple[int, ...]
 
+    def of(self, index: tuple[int, ...]) -> int:
+        return sum(map(int.__mul__, index, self.strides))
+
 
 def row_batches(
     shape: tuple[int, ...], views: Sequence[View | Numbering | None]
 ) -> Iterator[tuple[int, Packed, list[Packed]]]:
     """Yield (row count, `RowShape`, a struct for each view) for each launch.
 
-    Each view starts with the axes `shape` and may have one more, along the row. Axes that all
-    views cross evenly merge. Only layouts with more than three axes left take several launches.
-    No struct depends on the size of the first axis, unless that is 1.
+    Each view starts with the axes `shape` and may have one more, along the row. Neighbouring axes
+    are merged if every view's strides allow it. A kernel handles three axes, so only layouts with
+    more left take several launches. No struct depends on the size of the first axis, unless that
+    is 1.
     """
     if 0 in shape:
         return
     present = [view for view in views if view is not None]
-    axes: list[int] = []  # the innermost original axis of each merged one, innermost first
+    axes: list[int] = []  # For each merged axis, innermost first, its innermost original axis.
     sizes: list[int] = []
     for axis in reversed(range(len(shape))):
         if shape[axis] == 1:

@@ -1,0 +1,100 @@
+"""Draw a token for each of some checked rows: in one launch on a GPU, or with the reference."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import secrets
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from .._arguments.results import Arrays, write_row
+from .._arguments.rows import Rows
+from .._constants import LOGPROB_MODES
+from .._runtime import Kernel, View, pack
+from .._runtime.scan import LOG2_E, LOGIT_TYPES
+from ..reference.filters import Filters
+from ..reference.noise import Noise
+from ..reference.sampling import sample_row
+from .results import Outputs
+
+_SAMPLE = Kernel("sampling/sample.cu", "sample", LOGIT_TYPES)
+_filter_values = operator.itemgetter(*Filters._fields)
+
+
+def draw(rows: Rows, outputs: Outputs, arrays: Arrays, first_stream: int = 0) -> None:
+    """Fills `arrays`. `first_stream` is not 0 if these are the later rows of a batch."""
+    logprobs, top, invalid_token = outputs
+    if rows.logits.place.on_gpu:
+        constants = {
+            "mode": LOGPROB_MODES[logprobs],
+            "top_count": top,
+            "invalid_token": invalid_token,
+            "stream": rows.streams,
+            "first_stream": first_stream,
+        }
+        launch_with_filters(_SAMPLE, rows, arrays, constants)
+        return
+    for at, logits, scores, _, parameters in rows.on_host():
+        noise = noise_of(parameters, first_stream + rows.streams.of(at))
+        row = sample_row(logits, scores, filters_of(parameters), noise, logprobs, top)
+        blanks = top - len(row.top_tokens)
+        found = SimpleNamespace(
+            tokens=invalid_token if row.status else row.token,
+            status=row.status,
+            logprobs=row.logprob,
+            ranks=row.rank,
+            top_tokens=[*row.top_tokens, *[-1] * blanks],
+            top_logprobs=[*row.top_logprobs, *[-np.inf] * blanks],
+        )
+        write_row(arrays, at, found)
+
+
+def launch_with_filters(
+    kernel: Kernel, rows: Rows, arrays: Arrays, constants: dict[str, Any]
+) -> None:
+    """Queues a kernel that takes a `Batch` (kernels/sampling/batch.cuh), and fills `arrays`."""
+    filters = _filter_values(rows.parameters)
+    # If all rows share their filters, the host normalises them, which saves the kernel the time.
+    uniform = constants["uniform"] = View not in map(type, filters)
+    varying = rows.parameters | arrays
+    varying["filters"] = _packed_filters(filters if uniform else (), rows.vocab_size)
+    rows.launch(kernel, rows.scan_grid, varying, constants)
+
+
+@functools.lru_cache(maxsize=1024)
+def _packed_filters(values: tuple[Any, ...], vocab_size: int) -> bytes:
+    """The kernels' `Filters`, bit for bit as `Filters::normalised` would make them on the GPU."""
+    filters = Filters(*values).normalised(vocab_size)
+    return pack("Filters", filters._asdict(), scale=LOG2_E / filters.temperature, valid=True).data
+
+
+def filters_of(parameters: dict[str, Any]) -> Filters:
+    return Filters(*_filter_values(parameters))
+
+
+def noise_of(parameters: dict[str, Any], stream: int) -> Noise:
+    return Noise(parameters["seed"] % 2**64, parameters["step"], stream)
+
+
+def new_seed() -> int:
+    return secrets.randbits(64)
+
+
+def is_greedy(rows: Rows) -> bool:
+    """Whether a filter that all rows share makes them greedy."""
+    given = rows.parameters
+    return bool(given["temperature"] == 0 or given["top_p"] == 0 or given["top_k"] == 1)
+
+
+def refuse_repeated_draws(rows: Rows) -> None:
+    """Raises if a CUDA graph is capturing a random draw whose seed and step are both constants."""
+    if type(rows.parameters["seed"]) is View or type(rows.parameters["step"]) is View:
+        return
+    if rows.logits.place.capturing() and not is_greedy(rows):
+        raise RuntimeError(
+            "seed and step are both host values, so every replay of this CUDA graph capture would "
+            "repeat one draw; pass seed or step as a GPU array, and change it between replays"
+        )
