@@ -9,14 +9,15 @@ from ..support.backends import obstacle, require
 from ..support.sources import ROOT
 
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
+LINKING_PAGES = [*PAGES, "CONTRIBUTING.md", "kernels/README.md"]
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
-# What a block needs, by how it shows in the code.
+# A block that contains one of these strings needs that package or backend.
 PACKAGES = {"import torch": "torch", "from transformers": "transformers", ".plot.": "matplotlib"}
 BACKENDS = {"cp.cuda.": "cupy", "torch.cuda.": "torch_cuda"}
 
 
 def python_blocks(page):
-    """Each block, after enough blank lines for a traceback to give its line in the page."""
+    """Each block, padded with blank lines so that a traceback gives the page's line numbers."""
     text = (ROOT / page).read_text(encoding="utf-8")
     found = [block for block in FENCED.finditer(text) if block[1] == "python"]
     assert len(found) == text.count("```python"), f"{page} has an indented or unclosed block"
@@ -50,26 +51,26 @@ def _closing_figures():
 @pytest.mark.usefixtures("_closing_figures")
 @pytest.mark.parametrize("page", [page for page in PAGES if python_blocks(page)])
 def test_blocks_run(page, monkeypatch):
-    """In order and in one namespace, up to the first that this machine cannot run."""
+    """A page's blocks run in order in one namespace, until one needs something that is missing."""
     monkeypatch.setenv("MPLBACKEND", "agg")
     namespace = {}
     for code in python_blocks(page):
-        for sign, package in PACKAGES.items():
-            if sign in code:
+        for marker, package in PACKAGES.items():
+            if marker in code:
                 pytest.importorskip(package)
-        for sign, backend in BACKENDS.items():
-            if sign in code:
+        for marker, backend in BACKENDS.items():
+            if marker in code:
                 require(backend)
         if obstacle("cupy"):
             code = code.replace("import cupy as cp", "import numpy as cp")
         exec(compile(code, str(ROOT / page), "exec"), namespace)
 
 
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize("page", LINKING_PAGES)
 def test_links_resolve(page):
     for path, anchor in links(page):
-        assert path.exists()
-        assert not anchor or anchor in anchors(path)
+        assert path.exists(), path
+        assert not anchor or anchor in anchors(path), f"{path}#{anchor}"
 
 
 def test_the_readme_lists_every_page():
