@@ -1,1 +1,1 @@
-"""Time cupydecode beside its peers on a GPU: `python -m benchmarks --help`."""
+"""Time cupydecode and other libraries on a GPU: `python -m benchmarks --help`."""

@@ -1,4 +1,4 @@
-"""Time cupydecode beside its peers on a GPU. Needs torch, CuPy and, for --out, matplotlib."""
+"""Time cupydecode and other libraries on a GPU. Needs torch, CuPy and, for --out, matplotlib."""
 
 from __future__ import annotations
 
@@ -47,10 +47,10 @@ def _parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)} (default: all)")
     parser.add_argument(
-        "--no-peers", dest="peers", action="store_false", help="only cupydecode and the yardsticks"
+        "--no-peers", dest="peers", action="store_false", help="skip the other libraries"
     )
     parser.add_argument(
-        "--out", type=Path, metavar="DIR", help="write results.md, .png and .json (every route)"
+        "--out", type=Path, metavar="DIR", help="write results.md, results.png and results.json"
     )
     parser.add_argument(
         "--checkout", type=Path, metavar="DIR", help="time the cupydecode in this folder instead"
@@ -78,7 +78,7 @@ def _import_from(checkout: Path) -> None:
 
 
 def _time_baseline(checkout: Path, names: list[str]) -> dict[tuple[str, str, str], Outcome]:
-    """By section, row and column. What that version cannot do is left out."""
+    """Another checkout's times by section, row and column, without the cases that it cannot run."""
     with tempfile.TemporaryDirectory() as folder:
         options = ["--no-peers", "--checkout", checkout, "--out", folder]
         command = [sys.executable, "-m", __package__, *names, *options]
@@ -100,14 +100,14 @@ def _run(name: str, peers: bool) -> Table:
             text = cell.ours.error or cell_text(cell, table.as_speedup)
             elapsed = time.perf_counter() - start
             print(f"[{name} {elapsed:.1f} s] {cell.row}, {cell.column}: {text}", file=sys.stderr)
-    except Exception as error:  # keep the cells so far, and try the other sections
+    except Exception as error:  # Keep the cells so far, and go on to the other sections.
         traceback.print_exc()
         table.error = summary(error)
     return table
 
 
 def _setup() -> str:
-    """The card, the libraries that took part, and the command."""
+    """A line that names the GPU, the versions of the libraries that were timed, and the command."""
     names = ("cupy", "torch", "transformers", "flashinfer", "vllm")
     versions = [f"{name} {sys.modules[name].__version__}" for name in names if name in sys.modules]
     command = " ".join(["python -m benchmarks", *sys.argv[1:]])

@@ -1,4 +1,4 @@
-"""A call of cupydecode with any options, checked against NumPy and timed beside the floor."""
+"""Check a call of cupydecode against NumPy, and compare its time with one read of the logits."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ import cupydecode
 from .checks import require
 from .floor import time_floor
 from .inputs import PROMPT_LENGTH, Source, sparse_mask, zipf_ids
-from .measure import measure, reported
+from .measure import catch_errors, measure
 from .ours import stepper
 from .results import Cell, Outcome
 from .timing import MAX_CALLS, Call
@@ -21,14 +21,14 @@ from .timing import MAX_CALLS, Call
 BATCHES = (1, 64, 1024)
 _CHECKED_ROWS = 2
 
-# From a case and its inputs to a call, which returns tokens or probabilities.
+# A caller builds the function to be timed, which returns tokens or probabilities.
 Caller = Callable[["Case", "Inputs"], Call]
 
 
 class Case(NamedTuple):
     name: str
     caller: Caller
-    options: dict[str, Any]  # of the call, or of SamplingParams
+    options: dict[str, Any]  # the keyword arguments of the call, or of SamplingParams
     source: Source = Source()
     allowed: int = 0  # how many tokens a bitmask lets through; 0 for no mask
     prompt_length: int = PROMPT_LENGTH
@@ -60,7 +60,7 @@ def probabilities(case: Case, inputs: Inputs) -> Call:
 
 
 def step(case: Case, inputs: Inputs) -> Call:
-    """The options may also hold `top_logprobs`, and `slots` to pass the rows' slots as a map."""
+    """Besides a request's fields, the options may set `top_logprobs`, or `slots` to pass slots."""
     (batch, vocab), options = inputs.at(0).shape, dict(case.options)
     settings = {"top_logprobs": options.pop("top_logprobs", 0)}
     if "stop_strings" in options:
@@ -81,7 +81,7 @@ def step(case: Case, inputs: Inputs) -> Call:
     )
 
 
-@reported
+@catch_errors
 def time_case(case: Case, logits: list[Tensor]) -> Outcome:
     batch, vocab = logits[0].shape
     bitmask = sparse_mask(batch, vocab, case.allowed)[0] if case.allowed else None
@@ -100,7 +100,7 @@ def time_case(case: Case, logits: list[Tensor]) -> Outcome:
 
 
 def cells(cases: Iterable[Case], targets: Iterable[float]) -> Iterator[Cell]:
-    """`targets` has the most time allowed at each batch size, as a multiple of the floor."""
+    """`targets` has the longest time allowed at each batch size, as a multiple of the floor."""
     floors = {batch: time_floor(Source().logits(batch)) for batch in BATCHES}
     for case in cases:
         for batch, target in zip(BATCHES, targets, strict=True):

@@ -1,4 +1,4 @@
-"""Is an output right? Loose enough for any rule on ties, and for peers that round to bfloat16."""
+"""Checks of outputs. They accept any way of breaking ties, and rounding to bfloat16."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from torch import Tensor
 from .tasks import Filters, Task
 
 _SLACK = 0.005  # a little over one rounding to bfloat16
-_PENALTY_ROUNDING = 1e-5  # torch divides through a reciprocal, which can split a tie
+_PENALTY_ROUNDING = 1e-5  # torch multiplies by a reciprocal, which can make equal scores differ.
 
 
 class WrongOutput(Exception):
@@ -27,7 +27,7 @@ def require_close(got: Tensor, expected: Tensor, name: str) -> None:
 
 
 def require_ids(ids: Tensor, count: int, limit: int, name: str) -> None:
-    """Comes before any gather, where a bad index would take the CUDA context down."""
+    """Call this before any gather, in which a bad index would corrupt the CUDA context."""
     require(ids.shape == (count,), f"{name} have shape {list(ids.shape)}")
     require(((ids >= 0) & (ids < limit)).all(), f"{name} are out of range")
 
@@ -38,7 +38,7 @@ def penalized(scores: Tensor, history: Tensor, penalty: float) -> Tensor:
 
 
 def lowest_kept(scores: Tensor, filters: Filters) -> Tensor:
-    """The least score that each row may draw, given per-row `filters`: `[B, 1]`."""
+    """The lowest score that the per-row `filters` keep in each row, as `[B, 1]`."""
     temperature, top_k, top_p, min_p = (each[:, None] for each in filters)
     ranked = scores.sort(descending=True).values
     kth = ranked.gather(1, torch.where(temperature == 0, 0, top_k.long() - 1))
@@ -51,7 +51,7 @@ def lowest_kept(scores: Tensor, filters: Filters) -> Tensor:
 
 
 class DrawCheck:
-    """Judges draws from a task's first input. One sort serves all the contenders."""
+    """Checks the draws from a task's first input. It sorts the logits once for all libraries."""
 
     def __init__(self, task: Task) -> None:
         self._task = task
@@ -73,7 +73,7 @@ class DrawCheck:
 
 
 class BeamCheck:
-    """Follows a search from its start, and holds each step to torch's top-k."""
+    """Follows a search from its start, and compares each step with torch's top-k."""
 
     def __init__(self, prompts: Tensor, width: int, params: Any) -> None:
         self._params = params
@@ -101,5 +101,5 @@ class BeamCheck:
             grams = history.unfold(1, size, 1)
             repeats = (grams[..., :-1] == grams[:, -1:, 1:]).all(2)
             logs.scatter_add_(1, grams[..., -1], torch.where(repeats, -torch.inf, 0.0))
-        logs[:, list(params.end_ids)] = -torch.inf  # these finish, and make no live beam
+        logs[:, list(params.end_ids)] = -torch.inf  # An end id never continues a live beam.
         return logs

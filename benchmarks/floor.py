@@ -1,4 +1,4 @@
-"""The yardstick for sampling: one read of bfloat16 logits by floor.cu."""
+"""The floor: the time that floor.cu takes to read bfloat16 logits once."""
 
 from __future__ import annotations
 

@@ -13,10 +13,10 @@ from torch import Tensor
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 VOCAB = 128_256
 PROMPT_LENGTH = 512
-_ROWS = 4096  # four inputs at the largest batch
+_ROWS = 4096  # This is enough for four inputs at the largest batch size.
 
 
-# Logits that no trained model gives, from standard Gaussian noise.
+# Each function turns standard Gaussian noise into logits that no trained model would give.
 SYNTHETIC = {
     "Gaussian": lambda x: x,
     "nearly flat": lambda x: x / 100,
@@ -44,19 +44,19 @@ def recorded() -> Tensor:
 
 
 def resized(rows: Tensor, vocab: int) -> Tensor:
-    """Each row cut short, or followed by draws from its lower half, which leave its peak alone."""
+    """Truncate each row to `vocab`, or extend it with picks from the lower half of its values."""
     count, width = rows.shape
     picks = torch.randint(width // 2, (count, max(0, vocab - width)), device=rows.device)
     return torch.cat([rows[:, :vocab], rows.sort().values.gather(1, picks)], dim=1)
 
 
 def zipf_ids(batch: int, length: int, vocab: int) -> Tensor:
-    """Id n comes up in proportion to about 1 / (n + 1), as in text."""
+    """Random ids in which id n has a frequency proportional to about 1 / (n + 1), as in text."""
     return (vocab ** torch.rand(batch, length, device=DEVICE)).long().clamp(1, vocab) - 1
 
 
 def sparse_mask(batch: int, vocab: int, allowed: int) -> tuple[Tensor, Tensor]:
-    """A bitmask that allows a few scattered tokens a row, and the banned tokens as booleans."""
+    """A bitmask that allows a few scattered tokens per row, and the banned tokens as booleans."""
     span = vocab // allowed
     ids = torch.randint(span, (batch, allowed), device=DEVICE)
     ids += span * torch.arange(allowed, device=DEVICE)

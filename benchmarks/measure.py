@@ -1,4 +1,4 @@
-"""Check a contender, then time it. What it raises becomes part of the results."""
+"""Check a call's output, then time it. An exception is recorded in the results, not raised."""
 
 from __future__ import annotations
 
@@ -17,7 +17,9 @@ def summary(error: Exception) -> str:
     return f"{type(error).__name__}: {first_line[:160]}"
 
 
-def reported(timer: Callable[P, Outcome]) -> Callable[P, Outcome]:
+def catch_errors(timer: Callable[P, Outcome]) -> Callable[P, Outcome]:
+    """Make `timer` return an `Outcome` with an error where it would raise."""
+
     @functools.wraps(timer)
     def guarded(*args: P.args, **kwargs: P.kwargs) -> Outcome:
         try:
@@ -28,13 +30,13 @@ def reported(timer: Callable[P, Outcome]) -> Callable[P, Outcome]:
     return guarded
 
 
-@reported
+@catch_errors
 def measure(
     call: Call,
     check: Callable[[Any], None] | None = None,
     clock: Callable[[Call], Outcome] = device_time,
 ) -> Outcome:
-    """`check` sees what call 0 returns. That call also compiles and allocates."""
+    """Time `call`, after one untimed call that warms it up and whose output goes to `check`."""
     output = call(0)
     if check:
         check(output)

@@ -1,4 +1,4 @@
-"""cupydecode as a contender for a sampling task."""
+"""Time cupydecode's `sample` and `Decoder.step` on a sampling task."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import cupydecode
 
 from .checks import DrawCheck, require
 from .inputs import PROMPT_LENGTH
-from .measure import measure, reported
+from .measure import catch_errors, measure
 from .results import Outcome
 from .tasks import TOP_K_TOP_P, Drawn, Task
 from .timing import MAX_CALLS, Call, device_time
@@ -29,7 +29,7 @@ DECODER_NOTE = (
 )
 
 
-@reported
+@catch_errors
 def time_sample(
     task: Task, check: DrawCheck, clock: Callable[[Call], Outcome] = device_time
 ) -> Outcome:
@@ -43,7 +43,7 @@ def time_sample(
 
 
 def stepper(decoder: Any, prompts: torch.Tensor, params: Any, step: Call) -> Call:
-    """`step`, with a request started in each slot, and a `restart()` that starts them again."""
+    """Start a request in each slot, and return `step` with a `restart()` that does so again."""
     ids = prompts.cpu().numpy()
 
     def restart() -> None:
@@ -55,7 +55,7 @@ def stepper(decoder: Any, prompts: torch.Tensor, params: Any, step: Call) -> Cal
     return step
 
 
-@reported
+@catch_errors
 def time_decoder(
     task: Task, check: DrawCheck, clock: Callable[[Call], Outcome] = device_time
 ) -> Outcome:

@@ -1,4 +1,4 @@
-"""The main table as a picture: a panel a job, time against batch size."""
+"""The main table as a picture: time against batch size, in one panel for each job."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _STYLES: dict[str, dict[str, Any]] = {
 
 
 def save_plot(table: Table, title: str, path: Path) -> None:
-    rows = len(table.rows) // _COLUMNS + 1  # leaves a panel for the legend
+    rows = len(table.rows) // _COLUMNS + 1  # This leaves a free panel for the legend.
     figure = Figure(figsize=(3.1 * _COLUMNS, 3.3 * rows), layout="constrained")
     panels = list(figure.subplots(rows, _COLUMNS, sharey=True, squeeze=False).flat)
     lines = {}
@@ -36,7 +36,7 @@ def save_plot(table: Table, title: str, path: Path) -> None:
     names = [name for name in _STYLES if name in lines]
     panels[-1].legend([lines[name] for name in names], names, loc="center", frameon=False)
     figure.suptitle(title)
-    figure.supylabel("microseconds a call (lower is better)", fontsize="medium")
+    figure.supylabel("microseconds per call (lower is better)", fontsize="medium")
     figure.savefig(path, dpi=120)
 
 

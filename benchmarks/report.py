@@ -7,9 +7,11 @@ from collections.abc import Iterable
 from .results import Cell, Outcome, Table
 
 _LEGEND = (
-    "Microseconds a call, between two ordinary kernels unless the line says back to back. A cell "
-    "reads `ours / yardstick = ratio (target)`, then any `[baseline]`. **MISS** is outside its "
-    "target, **LOSES** is slower than a peer, and `eager` could not be captured in a graph."
+    "Times are microseconds per call, measured between two ordinary kernels unless the row says "
+    "back to back. A cell reads `ours / yardstick = ratio (target) [baseline]`. The yardstick is "
+    "what the table compares with, and the baseline is the checkout given to `--baseline`. "
+    "**MISS** is outside its target, **LOSES** is slower than another library, and `eager` could "
+    "not be captured in a graph."
 )
 
 
@@ -35,12 +37,12 @@ def cell_text(cell: Cell, as_speedup: bool = False) -> str:
 
 def _section(table: Table) -> str:
     columns = list(dict.fromkeys(cell.column for cell in table.cells))
-    routes: list[str] = []  # numbered below the table, as their names are long
+    routes: list[str] = []  # Their names are long, so they are listed as footnotes.
     lines = [["", *columns], ["---"] * (1 + len(columns))]
     for name, row in table.rows.items():
         cells = [row.get(column) for column in columns]
-        packed = [cell and cell.back_to_back for cell in cells]
-        for label, shown in (name, cells), ("↳ back to back", packed):
+        back_to_back = [cell and cell.back_to_back for cell in cells]
+        for label, shown in (name, cells), ("↳ back to back", back_to_back):
             if any(shown):
                 lines.append([label, *(cell_text(c, table.as_speedup) if c else "" for c in shown)])
         libraries = dict.fromkeys(
@@ -51,7 +53,7 @@ def _section(table: Table) -> str:
         )
         for library in libraries:
             texts = (_peer_text(c, library, routes) if c and c.peers else "" for c in cells)
-            lines.append([f"↳ {library or 'fastest peer'}", *texts])
+            lines.append([f"↳ {library or 'fastest other library'}", *texts])
     parts = [
         f"## {table.title}",
         table.note,
@@ -82,7 +84,7 @@ def _peer_text(cell: Cell, library: str | None, routes: list[str]) -> str:
 
 
 def _failures(table: Table) -> list[str]:
-    """One line for each contender and error, however many cells share them."""
+    """One line for each failing call and error, however many cells share them."""
     places: dict[tuple[str, str], list[str]] = {}
     for cell in table.cells:
         outcomes = {"cupydecode": cell.ours, "the yardstick": cell.yardstick}

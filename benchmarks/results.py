@@ -1,4 +1,4 @@
-"""What a run has measured, and how that is judged."""
+"""The measurements of a run, and how they compare with their targets and with other libraries."""
 
 from __future__ import annotations
 
@@ -7,16 +7,22 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Outcome:
-    """One contender on one input: microseconds a call, or the reason why there is no time."""
+    """One measurement: microseconds per call, or the error that prevented it."""
 
     micros: float | None = None
-    eager: bool = False  # it could not be captured, so the time includes launch gaps
+    eager: bool = False  # If true, it could not be captured, so the time includes launch gaps.
     error: str | None = None
-    back_to_back: float | None = None  # `micros` is between other kernels
+    back_to_back: float | None = None  # the time with no ordinary kernel between the calls
 
 
 @dataclass(frozen=True)
 class Cell:
+    """cupydecode's time for one case, and the times that it is compared with.
+
+    The yardstick is a simple operation that targets are multiples of, such as one read of the
+    logits. A peer is another library, and a route is one of its ways to do the job.
+    """
+
     row: str
     column: str
     ours: Outcome
@@ -66,9 +72,9 @@ class Table:
     title: str
     note: str
     cells: list[Cell] = field(default_factory=list)
-    as_speedup: bool = False  # show the ratios inverted
-    every_peer: bool = False  # a line for each library, not only for the fastest
-    error: str | None = None  # what cut the section short
+    as_speedup: bool = False  # whether to show yardstick / ours instead of ours / yardstick
+    every_peer: bool = False  # whether to show every library, or only the fastest
+    error: str | None = None  # the exception that stopped the section early
 
     @property
     def rows(self) -> dict[str, dict[str, Cell]]:
@@ -79,6 +85,6 @@ class Table:
 
     @property
     def failed(self) -> bool:
-        """Whether anything but a peer went wrong, or could not be captured."""
+        """Whether cupydecode or a yardstick failed or could not be captured. Peers may fail."""
         own = [each for cell in self.cells for each in (cell.ours, cell.yardstick) if each]
         return bool(self.error) or any(each.error or each.eager for each in own)

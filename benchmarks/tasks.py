@@ -1,4 +1,4 @@
-"""A sampling job on given inputs: what every contender is asked to do."""
+"""What every library is asked to do. A job is some settings, and a task is a job with inputs."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class Filters(NamedTuple):
 @dataclass(frozen=True)
 class Job:
     name: str
-    settings: tuple[Filters, ...]  # rows take these in turn
+    settings: tuple[Filters, ...]  # The rows of a batch cycle through these.
     allowed: int = 0  # how many tokens a bitmask lets through; 0 for no mask
     logprobs: bool = False
     top_logprobs: int = 0
@@ -70,7 +70,7 @@ class Task:
 
     @functools.cached_property
     def row_filters(self) -> Filters:
-        """As `[B]` tensors. Top-k is the vocabulary's size where it is off, as peers need it."""
+        """The filters as `[B]` tensors. A top-k of 0 becomes V, as the other libraries require."""
         settings = [each._replace(top_k=each.top_k or self.vocab) for each in self.job.settings]
         table = torch.tensor(settings, device=self.logits(0).device)
         rows = table.repeat(self.batch, 1)[: self.batch]

@@ -1,4 +1,4 @@
-"""Clocks. Each takes a function of the call's number, which chooses the input."""
+"""GPU and host timers. The timed function takes a call number, with which it chooses its input."""
 
 from __future__ import annotations
 
@@ -19,13 +19,15 @@ Call = Callable[[int], Any]
 CALLS = 32
 REPLAYS = 9
 BURSTS = 25
-MAX_CALLS = 1024  # more than any clock makes, so a request with this much room keeps running
+# No timer makes this many calls, so a request with room for this many tokens keeps running.
+MAX_CALLS = 1024
 
-# Slow contenders get fewer calls and replays, to stay near these times in microseconds.
+# Slow functions get fewer calls and replays, to stay near these times in microseconds.
 _GRAPH_BUDGET = 5_000
 _REPLAY_BUDGET = 25_000
 
-_broken_graphs: list[torch.cuda.CUDAGraph] = []  # torch's allocators may still point at them
+# Graphs whose capture failed are kept alive, because torch's allocator may still refer to them.
+_broken_graphs: list[torch.cuda.CUDAGraph] = []
 
 
 @contextlib.contextmanager
@@ -39,17 +41,17 @@ def shared_stream() -> Iterator[None]:
 
 
 def device_time(call: Call, back_to_back: bool = True) -> Outcome:
-    """What a call adds between two ordinary kernels, as in a real loop, and its time back to back.
+    """The time that a call adds between two ordinary kernels, and its time back to back.
 
-    Back to back, our kernels start while the last call's are ending. That favours them.
-    A call with a history has a `restart()`, so that both times cover the same steps.
+    The first is what a real loop pays. The second favours our kernels, which can start while the
+    previous call's are ending. A stateful call has a `restart()`, so both cover the same steps.
     """
     spacer, spacer_micros = timed_spacer()
     micros, eager = _replayed(lambda number: (spacer(number), call(number)))
     if back_to_back and hasattr(call, "restart"):
         call.restart()
-    packed = _replayed(call)[0] if back_to_back else None
-    return Outcome(micros - spacer_micros, eager, back_to_back=packed)
+    unspaced = _replayed(call)[0] if back_to_back else None
+    return Outcome(micros - spacer_micros, eager, back_to_back=unspaced)
 
 
 def _replayed(call: Call) -> tuple[float, bool]:
@@ -64,9 +66,9 @@ def _replayed(call: Call) -> tuple[float, bool]:
 
     graph = None if _waits(call) else _capture(run)
     replay = run if graph is None else graph.replay
-    replay()  # uploads the graph, and keeps the GPU busy while the timed replays are queued
+    replay()  # This uploads the graph, and keeps the GPU busy while the timed replays are queued.
     micros = statistics.median(_event_times(replay, replays)) / calls
-    # Each dead graph leaves its memory reserved, and no memory can be freed during a capture.
+    # Each freed graph leaves its memory reserved, and no memory can be freed during a capture.
     if torch.cuda.memory_reserved() > torch.cuda.get_device_properties().total_memory / 2:
         torch.cuda.empty_cache()
     return micros, graph is None
@@ -74,7 +76,7 @@ def _replayed(call: Call) -> tuple[float, bool]:
 
 @functools.cache
 def timed_spacer() -> tuple[Call, float]:
-    """The least that an ordinary kernel can do, and its time."""
+    """A minimal ordinary kernel to run between the timed calls, and its own time."""
     cell = torch.zeros(1, device="cuda")
 
     def spacer(number: int) -> None:
@@ -107,7 +109,7 @@ def _event_times(run: Callable[[], Any], repeats: int) -> list[float]:
 
 
 def _waits(call: Call) -> bool:
-    """Whether the call waits for the GPU. Asking is safer than letting it break a capture."""
+    """Whether the call waits for the GPU. Such a call would break a capture."""
     torch.cuda.set_sync_debug_mode("error")
     try:
         call(0)
@@ -119,7 +121,7 @@ def _waits(call: Call) -> bool:
 
 
 def _capture(run: Callable[[], Any]) -> torch.cuda.CUDAGraph | None:
-    # torch.cuda.graph would empty the allocator's cache each time, which outlasts the timing.
+    # torch.cuda.graph would empty the allocator's cache each time, which is slower than the timing.
     graph, pool = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle()
     graph.capture_begin(pool)
     try:
@@ -139,5 +141,6 @@ def _recover(graph: torch.cuda.CUDAGraph, pool: Any) -> None:
     _broken_graphs.append(graph)
     with contextlib.suppress(RuntimeError):
         torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
-    with torch.cuda.graph(torch.cuda.CUDAGraph()):  # only a capture that ends resets the generator
+    # Only a successful capture resets the generator.
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
         torch.rand(1, device="cuda")

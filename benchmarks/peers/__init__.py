@@ -1,4 +1,8 @@
-"""Other libraries on a sampling task. Each module's `routes(task)` gives its ways to draw."""
+"""Time other libraries on a sampling task.
+
+A route is one of a library's ways to get from logits to tokens. Each `*_routes` module has a
+function `routes(task)`, which returns them by name.
+"""
 
 from __future__ import annotations
 
@@ -17,10 +21,10 @@ from ..results import Outcome
 from ..tasks import Drawn, Task
 from ..timing import device_time
 
-Route = Callable[[Tensor], Tensor]  # from logits to tokens
+Route = Callable[[Tensor], Tensor]
 
 LIBRARIES = ("torch", "transformers", "FlashInfer")
-COMPILING = ("compiled torch", "vLLM")  # these take seconds for each new shape
+COMPILING = ("compiled torch", "vLLM")  # These compile for seconds at each new shape.
 
 _clock = functools.partial(device_time, back_to_back=False)
 
@@ -55,6 +59,6 @@ def _draw(task: Task, route: Route, number: int) -> Drawn:
 def _load(library: str) -> ModuleType | None:
     try:
         return importlib.import_module(f".{library.lower().split()[0]}_routes", __name__)
-    except Exception as error:  # a broken installation can raise anything
+    except Exception as error:  # A broken installation can raise anything.
         print(f"{library} is left out: {summary(error)}", file=sys.stderr)
         return None

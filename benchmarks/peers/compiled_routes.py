@@ -1,4 +1,4 @@
-"""The plain torch routes under torch.compile, which sees each batch size as fixed."""
+"""The plain torch routes under torch.compile, compiled separately for each batch size."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from . import Route, torch_routes
 
 
 def routes(task: Task) -> dict[str, Route]:
-    torch.compiler.reset()  # it stops compiling a function that has had too many shapes
+    torch.compiler.reset()  # Otherwise torch stops compiling a function after too many shapes.
     return {
         name: torch.compile(route, dynamic=False, fullgraph=True)
         for name, route in torch_routes.routes(task).items()

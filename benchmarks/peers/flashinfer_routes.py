@@ -18,7 +18,7 @@ from ..tasks import Task
 from . import Route
 
 _CAKE_MAX_K = 1024
-_offsets = itertools.count(step=1 << 30)  # each call in a graph gets its own random numbers
+_offsets = itertools.count(step=1 << 30)  # Each call in a graph gets its own random numbers.
 
 
 def routes(task: Task) -> dict[str, Route]:
@@ -36,7 +36,7 @@ def routes(task: Task) -> dict[str, Route]:
         "softmax": lambda logits: flashinfer.softmax(logits, temperature),
         "torch.softmax": lambda logits: scaled(logits).softmax(1, dtype=torch.float32),
     }
-    # Each sampler's name, without "sampling_from_...", and its arguments.
+    # These dictionaries map the part of a sampler's name before "sampling_from_" to its arguments.
     from_logits: dict[str, tuple[Any, ...]] = {}
     if mixed or top_k:
         from_logits = {"top_k_top_p_": (top_k, top_p)}
@@ -76,7 +76,7 @@ def _variants(
 
 
 def _cake(softmax: Callable[[Tensor], Tensor], top_k: int, top_p: float, logits: Tensor) -> Tensor:
-    from flashinfer import cake_sampling  # older releases lack it
+    from flashinfer import cake_sampling  # Older releases lack it.
 
     probs = softmax(logits)
     if (route := cake_sampling.cake_sampling_route(probs, top_k)) != "pipeline":

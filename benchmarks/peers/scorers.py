@@ -1,4 +1,4 @@
-"""Other libraries' ways to score a token in each row. They return its logprob, then the rest."""
+"""Other libraries' ways to score a token in each row. The logprob is their first result."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ Scorer = Callable[[Tensor, Tensor], tuple[Tensor, ...]]
 
 
 def scorers(entropy: bool, top: int) -> dict[str, Scorer]:
-    """For a logprob alone, with the entropy, or with the rank and `top` top logprobs."""
+    """Each library's function for a logprob: alone, with the entropy, or with a rank and top n."""
     plain = _ranked(top) if top else _with_entropy if entropy else _logprob
     found: dict[str, Scorer] = {"compiled torch": torch.compile(plain, dynamic=False)}
     if not top and (trl := _load("trl.kernels", "selective_log_softmax_and_entropy")):
@@ -49,7 +49,7 @@ _LIGER = "liger_kernel.ops.grpo_loss", "fused_selective_log_softmax"
 
 
 def _liger(logits: Tensor, tokens: Tensor) -> tuple[Tensor, ...]:
-    # It takes a sequence with one more position, whose logits it never reads.
+    # Liger expects a sequence with one more position, whose logits it never reads.
     longer = logits.as_strided((len(logits) + 1, logits.shape[1]), logits.stride())[None]
     return (_load(*_LIGER)(longer, tokens[None], 1.0)[0],)
 
@@ -58,6 +58,6 @@ def _liger(logits: Tensor, tokens: Tensor) -> tuple[Tensor, ...]:
 def _load(module: str, name: str) -> Any:
     try:
         return getattr(__import__(module, fromlist=[name]), name)
-    except Exception as error:  # a broken installation can raise anything
+    except Exception as error:  # A broken installation can raise anything.
         print(f"{module} is left out: {summary(error)}", file=sys.stderr)
         return None

@@ -26,7 +26,7 @@ def _unranked(filters: Filters, logits: Tensor) -> Tensor:
     probs = _softmax(logits, filters.temperature)
     if filters.min_p:
         probs *= probs >= filters.min_p * probs.amax(1, keepdim=True)
-    return _race(probs)
+    return _multinomial(probs)
 
 
 def _ranked(filters: Filters, logits: Tensor) -> Tensor:
@@ -37,7 +37,7 @@ def _ranked(filters: Filters, logits: Tensor) -> Tensor:
     probs = _softmax(values, filters.temperature)
     if filters.top_p < 1:
         probs = _nucleus(probs, filters.top_p)
-    return ids.gather(1, _race(probs)[:, None])[:, 0]
+    return ids.gather(1, _multinomial(probs)[:, None])[:, 0]
 
 
 def _by_row(filters: Filters, logits: Tensor) -> Tensor:
@@ -45,7 +45,7 @@ def _by_row(filters: Filters, logits: Tensor) -> Tensor:
     ranks = torch.arange(logits.shape[1], device=logits.device)
     values = values.masked_fill(ranks >= filters.top_k[:, None], -torch.inf)
     probs = _nucleus((values / filters.temperature[:, None]).softmax(1), filters.top_p[:, None])
-    return ids.gather(1, _race(probs)[:, None])[:, 0]
+    return ids.gather(1, _multinomial(probs)[:, None])[:, 0]
 
 
 def _softmax(logits: Tensor, temperature: float) -> Tensor:
@@ -57,6 +57,6 @@ def _nucleus(probs: Tensor, top_p: float | Tensor) -> Tensor:
     return probs.masked_fill(probs.cumsum(1) - probs >= top_p, 0)
 
 
-def _race(weights: Tensor) -> Tensor:
-    """What multinomial does, without the passes that validate its input."""
+def _multinomial(weights: Tensor) -> Tensor:
+    """torch.multinomial's algorithm, without the passes that validate its input."""
     return weights.div_(torch.empty_like(weights).exponential_()).argmax(1)

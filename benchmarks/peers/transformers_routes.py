@@ -20,7 +20,7 @@ def routes(task: Task) -> dict[str, Route]:
     groups = [_route(task, filters) for filters in task.job.settings[: task.batch]]
 
     def by_group(logits: Tensor) -> Tensor:
-        """A processor holds one value, so each setting takes its own rows."""
+        """A processor has one value for all rows, so the rows of each setting run separately."""
         tokens = torch.empty(len(logits), dtype=torch.int64, device=logits.device)
         for first, route in enumerate(groups):
             tokens[first :: len(groups)] = route(logits[first :: len(groups)])

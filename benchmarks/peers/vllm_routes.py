@@ -20,7 +20,7 @@ def routes(task: Task) -> dict[str, Route]:
     seeds = torch.arange(task.batch, device=each.top_k.device)
     rows = seeds.int()
 
-    def race(logits: Tensor, scale: bool) -> Tensor:
+    def draw(logits: Tensor, scale: bool) -> Tensor:
         return gumbel_sample(logits, rows, each.temperature, seeds, seeds, scale, False)
 
     def filtered(logits: Tensor) -> Tensor:
@@ -28,9 +28,9 @@ def routes(task: Task) -> dict[str, Route]:
         if temperature != 1:
             apply_temperature(scores, rows, each.temperature)
         k, p = each.top_k if top_k else None, each.top_p if top_p < 1 else None
-        return race(apply_top_k_top_p_triton(scores, k, p, has_topp_only_rows=not top_k), False)
+        return draw(apply_top_k_top_p_triton(scores, k, p, has_topp_only_rows=not top_k), False)
 
     if temperature and (top_k or top_p < 1):
         return {"apply_top_k_top_p_triton + gumbel_sample": filtered}
-    found: dict[str, Route] = {"gumbel_sample": lambda logits: race(logits, True)}
+    found: dict[str, Route] = {"gumbel_sample": lambda logits: draw(logits, True)}
     return found if temperature else found | {"greedy_argmax": greedy_argmax}

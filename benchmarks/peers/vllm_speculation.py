@@ -19,7 +19,7 @@ from cupydecode import SamplingParams
 def verifier(
     params: SamplingParams, prompts: Tensor, drafts: Tensor, vocab: int
 ) -> Callable[[Tensor], Tensor]:
-    """From logits `[B, n + 1, V]` to counts. It records nothing and tests no stop."""
+    """A function from logits `[B, n + 1, V]` to token counts. It keeps no history or stop state."""
     (batch, n), device = drafts.shape, drafts.device
     rows = torch.arange(batch * (n + 1), dtype=torch.int32, device=device)
     owners, offsets, slots = rows // (n + 1), rows % (n + 1), rows[:batch]
@@ -31,7 +31,7 @@ def verifier(
         return torch.full((batch,), float(value), device=device)
 
     temperature, penalised = each(params.temperature), params.repetition_penalty != 1
-    fines = [each(params.repetition_penalty), each(params.frequency_penalty), each(0)]
+    penalties = [each(params.repetition_penalty), each(params.frequency_penalty), each(0)]
     counts = torch.zeros(batch, vocab, dtype=torch.int32, device=device)
     seen = counts.scatter(1, prompts, 1).view(batch, -1, 32) << torch.arange(32, device=device)
     seen = seen.sum(dim=2).int()
@@ -42,7 +42,7 @@ def verifier(
         if params.temperature:
             logits = logits.float()
             if penalised:
-                apply_penalties(logits, owners, fed, offsets, *fines, seen, counts)
+                apply_penalties(logits, owners, fed, offsets, *penalties, seen, counts)
             if params.temperature != 1:
                 apply_temperature(logits, owners, temperature)
             if params.top_k:

@@ -1,4 +1,4 @@
-"""One module a table. Each has an empty `table()`, and `cells(peers)`, which measures it."""
+"""One module for each table. `table()` gives the empty table, and `cells(peers)` measures it."""
 
 import importlib
 from types import ModuleType
@@ -21,5 +21,5 @@ SECTIONS = (
 
 
 def section(name: str) -> ModuleType:
-    """Imported late, once it is settled which cupydecode is timed."""
+    """Sections import cupydecode, so they are loaded only after `--checkout` has chosen one."""
     return importlib.import_module(f".{name}", __name__)

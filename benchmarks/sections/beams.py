@@ -1,4 +1,4 @@
-"""A whole beam search step, against only the selection in torch."""
+"""A whole beam search step, compared with only the selection of candidates in torch."""
 
 from __future__ import annotations
 
@@ -12,14 +12,14 @@ import cupydecode
 
 from ..checks import BeamCheck, require
 from ..inputs import PROMPT_LENGTH, VOCAB, Source, zipf_ids
-from ..measure import measure, reported
+from ..measure import catch_errors, measure
 from ..results import Cell, Outcome, Table
 from ..timing import MAX_CALLS
 
-_WARM_STEPS = 6  # by then every beam is live and their scores have spread
+_WARM_STEPS = 6  # After this many steps, every beam is live and their scores differ.
 _PENALTIES = {"repetition_penalty": 1.2, "no_repeat_ngram_size": 3}
 
-# Requests, beams, vocabulary, parameters, and the least speed-up allowed.
+# Each case has the requests, the beam width, the vocabulary, the parameters and a target speed-up.
 CASES = (
     (1, 4, VOCAB, {}, 8),
     (32, 4, VOCAB, {}, 10),
@@ -55,11 +55,11 @@ def cells(peers: bool) -> Iterator[Cell]:
 
 
 def noisy_logits(rows: int, vocab: int) -> list[Tensor]:
-    """A wide search would otherwise meet the same few recorded rows, and tie on them."""
+    """Without noise, the beams of a wide search would share a few recorded rows, and tie."""
     return [each + 0.25 * torch.randn_like(each) for each in Source(vocab=vocab).logits(rows)]
 
 
-@reported
+@catch_errors
 def time_search(logits: list[Tensor], width: int, options: dict[str, Any]) -> Outcome:
     rows, vocab = logits[0].shape
     search = cupydecode.BeamSearch(
@@ -69,7 +69,8 @@ def time_search(logits: list[Tensor], width: int, options: dict[str, Any]) -> Ou
         max_length=PROMPT_LENGTH + MAX_CALLS,
         like=logits[0],
     )
-    params = cupydecode.BeamParams(**{"end_ids": vocab - 1} | options)  # too rare to end a search
+    # The default end id is too unlikely to end a search.
+    params = cupydecode.BeamParams(**{"end_ids": vocab - 1} | options)
     prompts = zipf_ids(rows // width, PROMPT_LENGTH, vocab)
     for slot, prompt in enumerate(prompts.cpu().numpy()):
         search.start(slot, prompt, params)

@@ -1,4 +1,4 @@
-"""The calls that only move data, against torch's gather and a plain copy."""
+"""The calls that only move data, compared with torch's gather and a plain copy."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from ..results import Cell, Outcome, Table
 
 _INPUTS = 4
 _GATHERS = ((8, VOCAB, 1), (64, VOCAB, 50), (1024, 32_000, 1024), (4096, 1024, 4096))
-_ELEMENTS = 2**27  # 256 MiB of bfloat16: no cache holds it, so one input is enough
+_ELEMENTS = 2**27  # No cache holds these 256 MiB of bfloat16, so one input is enough.
 
 
 def table() -> Table:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import cupydecode
 
-from ..measure import reported
+from ..measure import catch_errors
 from ..results import Cell, Outcome, Table
 
 _SCRIPT = """
@@ -47,7 +47,7 @@ def cells(peers: bool) -> Iterator[Cell]:
             yield Cell(name, "first call", outcome)
 
 
-@reported
+@catch_errors
 def _time(name: str) -> Outcome:
     setup, call = _CALLS[name]
     with tempfile.TemporaryDirectory() as cache:

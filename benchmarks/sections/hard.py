@@ -1,4 +1,4 @@
-"""The logits and filters that take longest, against one read of the logits."""
+"""The logits and filters that take longest, compared with one read of the logits."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ FILTERS = {
     "top-k 20,000, top-p 0.9": {"top_k": 20_000, "top_p": 0.9},
     "top-k 100,000, top-p 0.99": {"top_k": 100_000, "top_p": 0.99},
 }
-_REPORTS = {"logprobs": "filtered", "top_logprobs": 20}
+_LOGPROBS = {"logprobs": "filtered", "top_logprobs": 20}
 
 
 def table() -> Table:
@@ -30,7 +30,7 @@ def table() -> Table:
 
 def cells(peers: bool) -> Iterator[Cell]:
     every = [
-        Case(f"{kind}: {name}", sample, filters | _REPORTS, Source(kind))
+        Case(f"{kind}: {name}", sample, filters | _LOGPROBS, Source(kind))
         for kind in ("recorded", *SYNTHETIC)
         for name, filters in FILTERS.items()
     ]

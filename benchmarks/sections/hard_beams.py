@@ -1,4 +1,4 @@
-"""The widest beam search on the inputs that take longest, against its step on ordinary ones."""
+"""The widest beam search on the inputs that take longest, compared with ordinary inputs."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def cells(peers: bool) -> Iterator[Cell]:
             ends = list(range(100, vocab, vocab // 64))[:count]
             for rows in logits:
                 rows[:, ends] = rows.amax(1, keepdim=True)
-            # A high length penalty keeps the search hoping for more.
+            # A high length penalty keeps the search from stopping early.
             options = {"end_ids": ends, "early_stopping": "never", "length_penalty": 10.0}
             yield Cell(
                 f"{count} likely end ids", column, time_search(logits, _WIDTH, options), plain, 3

@@ -1,4 +1,4 @@
-"""What an eager loop pays on the CPU for each call."""
+"""The CPU time that each call costs a loop without CUDA graphs."""
 
 from __future__ import annotations
 
@@ -23,7 +23,8 @@ from ..timing import MAX_CALLS, Call, host_time
 def table() -> Table:
     return Table(
         "Host time",
-        "Wall-clock time to issue a call on 8 rows of float16, without `out=`. The yardstick is "
+        "Wall-clock time to issue a call on 8 rows of float16, with top-k 50, top-p 0.9 and no "
+        "`out=`. The rows with a new value each call have V = 1,024. The yardstick is "
         "`torch.argmax`.",
     )
 
@@ -49,7 +50,7 @@ def cells(peers: bool) -> Iterator[Cell]:
 
 
 def _changing_calls(convert: Callable[[Tensor], Any]) -> dict[str, Call]:
-    """No two calls of one are alike."""
+    """Functions that pass `sample` different arguments on every call."""
     rows = Source(vocab=1024, dtype=torch.float16).logits(MAX_CALLS)[0]
     batches = [convert(rows[:size]) for size in range(1, MAX_CALLS + 1)]
     sizes, numbers = itertools.cycle(batches), itertools.count()

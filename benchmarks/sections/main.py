@@ -1,4 +1,4 @@
-"""The common jobs, against one read of the logits."""
+"""The common sampling jobs, compared with one read of the logits."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from ..tasks import GREEDY, TOP_K_TOP_P, TOP_P, Filters, Job, Task
 
 BATCHES = (1, 8, 64, 256, 1024)
 
-# The most time allowed at each batch size back to back, as a multiple of the floor.
+# A target is the longest back-to-back time allowed at a batch size, as a multiple of the floor.
 _TARGETS = {
     Source(): {
         GREEDY: (1.2, 1.15, 1.3, 1.15, 1.1),
@@ -36,7 +36,7 @@ def table() -> Table:
         "Sampling",
         f"V = {VOCAB:,}, bfloat16, recorded or standard Gaussian logits. The yardstick is the "
         f"floor, one read of the logits. {DECODER_NOTE} Its prompts have {PROMPT_LENGTH} tokens; "
-        "its peer has no frequency penalty and records nothing.",
+        "transformers applies no frequency penalty and keeps no history.",
         every_peer=True,
     )
 

@@ -1,4 +1,4 @@
-"""`score` and its gradient, against one read of the logits."""
+"""`score` and its gradient, compared with one read of the logits."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ _JOBS = (
     Job("with rank and top 5, random tokens", 2, top=5, likely=False),
     Job("forward and backward, with entropy", 1.15, entropy=True, backward=True),
 )
-_CHECKED = 32  # rows
+_CHECKED_ROWS = 32
 
 
 def table() -> Table:
@@ -54,7 +54,7 @@ def cells(peers: bool) -> Iterator[Cell]:
         ours = _time(_LOGPROB, inputs, functools.partial(_ours, _LOGPROB))
         yield Cell(_LOGPROB.name, f"{rows} rows", ours, _time_sample(inputs), 1)
     for rows in (1024, 8192):
-        # No cache holds even one input. A spare row follows it, for Liger.
+        # One input is too large for any cache. Liger needs a spare row in memory after it.
         logits = resized(recorded(), VOCAB).repeat(rows // 32 + 1, 1)[:rows]
         floor = time_floor([logits])
         for job in _JOBS:
@@ -87,12 +87,12 @@ def _time(job: Job, inputs: list[Tensor], scorer: Scorer) -> Outcome:
         return torch.autograd.grad(scorer(logits, ids), logits, weights)[0]
 
     def check(got: Tensor) -> None:
-        exact = inputs[0][-_CHECKED:].double().requires_grad_()
+        exact = inputs[0][-_CHECKED_ROWS:].double().requires_grad_()
         logs = exact.log_softmax(1)
-        expected = logs.gather(1, tokens[0][-_CHECKED:, None])[:, 0]
+        expected = logs.gather(1, tokens[0][-_CHECKED_ROWS:, None])[:, 0]
         if job.backward:
             (expected,) = torch.autograd.grad(expected.sum() - (logs.exp() * logs).sum(), exact)
-        close = torch.allclose(got[-_CHECKED:].double(), expected, rtol=1e-2, atol=1e-3)
+        close = torch.allclose(got[-_CHECKED_ROWS:].double(), expected, rtol=1e-2, atol=1e-3)
         require(close, "the result differs from float64's")
 
     return measure(call, check)

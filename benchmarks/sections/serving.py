@@ -1,4 +1,4 @@
-"""What a server pays on the CPU to admit requests and to read their tokens."""
+"""The CPU time that it takes to start requests and to read their tokens."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ import cupydecode
 
 from ..checks import require
 from ..inputs import PROMPT_LENGTH, VOCAB, Source, zipf_ids
-from ..measure import measure, reported
+from ..measure import catch_errors, measure
 from ..results import Cell, Outcome, Table
 from ..timing import BURSTS, host_time
 
@@ -43,7 +43,7 @@ def cells(peers: bool) -> Iterator[Cell]:
 def _calls(logits: Any, prompts: list[Any]) -> Iterator[tuple[str, Outcome, float | None]]:
     options = {"vocab_size": VOCAB, "max_length": 4096, "like": logits}
     decoder, params = cupydecode.Decoder(SLOTS, **options), _params()
-    many = _between(lambda: decoder.start_many(range(SLOTS), prompts, params), count=SLOTS)
+    many = _median_time(lambda: decoder.start_many(range(SLOTS), prompts, params), count=SLOTS)
     yield "start_many, for each request", many, 2
     yield "start", measure(lambda n: decoder.start(n, prompts[n], params[n]), clock=host_time), 6
     yield "poll", _poll(decoder, logits), 30
@@ -66,17 +66,17 @@ def _params(**fields: Any) -> list[cupydecode.SamplingParams]:
 def _poll(decoder: cupydecode.Decoder, logits: Any) -> Outcome:
     decoder.step(logits)
     decoder.poll()
-    return _between(
-        lambda: require(len(decoder.poll()) == SLOTS, "a slot had no news"),
+    return _median_time(
+        lambda: require(len(decoder.poll()) == SLOTS, "a slot had no update"),
         lambda: decoder.step(logits),
     )
 
 
-@reported
-def _between(
+@catch_errors
+def _median_time(
     call: Callable[[], Any], before: Callable[[], Any] = lambda: None, count: int = 1
 ) -> Outcome:
-    """The median time of `call` alone, for each of `count` things that it does."""
+    """The median host time of `call`, divided by `count`. `before` runs untimed ahead of each."""
     times = []
     for _ in range(BURSTS):
         before()

@@ -1,57 +1,67 @@
-"""The options that requests really carry, against one read of the logits."""
+"""Common request options, compared with one read of the logits."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any
 
 from .. import cases
-from ..cases import Case, probabilities, sample, step
+from ..cases import Caller, Case, probabilities, sample, step
 from ..inputs import PROMPT_LENGTH, VOCAB
 from ..results import Cell, Table
 
-_TOPS = {"top_k": 50, "top_p": 0.9}
 _TOP_P = {"top_p": 0.9}
+_TOP_K_TOP_P = {"top_k": 50, "top_p": 0.9}
 _RAW = {"logprobs": "raw", "top_logprobs": 5}
 _FILTERED = {"logprobs": "filtered"}
 _PENALTY = {"repetition_penalty": 1.1}
 _LONG = {"prompt_length": 32_768}
 
+
+def _case(caller: Caller, options: dict[str, Any], others: str = "", **inputs: int) -> Case:
+    """A case whose name states its filters. `others` describes the rest of its settings."""
+    labels = {"top_k": "top-k", "top_p": "top-p"}
+    filters = [f"{label} {options[name]:,}" for name, label in labels.items() if name in options]
+    settings = ", ".join(filter(None, [*filters, others])) or "no filter"
+    return Case(f"{caller.__name__}: {settings}", caller, options, **inputs)
+
+
 _DRAWS = (
-    Case("sample, raw logprobs, 10 tokens allowed", sample, _TOPS | _RAW, allowed=10),
-    Case("sample, raw logprobs, half allowed", sample, _TOPS | _RAW, allowed=VOCAB // 2),
-    Case("sample, filtered logprobs", sample, _TOPS | _FILTERED),
-    Case("sample, top-p alone, filtered logprobs", sample, _TOP_P | _FILTERED),
-    Case("sample, top-k 512, filtered logprobs", sample, _TOP_P | _FILTERED | {"top_k": 512}),
-    Case("sample, top-k 1,000", sample, _TOP_P | {"top_k": 1000}),
-    Case("step, no rule", step, _TOPS),
-    Case("step, a slot map", step, _TOPS | {"slots": True}),
-    Case("step, raw logprobs, a penalty", step, _TOPS | _RAW | _PENALTY),
-    Case("step, raw logprobs, a ban", step, _TOPS | _RAW | {"bad_words": [[0]]}),
-    Case("step, stop strings", step, _TOPS | {"stop_strings": ["\nUser:", "</answer>"]}),
-    Case("step, 1,000 allowed ids", step, _TOPS | {"allowed_ids": range(0, 100_000, 100)}),
-    Case("step, 32k prompt, a penalty", step, _TOPS | _PENALTY, **_LONG),
-    Case("step, 32k prompt, a penalty, top-p alone", step, _TOP_P | _PENALTY, **_LONG),
-    Case(
-        "step, 32k prompt, a penalty and a bias",
+    _case(sample, _TOP_K_TOP_P | _RAW, "5 raw top logprobs, 10 tokens allowed", allowed=10),
+    _case(sample, _TOP_K_TOP_P | _RAW, "5 raw top logprobs, half allowed", allowed=VOCAB // 2),
+    _case(sample, _TOP_K_TOP_P | _FILTERED, "filtered logprobs"),
+    _case(sample, _TOP_P | _FILTERED, "filtered logprobs"),
+    _case(sample, _TOP_P | _FILTERED | {"top_k": 512}, "filtered logprobs"),
+    _case(sample, _TOP_P | {"top_k": 1000}),
+    _case(step, _TOP_K_TOP_P),
+    _case(step, _TOP_K_TOP_P | {"slots": True}, "a slots array"),
+    _case(step, _TOP_K_TOP_P | _RAW | _PENALTY, "5 raw top logprobs, a penalty"),
+    _case(step, _TOP_K_TOP_P | _RAW | {"bad_words": [[0]]}, "5 raw top logprobs, a banned id"),
+    _case(step, _TOP_K_TOP_P | {"stop_strings": ["\nUser:", "</answer>"]}, "stop strings"),
+    _case(step, _TOP_K_TOP_P | {"allowed_ids": range(0, 100_000, 100)}, "1,000 allowed ids"),
+    _case(step, _TOP_K_TOP_P | _PENALTY, "32k prompt, a penalty", **_LONG),
+    _case(step, _TOP_P | _PENALTY, "32k prompt, a penalty", **_LONG),
+    _case(
         step,
-        _TOPS | _PENALTY | {"logit_bias": {1000: 2.0}},
+        _TOP_K_TOP_P | _PENALTY | {"logit_bias": {1000: 2.0}},
+        "32k prompt, a penalty, a bias",
         **_LONG,
     ),
-    Case("step, 32k prompt, 3-gram blocking", step, _TOPS | {"no_repeat_ngram_size": 3}, **_LONG),
+    _case(step, _TOP_K_TOP_P | {"no_repeat_ngram_size": 3}, "32k prompt, 3-gram blocking", **_LONG),
 )
 _DISTRIBUTIONS = (
-    Case("probabilities", probabilities, _TOPS),
-    Case("probabilities, top-p alone", probabilities, _TOP_P),
-    Case("probabilities, no filter", probabilities, {}),
+    _case(probabilities, _TOP_K_TOP_P),
+    _case(probabilities, _TOP_P),
+    _case(probabilities, {}),
 )
 
 
 def table() -> Table:
     return Table(
         "Settings",
-        f"V = {VOCAB:,}, recorded bfloat16 logits. The yardstick is the floor. Unless the row says "
-        f"otherwise, top-k is 50, top-p is 0.9 and a prompt has {PROMPT_LENGTH} tokens. Raw "
-        "logprobs come with the best 5 tokens.",
+        f"V = {VOCAB:,}, recorded bfloat16 logits. The yardstick is the floor. Each row names all "
+        "of its filters. The penalty is a repetition penalty of 1.1, and a prompt has "
+        f"{PROMPT_LENGTH} tokens unless the row says 32k.",
     )
 
 

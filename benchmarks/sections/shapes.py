@@ -1,4 +1,4 @@
-"""Other shapes, types and filters, against the fastest peer."""
+"""Other shapes, dtypes and filters, compared with the fastest other library."""
 
 from __future__ import annotations
 
@@ -31,13 +31,16 @@ _MIXED = (
 )
 _SETTINGS = (
     Job("temperature 1.5, top-p 0.99", (Filters(1.5, top_p=0.99),)),
-    Job("top-k 1,000", (Filters(top_k=1000),)),
-    Job("top-k 20,000", (Filters(top_k=20_000),)),
+    Job("top-k 1,000, no top-p", (Filters(top_k=1000),)),
+    Job("top-k 20,000, no top-p", (Filters(top_k=20_000),)),
     Job("min-p 0.05", (Filters(min_p=0.05),)),
     replace(
-        TOP_K_TOP_P, name=f"20 top logprobs: {TOP_K_TOP_P.name}", logprobs=True, top_logprobs=20
+        TOP_K_TOP_P, name=f"20 raw top logprobs: {TOP_K_TOP_P.name}", logprobs=True, top_logprobs=20
     ),
-    *(replace(job, name=f"10 allowed: {job.name}", allowed=10) for job in (TOP_K_TOP_P, TOP_P)),
+    *(
+        replace(job, name=f"10 tokens allowed: {job.name}", allowed=10)
+        for job in (TOP_K_TOP_P, TOP_P)
+    ),
     Job("mixed settings", _MIXED),
 )
 
@@ -45,7 +48,8 @@ _SETTINGS = (
 def table() -> Table:
     return Table(
         "Other shapes and filters",
-        f"Recorded bfloat16 logits and V = {VOCAB:,}, unless the row says otherwise.",
+        f"Recorded bfloat16 logits and V = {VOCAB:,}, unless the row says otherwise. Each row "
+        "names all of its filters. With mixed settings, a batch's rows cycle through five sets.",
     )
 
 

@@ -29,18 +29,20 @@ class Recording:
     """Stands in for torch.distributed: each collective is one copy of what the ranks would send."""
 
     def __init__(self, function: Callable[[int], Any]) -> None:
-        """`function` makes a rank's call."""
+        """`function(rank)` makes the distributed call as that rank would."""
         self._function = function
-        self._given: dict[tuple[int, int], Tensor] = {}  # by a call's nth collective, and rank
-        self._answers: dict[int, Tensor] = {}  # the latest, by collective
-        self._settled, self._rank, self._turn, self.received = False, 0, 0, 0
-        for rank in [*range(_RANKS), *range(_RANKS), 0]:  # a second collective needs the first
+        # Collectives are numbered within a call. `_inputs` is keyed by that number and the rank.
+        self._inputs: dict[tuple[int, int], Tensor] = {}
+        self._outputs: dict[int, Tensor] = {}
+        self._recorded, self._rank, self._collective, self.received = False, 0, 0, 0
+        # Every rank runs twice, since a second collective's input needs the first one's output.
+        for rank in [*range(_RANKS), *range(_RANKS), 0]:
             self.call(rank)
-        self._settled = True
+        self._recorded = True
 
     def call(self, rank: int = 0) -> Any:
         self._rank = rank
-        self._turn = self.received = 0
+        self._collective = self.received = 0
         with mock.patch.multiple(
             torch.distributed,
             get_rank=lambda _: rank,
@@ -51,15 +53,15 @@ class Recording:
             return self._function(rank)
 
     def _exchange(self, out: Tensor, mine: Tensor, sent: list[int] | None = None) -> None:
-        self._turn += 1
+        self._collective += 1
         self.received += out.nbytes // _RANKS * (_RANKS - 1)
-        if not self._settled:
-            self._given[self._turn, self._rank] = mine.clone()
-            parts = [self._given.get((self._turn, rank), mine) for rank in range(_RANKS)]
-            self._answers[self._turn] = torch.cat(
+        if not self._recorded:
+            self._inputs[self._collective, self._rank] = mine.clone()
+            parts = [self._inputs.get((self._collective, rank), mine) for rank in range(_RANKS)]
+            self._outputs[self._collective] = torch.cat(
                 [p.split(sent)[self._rank] if sent else p for p in parts]
             )
-        out.copy_(self._answers[self._turn])
+        out.copy_(self._outputs[self._collective])
 
 
 def table() -> Table:

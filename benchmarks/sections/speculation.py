@@ -1,4 +1,4 @@
-"""`Decoder.verify` and `lookup`, beside plain steps on as many rows and beside vLLM."""
+"""`Decoder.verify` and `lookup`, compared with plain steps on as many rows and with vLLM."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from cupydecode import Decoder, SamplingParams
 from ..checks import require
 from ..floor import time_floor
 from ..inputs import PROMPT_LENGTH, VOCAB, Source, zipf_ids
-from ..measure import measure, reported
+from ..measure import catch_errors, measure
 from ..results import Cell, Outcome, Table
 from ..timing import REPLAYS, Call, timed_spacer
 
@@ -35,7 +35,7 @@ def table() -> Table:
     return Table(
         "Speculation",
         f"`verify` with {DRAFTS} drafts that are all accepted; the yardstick is `Decoder.step` on "
-        f"{DRAFTS + 1}B rows. Where each draft is accepted 70% of the time, it is one read of "
+        f"{DRAFTS + 1} x B rows. Where each draft is accepted 70% of the time, it is one read of "
         f"those rows. `lookup` searches {LOOKUP_LENGTH:,} ids for matches of 2 to 8.",
     )
 
@@ -56,7 +56,8 @@ def cells(peers: bool) -> Iterator[Cell]:
 
     case = _Case(FULL, 1024)
     floor = time_floor([case.logits(0).flatten(0, 1)])
-    yield Cell("the same, 70% accepted", "B=1024", case.time_verify(0.7), floor, 1)
+    name = "top-k 50, top-p 0.9, penalties, 70% accepted"
+    yield Cell(name, "B=1024", case.time_verify(0.7), floor, 1)
 
     for batch in BATCHES:
         prompts, others = zipf_ids(batch, LOOKUP_LENGTH, VOCAB), {}
@@ -70,7 +71,7 @@ def cells(peers: bool) -> Iterator[Cell]:
 
 
 class _Case:
-    """Drafts are right only for the step that they were made for, so each replay starts anew."""
+    """Drafts match only at the step that they were made for, so each replay restarts the slots."""
 
     def __init__(self, params: SamplingParams, batch: int) -> None:
         self.params, self.batch = params, batch
@@ -84,7 +85,7 @@ class _Case:
     def logits(self, number: int) -> Tensor:
         return self._logits[number % len(self._logits)]
 
-    @reported
+    @catch_errors
     def time_verify(self, accepted: float) -> Outcome:
         decoder, restart = self._decoder(self.prompts)
         wrong = torch.rand(self.drafts.shape, device=self.drafts.device) >= accepted
@@ -98,7 +99,7 @@ class _Case:
         require(bool((decoder.state.lengths == expected).all()), "other drafts were accepted")
         return outcome
 
-    @reported
+    @catch_errors
     def time_steps(self) -> Outcome:
         decoder, restart = self._decoder(self.prompts.repeat_interleave(DRAFTS + 1, dim=0))
         decoder.step(self.logits(0).flatten(0, 1))
@@ -129,7 +130,7 @@ def _replayed(call: Call, restart: Callable[[], None]) -> float:
     for _ in range(REPLAYS):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         restart()
-        torch.cuda._sleep(500_000)  # cycles, during which the replay is queued
+        torch.cuda._sleep(500_000)  # The GPU spins for these cycles while the replay is queued.
         start.record()
         graph.replay()
         end.record()

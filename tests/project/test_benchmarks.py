@@ -15,6 +15,7 @@ from benchmarks.peers import torch_routes  # noqa: E402
 from benchmarks.plot import save_plot  # noqa: E402
 from benchmarks.report import markdown  # noqa: E402
 from benchmarks.results import Cell, Outcome, Table  # noqa: E402
+from benchmarks.sections import settings, shapes  # noqa: E402
 from benchmarks.tasks import Drawn, Filters, Job, Task  # noqa: E402
 from cupydecode import BeamParams, BeamSearch  # noqa: E402
 
@@ -55,7 +56,7 @@ def test_both_forms_of_a_mask_agree():
         (Filters(), [0, 1, 2, 3, 4]),
         (Filters(temperature=0.0), [1]),
         (Filters(top_k=2), [1, 3]),
-        (Filters(top_k=3), [0, 1, 3, 4]),  # either of two equal tokens may be the third
+        (Filters(top_k=3), [0, 1, 3, 4]),  # Either of two equal tokens may be the third.
         (Filters(top_p=0.7), [1, 3]),
         (Filters(top_k=2, top_p=0.6), [1]),
         (Filters(temperature=0.5, top_p=0.7), [1]),
@@ -85,8 +86,8 @@ def test_peers_pass_the_check(library):
         peer = pytest.importorskip("benchmarks.peers.transformers_routes")
     mixed = Filters(0.7, top_k=5, top_p=0.9), Filters(top_k=1), Filters(top_p=0.5)
     logits = inputs.recorded()[:, :500]
-    for settings in [mixed, *zip(mixed), (Filters(0.0),), (Filters(min_p=0.1),)]:
-        task = Task(Job("", settings), [logits])
+    for filters in [mixed, *zip(mixed), (Filters(0.0),), (Filters(min_p=0.1),)]:
+        task = Task(Job("", filters), [logits])
         for route in peer.routes(task).values():
             DrawCheck(task)(Drawn(route(logits)))
 
@@ -105,7 +106,13 @@ def test_the_beam_check_follows_a_search_and_rejects_a_wrong_step():
     assert not accepts(check, last, (tokens + 1) % 6, parents)
 
 
-def test_a_contender_is_timed_only_if_it_works():
+def test_rows_with_different_settings_have_different_names():
+    names = [each.name for each in (*settings._DRAWS, *settings._DISTRIBUTIONS, *shapes._SETTINGS)]
+    assert len(set(names)) == len(names)
+    assert {"sample: top-k 1,000, top-p 0.9", "top-k 1,000, no top-p"} <= set(names)
+
+
+def test_a_call_is_timed_only_if_it_works():
     def reject(output):
         raise WrongOutput(f"got {output}")
 
