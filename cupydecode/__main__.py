@@ -1,4 +1,4 @@
-"""A decode loop with no download: `Decoder` samples from a trigram model of Python's manual."""
+"""A demo that needs no download: `Decoder` samples from a trigram model of Python's manual."""
 
 from __future__ import annotations
 
@@ -19,11 +19,11 @@ from ._runtime import Place, place_like
 
 _VOCAB_SIZE = 1024
 _MAX_LENGTH = 64
-_END = 0  # the full stop, which also stands before a sentence and pads after it
+_END = 0  # This is the id of the full stop, which is also the start token and the padding.
 
 
 def _sentences() -> list[list[str]]:
-    """The manual's sentences that are plain prose, as words, each with its comma."""
+    """The plain prose sentences of Python's manual, as lists of words with commas attached."""
     paragraphs = (p for text in topics.values() for p in text.split("\n\n") if p[:1].isupper())
     pieces = (s for p in paragraphs for s in re.split(r"(?<=\.) ", " ".join(p.split())))
     prose = {s[:-1] for s in pieces if re.fullmatch(r"[A-Z][a-z]*(,? [A-Za-z-]+){5,24}\.", s)}
@@ -31,7 +31,7 @@ def _sentences() -> list[list[str]]:
 
 
 class _Trigrams:
-    """The logits of a word, given the two before it."""
+    """A model that gives the logits of the next word from the two words before it."""
 
     def __init__(self, place: Place) -> None:
         sentences = _sentences()
@@ -90,9 +90,9 @@ def main() -> None:
         words = [model.words[token] for token in decoder.result(slot).tokens if token != _END]
         print(textwrap.fill(" ".join(words) + ".", 88, initial_indent="* ", subsequent_indent="  "))
 
-    # The same steps again, now that the kernel is compiled, and without the model.
+    # Time the same steps again, now that the kernel is compiled, and without the model.
     _start(decoder, count, seed)
-    decoder.done()  # waits for the GPU
+    decoder.done()  # This waits for the GPU.
     began = time.perf_counter()
     for logits in steps:
         decoder.step(logits, out=last)

@@ -33,9 +33,9 @@ def rank(model: Any, batch: Any, entries: list[list[int]], width: int) -> list[l
         like=ids,
     )
     for slot, prompt in enumerate(ids.tolist()):
-        search.start(slot, prompt, cd.BeamParams(length_penalty=0))  # rank by probability
+        search.start(slot, prompt, cd.BeamParams(length_penalty=0))  # Rank by probability.
 
-    # The prompts ran once each. From here on, the model needs a row for every beam.
+    # The model has run each prompt once. From here on, the model needs a row for every beam.
     cache, mask = result.past_key_values, mask.repeat_interleave(width, dim=0)
     cache.batch_repeat_interleave(width)
     while True:

@@ -11,7 +11,7 @@ from transformers import GenerationConfig
 import cupydecode as cd
 
 PROMPTS = ["The lighthouse keeper opened the door and", "Water boils when", "In 1905,"]
-POLL = 8  # steps between two looks at the stop flags; each look waits for the GPU
+CHECK_EVERY = 8  # Reading the stop flags waits for the GPU, so it is done only every few steps.
 
 
 @torch.no_grad()
@@ -35,13 +35,13 @@ def generate(model: Any, batch: Any, end_id: int, options: argparse.Namespace) -
             top_p=options.top_p,
             seed=options.seed,
             step=step,
-            invalid_token=end_id,  # a row of bad logits stops
+            invalid_token=end_id,  # This stops a row whose logits are bad.
         )
         counts += 1
         cd.set_stop_value_multi_ends(drawn.tokens, stopped, counts, end_ids, next_tokens)
         cd.save_output_dygraph(output, drawn.tokens, output_rows, counts, check=False)
 
-        if (step + 1) % POLL == 0 and stopped.all():
+        if (step + 1) % CHECK_EVERY == 0 and stopped.all():
             break
         ids, cache = next_tokens[:, None], result.past_key_values
         mask = torch.nn.functional.pad(mask, (0, 1), value=1)
@@ -69,7 +69,7 @@ def main() -> None:
         print(f"[{prompt}]{tokenizer.decode(tokens, skip_special_tokens=True)}\n")
 
     if options.compare:
-        # A fresh configuration, since the checkpoint's may ask for sampling or penalties.
+        # Replace the checkpoint's configuration, which may ask for sampling or penalties.
         model.generation_config = GenerationConfig(eos_token_id=end_id, pad_token_id=end_id)
         expected = model.generate(**batch, max_new_tokens=options.max_new_tokens)
         expected = expected[:, batch["input_ids"].shape[1] :]

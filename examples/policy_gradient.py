@@ -34,7 +34,7 @@ def roll_out(model: Any, prompt: list[int], group: int, length: int, end_id: int
 
 
 def reward(text: str) -> float:
-    """A stand-in for a verifier or a reward model, which likes many different words."""
+    """A stand-in for a verifier or a reward model. It counts the different words."""
     return float(len(set(text.split())))
 
 
@@ -42,12 +42,12 @@ def objective(logprobs: torch.Tensor, entropy: torch.Tensor, advantages: torch.T
     return (advantages[:, None] * logprobs + ENTROPY_BONUS * entropy).mean()
 
 
-def ours(logits: torch.Tensor, labels: torch.Tensor, advantages: torch.Tensor) -> Any:
+def with_score(logits: torch.Tensor, labels: torch.Tensor, advantages: torch.Tensor) -> Any:
     result = cd.score(logits, labels, temperature=TEMPERATURE, entropy=True)
     return objective(result.logprobs, result.entropy, advantages)
 
 
-def plain_torch(logits: torch.Tensor, labels: torch.Tensor, advantages: torch.Tensor) -> Any:
+def with_torch(logits: torch.Tensor, labels: torch.Tensor, advantages: torch.Tensor) -> Any:
     logs, counted = (logits.double() / TEMPERATURE).log_softmax(-1), labels >= 0
     logprobs = logs.gather(-1, labels.clamp(min=0)[..., None])[..., 0]
     return objective(logprobs * counted, -(logs.exp() * logs).sum(-1) * counted, advantages)
@@ -64,13 +64,13 @@ def train(model: Any, tokenizer: Any, text: str, group: int, length: int) -> Non
 
     ids = labels.clamp(min=0)
     ids[:, : len(prompt)] = torch.tensor(prompt)
-    inputs, batch = ids[:, :-1], (labels[:, 1:], advantages)  # each position predicts the next id
+    inputs, batch = ids[:, :-1], (labels[:, 1:], advantages)  # Each position predicts the next id.
     logits, weights = model(inputs).logits, list(model.parameters())
-    expected = torch.autograd.grad(plain_torch(logits, *batch), weights, retain_graph=True)
+    expected = torch.autograd.grad(with_torch(logits, *batch), weights, retain_graph=True)
 
     optimizer = torch.optim.SGD(weights, lr=1e-5, maximize=True)
     optimizer.zero_grad()
-    before = ours(logits, *batch)
+    before = with_score(logits, *batch)
     before.backward()
     flat = torch.nn.utils.parameters_to_vector
     error = (flat([each.grad for each in weights]) - flat(expected)).norm() / flat(expected).norm()
@@ -79,7 +79,7 @@ def train(model: Any, tokenizer: Any, text: str, group: int, length: int) -> Non
     print(f"\nThe gradient equals torch's, to {error:.1e} of its norm.")
     optimizer.step()
     with torch.no_grad():
-        after = ours(model(inputs).logits, *batch)
+        after = with_score(model(inputs).logits, *batch)
     print(f"The step moved the objective from {before.item():.4f} to {after.item():.4f}.\n")
 
 

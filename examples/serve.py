@@ -1,4 +1,4 @@
-"""Stream more requests than there are slots, with preemption, in a loop that never waits."""
+"""Stream more requests than there are slots, with preemption and without waiting for the GPU."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ PROMPTS = [
     "She had never seen the sea, so",
     "A good loaf of bread needs",
 ]
-POLL = 4  # steps between two polls
+STEPS_PER_POLL = 4
 
 
 @dataclass
@@ -30,7 +30,7 @@ class Request:
     number: int
     prompt: list[int]
     params: cd.SamplingParams
-    output: list[int] = field(default_factory=list)  # as far as it has been reported
+    output: list[int] = field(default_factory=list)  # the tokens that poll has reported
     text: str = ""
     finish_reason: str | None = None
     turns: int = 0  # how often it was given a slot
@@ -42,7 +42,7 @@ class SlotModel:
     def __init__(self, model: Any, slots: int, width: int) -> None:
         self.model, self.cache = model, DynamicCache()
         self.mask = torch.zeros((slots, width), dtype=torch.bool, device=model.device)
-        # One token shows the shapes of the cache and the logits.
+        # Run one token to learn the shapes of the cache and the logits.
         logits = model(self.mask[:, :1].long(), past_key_values=self.cache).logits
         self.vocab_size = logits.shape[-1]
         for layer in self.cache.layers:
@@ -50,13 +50,13 @@ class SlotModel:
             layer.values = layer.values.repeat(1, 1, width, 1)
 
     def prefill(self, slot: int, ids: list[int]) -> torch.Tensor:
-        """Put ids in the slot's row of the cache. Returns the next one's logits, `[1, V]`."""
-        alone, device = DynamicCache(), self.mask.device
-        # A copy from pinned memory does not wait.
+        """Put ids in the slot's row of the cache. Returns the next token's logits, `[1, V]`."""
+        prompt_cache, device = DynamicCache(), self.mask.device
+        # A copy from pinned memory does not wait for the GPU.
         given = torch.tensor([ids], pin_memory=device.type == "cuda").to(device, non_blocking=True)
         causal = self.mask.new_ones((1, len(ids), len(ids))).tril()
-        logits = self._forward(given, causal, alone)
-        for layer, filled in zip(self.cache.layers, alone.layers, strict=True):
+        logits = self._forward(given, causal, prompt_cache)
+        for layer, filled in zip(self.cache.layers, prompt_cache.layers, strict=True):
             layer.keys[slot, :, -len(ids) :] = filled.keys[0]
             layer.values[slot, :, -len(ids) :] = filled.values[0]
         self.mask[slot].zero_()[-len(ids) :].fill_(True)
@@ -71,10 +71,10 @@ class SlotModel:
             layer.keys, layer.values = layer.keys[:, :, 1:], layer.values[:, :, 1:]
         return logits
 
-    def _forward(self, ids: torch.Tensor, sees: torch.Tensor, cache: Any) -> torch.Tensor:
-        """transformers takes a 4-D mask as it is, but waits for the GPU to look at a 2-D one."""
-        bias = sees[:, None].to(self.model.dtype).log()
-        inputs = {"attention_mask": bias, "position_ids": sees.sum(dim=2) - 1}
+    def _forward(self, ids: torch.Tensor, visible: torch.Tensor, cache: Any) -> torch.Tensor:
+        """Run the model with a 4-D mask, since transformers would wait for the GPU on a 2-D one."""
+        bias = visible[:, None].to(self.model.dtype).log()
+        inputs = {"attention_mask": bias, "position_ids": visible.sum(dim=2) - 1}
         return self.model(ids, past_key_values=cache, **inputs).logits[:, -1]
 
 
@@ -91,13 +91,13 @@ class Server:
         self.slots = slots
 
     def stream(self, requests: list[Request], turn: int | None) -> Iterator[tuple[Request, str]]:
-        """Yields new text. After `turn` more tokens, a request makes way for one that waits."""
+        """Yield new text. If others are waiting, a request is preempted every `turn` tokens."""
         decoder, waiting = self.decoder, deque(requests)
         serving: dict[int, Request] = {}
         while waiting or serving:
             free = [slot for slot in range(self.slots) if slot not in serving]
             serving |= self._admit({slot: waiting.popleft() for slot in free[: len(waiting)]})
-            for _ in range(POLL):  # a slot that is idle or has ended ignores its logits
+            for _ in range(STEPS_PER_POLL):  # A slot that is idle or has ended ignores its logits.
                 decoder.step(self.model.step(decoder.state.last_tokens))
             for update in decoder.poll():
                 request = serving[update.slot]
@@ -108,7 +108,7 @@ class Server:
                 if update.finish_reason:
                     del serving[update.slot]
                 elif turn and waiting and len(request.output) >= request.turns * turn:
-                    decoder.cancel(update.slot)  # what it had not reported is drawn again later
+                    decoder.cancel(update.slot)  # Its unreported tokens are drawn again later.
                     waiting.append(serving.pop(update.slot))
 
     def _admit(self, new: dict[int, Request]) -> dict[int, Request]:
@@ -144,7 +144,7 @@ def main() -> None:
 
     def request(number: int) -> Request:
         params = cd.SamplingParams(
-            temperature=0.8 if number % 2 else 0.0,  # greedy and sampled requests share a step
+            temperature=0.8 if number % 2 else 0.0,  # Greedy and sampled requests share a step.
             top_p=0.9,
             seed=number,
             repetition_penalty=1.2,
@@ -154,13 +154,13 @@ def main() -> None:
         )
         return Request(number, prompts[number], params)
 
-    requests, unbroken = ([request(n) for n in range(len(prompts))] for _ in range(2))
+    requests, unpreempted = ([request(n) for n in range(len(prompts))] for _ in range(2))
     for each, text in server.stream(requests, options.turn):
         print(f"[{each.number}] {text!r}", flush=True)
-    deque(server.stream(unbroken, turn=None), maxlen=0)
+    deque(server.stream(unpreempted, turn=None), maxlen=0)
 
     print()
-    for each, plain in zip(requests, unbroken, strict=True):
+    for each, plain in zip(requests, unpreempted, strict=True):
         same = (
             "the same" if (each.output, each.text) == (plain.output, plain.text) else "not the same"
         )

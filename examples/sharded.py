@@ -1,7 +1,7 @@
 """Decode with a model whose head is split over the ranks.
 
 Run it with `torchrun --nproc-per-node 2 examples/sharded.py`. Each rank computes its own columns
-of the logits, trades them for a few whole rows, and decodes those.
+of the logits, exchanges them with the other ranks for a few whole rows, and decodes those.
 """
 
 import os
@@ -33,7 +33,7 @@ def decode(
     batch: Any,
     params: list[cd.SamplingParams],
     own_rows: Callable[[torch.Tensor], tuple[torch.Tensor, int]],
-    add_up: Callable[[torch.Tensor], Any],
+    all_reduce: Callable[[torch.Tensor], Any],
 ) -> torch.Tensor:
     """The new tokens, `[B, max_new_tokens]`, padded with -1."""
     ids, mask, cache = batch["input_ids"], batch["attention_mask"], None
@@ -44,7 +44,7 @@ def decode(
         result = model(ids, attention_mask=mask, position_ids=position_ids, past_key_values=cache)
         rows, first = own_rows(result.logits[:, -1])
         own = slice(first, first + len(rows))
-        if len(rows):  # with fewer prompts than ranks, some have none
+        if len(rows):  # With fewer prompts than ranks, some ranks have no rows.
             if step == 0:
                 length = ids.shape[1] + steps
                 decoder = cd.Decoder(
@@ -53,7 +53,7 @@ def decode(
                 prompts = [row[seen == 1] for row, seen in zip(ids[own], mask[own], strict=True)]
                 decoder.start_many(range(len(rows)), prompts, params[own])
             decoder.step(rows, out=tokens[own])
-        add_up(tokens)  # each rank has written its own rows, and left 0 in the others
+        all_reduce(tokens)  # Each rank has written its own rows, and left 0 in the others.
         ids, cache = tokens.clamp(min=0)[:, None], result.past_key_values
         mask = torch.nn.functional.pad(mask, (0, 1), value=1)
     return output.T

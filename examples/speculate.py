@@ -16,8 +16,8 @@ PROMPTS = [
 ]
 
 
-class Cached:
-    """A model that has cached all of each row but its last token. A mask hides rejected drafts."""
+class CachedModel:
+    """A model whose cache holds each row except its last token. A mask hides rejected drafts."""
 
     def __init__(self, model: Any, prompts: Any) -> None:
         self.model, self.cache = model, DynamicCache()
@@ -36,23 +36,23 @@ class Cached:
         ).logits
 
     def keep(self, counts: torch.Tensor, fed: int) -> None:
-        """Of the `fed` newest positions, each row keeps its first `counts`."""
+        """Of the `fed` newest positions, keep the first `counts` in each row and mask the rest."""
         self.mask[:, -fed:] = torch.arange(fed, device=counts.device) < counts[:, None]
 
 
-def draft_with(drafter: Cached, decoder: cd.Decoder, n: int) -> torch.Tensor:
+def draft_with(drafter: CachedModel, decoder: cd.Decoder, n: int) -> torch.Tensor:
     fed = decoder.state.last_tokens[:, None]
     for _ in range(n):
         token = decoder.draft(drafter.feed(fed[:, -1:]), fed[:, 1:])
         fed = torch.cat([fed, token[:, None]], dim=1)
-    drafter.feed(fed[:, -1:])  # for the cache, in case all are accepted
+    drafter.feed(fed[:, -1:])  # Cache the last draft too, in case all are accepted.
     return fed[:, 1:]
 
 
 def generate(
-    decoder: cd.Decoder, target: Cached, n: int, drafter: Cached | None = None
+    decoder: cd.Decoder, target: CachedModel, n: int, drafter: CachedModel | None = None
 ) -> tuple[list[list[int]], float]:
-    """Each row's tokens, and the tokens that a row gained from a pass of the target, on average."""
+    """Each row's tokens, and the mean number of tokens per forward pass of the target model."""
     passes = torch.zeros_like(decoder.state.lengths)
     while not decoder.done():
         passes += decoder.state.running
@@ -73,7 +73,7 @@ def main() -> None:
     parser = argument_parser(__doc__, PROMPTS)
     parser.set_defaults(model="openai-community/gpt2")
     parser.add_argument(
-        "--drafter", default="distilbert/distilgpt2", help="with the same tokenizer"
+        "--drafter", default="distilbert/distilgpt2", help="a model with the same tokenizer"
     )
     parser.add_argument("--drafts", type=positive, default=4)
     parser.add_argument("--max-new-tokens", type=positive, default=40)
@@ -95,20 +95,18 @@ def main() -> None:
         like=batch.input_ids,
     )
 
-    def run(n: int, drafter: Cached | None = None) -> tuple[list[list[int]], float]:
+    def run(n: int, drafter: CachedModel | None = None) -> tuple[list[list[int]], float]:
         decoder.start_many(range(len(prompts)), prompts, params)
-        return generate(decoder, Cached(model, batch), n, drafter)
+        return generate(decoder, CachedModel(model, batch), n, drafter)
 
     plain, _ = run(0)
     for text, tokens in zip(options.prompts, plain, strict=True):
         print(repr(text + tokenizer.decode(tokens)))
     print()
-    for name, drafter in [("draft model", Cached(small, batch)), ("lookup", None)]:
+    for name, drafter in [("draft model", CachedModel(small, batch)), ("lookup", None)]:
         outputs, gain = run(n, drafter)
         verdict = "equals" if outputs == plain else "differs from"
-        print(
-            f"{name}: {gain:.2f} tokens a pass of the target; the text {verdict} plain sampling's"
-        )
+        print(f"{name}: {gain:.2f} tokens per target pass; the text {verdict} plain sampling's")
 
 
 if __name__ == "__main__":

@@ -14,24 +14,24 @@ from .._arguments.checks import integers, per_row
 from .._beam_search import BeamSearch
 from ._style import FONT_SIZE, GREY, INK, SOFT, STRONG, TOKEN_FONT, ToText, axes, labeller
 
-Path = tuple[int, ...]  # a node: the tokens that lead to it
+Path = tuple[int, ...]  # A node is identified by the tokens that lead to it.
 
 _GAP = 4  # characters between two columns
-_INCHES_A_CHARACTER = 0.62 * FONT_SIZE / 72
+_CHARACTER_INCHES = 0.62 * FONT_SIZE / 72
 _MAX_NODES = 5000
 
 
-class _Look(NamedTuple):
+class _NodeStyle(NamedTuple):
     name: str
     line: str
     fill: str
     text: str
 
 
-_LOOKS = [
-    _Look("best", STRONG, STRONG, "white"),
-    _Look("other results", STRONG, SOFT, INK),
-    _Look("dropped", GREY, "white", "#6b737d"),
+_STYLES = [
+    _NodeStyle("best", STRONG, STRONG, "white"),
+    _NodeStyle("other results", STRONG, SOFT, INK),
+    _NodeStyle("dropped", GREY, "white", "#6b737d"),
 ]
 
 
@@ -48,15 +48,16 @@ def beams(
     Parameters
     ----------
     search : BeamSearch
-        Finished or not. ``search.result(slot)`` gives the results.
+        It need not have finished. The results shown are those of ``search.result(slot)``.
     steps : pairs of integer [B * K]
-        The ``(tokens, parents)`` of every step since the request started. Steps that wrote to the
-        same `out` must have been copied.
+        The ``(tokens, parents)`` of every step since the request started. If the steps write to
+        the same `out`, pass copies.
     slot : int
+        The request to draw.
     to_text : callable, optional
         Gives an id's text, as ``tokenizer.decode`` does. By default ids are shown.
     ax : matplotlib.axes.Axes, optional
-        By default, those of a new figure that fits the tree.
+        Where to draw. The default is a new figure that fits the tree.
 
     Returns
     -------
@@ -90,17 +91,17 @@ def beams(
     widths[-1] = max(map(len, scores.values()), default=0)
     lefts = np.cumsum([_GAP, *(widths + _GAP)])
     height = max(rows.values(), default=0) + 1
-    ax = axes(ax, max(lefts[-1] * _INCHES_A_CHARACTER + 0.2, 4), 0.9 + 0.3 * height)
+    ax = axes(ax, max(lefts[-1] * _CHARACTER_INCHES + 0.2, 4), 0.9 + 0.3 * height)
 
     for path, row in rows.items():
         kind = 0 if ranks[path] == 0 and scores else 1 if ranks[path] < len(scores) else 2
-        look, left = _LOOKS[kind], lefts[len(path) - 1]
+        style, left = _STYLES[kind], lefts[len(path) - 1]
         start, fork = lefts[len(path) - 2] if path[1:] else 0, left - _GAP / 2
         above = rows.get(path[:-1], 0)
         line = [start, fork, fork, left], [above, above, row, row]
-        ax.plot(*line, color=look.line, linewidth=1 if kind else 2, zorder=2 - kind / 10)
-        box = {"boxstyle": "round,pad=0.3", "facecolor": look.fill, "edgecolor": look.line}
-        ax.text(left, row, labels[path], color=look.text, va="center", bbox=box, **TOKEN_FONT)
+        ax.plot(*line, color=style.line, linewidth=1 if kind else 2, zorder=2 - kind / 10)
+        box = {"boxstyle": "round,pad=0.3", "facecolor": style.fill, "edgecolor": style.line}
+        ax.text(left, row, labels[path], color=style.text, va="center", bbox=box, **TOKEN_FONT)
         if path in scores:
             after = left + len(labels[path]) + 1.5
             ax.text(after, row, scores[path], color=INK, va="center", size=FONT_SIZE)
@@ -110,7 +111,9 @@ def beams(
     ax.set_xlabel("step", size=FONT_SIZE)
     ax.tick_params(labelsize=FONT_SIZE, length=0)
     ax.spines[:].set_visible(False)
-    keys = [Patch(facecolor=look.fill, edgecolor=look.line, label=look.name) for look in _LOOKS]
+    keys = [
+        Patch(facecolor=style.fill, edgecolor=style.line, label=style.name) for style in _STYLES
+    ]
     place: dict[str, Any] = {"loc": "lower left", "bbox_to_anchor": (0, 1), "ncols": len(keys)}
     ax.legend(handles=keys, frameon=False, fontsize=FONT_SIZE, **place)
     return ax
@@ -123,18 +126,19 @@ def _explored(
     width = search._width
     own = range(slot * width, (slot + 1) * width)
     paths: dict[int, Path] = dict.fromkeys(own, ())
-    explored, held = [], {paths[own[0]]}
+    explored, every_path = [], {paths[own[0]]}
     for number, step in enumerate(steps):
         tokens, parents = _step(step, f"steps[{number}]", search._batch_size * width)
         if not all(parents[row] in own for row in own):
             raise ValueError(f"steps[{number}] has a parent outside slot {slot}")
         paths = {row: (*paths[parents[row]], tokens[row]) for row in own}
-        held.update(paths.values())
-        # A live beam that looks like a dead row is still drawn if anything grew from it.
+        every_path.update(paths.values())
+        # A row with `pad_id` and itself as parent is taken to be unused. If it was a live beam
+        # after all, it is still drawn as the ancestor of any beam that extends it.
         explored += [paths[r] for r in own if (tokens[r], parents[r]) != (search._pad_id, r)]
         if len(explored) > _MAX_NODES:
             raise ValueError(f"the search has more than {_MAX_NODES} nodes, too many to draw")
-    if not held.issuperset(path[:-1] for path in results):
+    if not every_path.issuperset(path[:-1] for path in results):
         raise ValueError(
             f"steps do not lead to the results of slot {slot}; pass every step since its start, "
             "each in arrays of its own"
@@ -152,7 +156,7 @@ def _step(step: Any, name: str, rows: int) -> list[list[int]]:
 
 
 def _ranks(results: list[Path], explored: list[Path]) -> dict[Path, int]:
-    """The rank of each node's best leaf: results in order, then dropped beams, longest first."""
+    """The rank of each node's best leaf. Results rank first, then dropped beams, longest first."""
     ranks: dict[Path, int] = {}
     for rank, path in enumerate(results + sorted(explored, key=len, reverse=True)):
         while path and path not in ranks:
@@ -161,7 +165,7 @@ def _ranks(results: list[Path], explored: list[Path]) -> dict[Path, int]:
 
 
 def _rows(ranks: dict[Path, int], scores: dict[Path, str]) -> dict[Path, int]:
-    """Each node's row. A branch runs straight to its best leaf, as high as there is room."""
+    """Each node's row in the picture. A branch runs level to its best leaf, in the top free row."""
     branches = defaultdict(list)
     for path in sorted(ranks, key=len):
         branches[ranks[path]].append(path)

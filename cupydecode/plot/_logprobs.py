@@ -17,16 +17,16 @@ from .._arguments.checks import integer, integers, real
 from .._runtime import View, view
 from ._style import FONT_SIZE, GREY, INK, STRONG, TOKEN_FONT, ToText, axes, labeller
 
-_MOST_TOKENS = 5000
+_MAX_TOKENS = 5000
 _CELL_WIDTH, _LINE_HEIGHT = 0.63 * FONT_SIZE / 72, 0.22  # inches
-_GAP = 0.35  # cells after each token
+_GAP = 0.35  # the space after each token, in character widths
 _SHADES = LinearSegmentedColormap.from_list("logprobs", [STRONG, "#f4f9fd"]).with_extremes(bad=GREY)
 
 
 class Piece(NamedTuple):
     """A token, or as much of it as fits on a line."""
 
-    token: int  # its position
+    token: int  # the token's position in the text
     text: str
     line: int
     start: float
@@ -49,15 +49,16 @@ def logprobs(
     tokens : integer [T] or [1, T]
         Of any library and device. Negative ids are left out.
     logprobs : float [T] or [1, T]
-        As from `score` or a `Completion`. NaN is grey. With T - 1 values, so is the first token.
+        From `score` or a `Completion`, for example. A token whose value is NaN is grey. If there
+        are only T - 1 values, they start at the second token, and the first is grey.
     lowest : float
         The log-probability that gets the darkest shade.
     columns : int
-        Characters a line.
+        The width of a line, in characters.
     to_text : callable, optional
         Gives an id's text, as ``tokenizer.decode`` does. By default ids are shown.
     ax : matplotlib.axes.Axes, optional
-        By default, those of a new figure.
+        Where to draw. The default is a new figure.
 
     Returns
     -------
@@ -79,20 +80,20 @@ def logprobs(
         )
     values = np.append([np.nan] * (len(ids) - len(values)), values.astype(float))[ids >= 0]
     shown = ids[ids >= 0].tolist()
-    if not 1 <= len(shown) <= _MOST_TOKENS:
-        raise ValueError(f"tokens must have from 1 to {_MOST_TOKENS} ids to show, got {len(shown)}")
+    if not 1 <= len(shown) <= _MAX_TOKENS:
+        raise ValueError(f"tokens must have from 1 to {_MAX_TOKENS} ids to show, got {len(shown)}")
     ends_line = [to_text is not None and str(to_text(token)).endswith("\n") for token in shown]
     pieces = list(_lay_out(zip(map(texts, shown), ends_line, strict=True), columns))
 
     lines = pieces[-1].line + 1
     ax = axes(ax, _CELL_WIDTH * (columns + 2) + 0.1, _LINE_HEIGHT * (lines + 3) + 0.1)
-    shares = norm(values.clip(lowest, 0)).data
+    shades = norm(values.clip(lowest, 0)).data
     for token, text, line, start, cells in pieces:
-        ax.add_artist(Rectangle((start, line + 0.08), cells, 0.84, color=_SHADES(shares[token])))
-        ink = "white" if shares[token] < 0.3 else INK
+        ax.add_artist(Rectangle((start, line + 0.08), cells, 0.84, color=_SHADES(shades[token])))
+        ink = "white" if shades[token] < 0.3 else INK
         middle = start + cells / 2, line + 0.68
         ax.text(*middle, text, color=ink, ha="center", in_layout=False, **TOKEN_FONT)
-    ax.set(xlim=(-2, columns), ylim=(lines + 3, 0))  # with room for the scale
+    ax.set(xlim=(-2, columns), ylim=(lines + 3, 0))  # This leaves room for the colour bar.
     ax.set_axis_off()
     scale = ax.inset_axes((0, lines + 0.4, min(columns - 1, 40), 0.4), transform=ax.transData)
     scale.set_in_layout(False)
@@ -128,4 +129,5 @@ def _lay_out(labels: Iterable[tuple[str, bool]], columns: int) -> Iterator[Piece
 
 
 def _cells(text: str) -> int:
+    """The width of `text` in a monospace font, where East Asian characters count double."""
     return len(text) + sum(unicodedata.east_asian_width(each) in "WF" for each in text)

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 
 STRONG, SOFT, GREY, INK = "#1b6ca8", "#d3e6f5", "#b8bec6", "#20262e"
 FONT_SIZE = 9
-# Without the last two, matplotlib would typeset a token such as "$x$".
+# `parse_math` and `usetex` are off so that matplotlib does not typeset a token such as "$x$".
 TOKEN_FONT: dict[str, Any] = {
     "family": "monospace",
     "size": FONT_SIZE,
@@ -34,7 +34,7 @@ def labeller(to_text: ToText | None) -> ToText:
 
 
 def axes(ax: Axes | None, width: float, height: float) -> Axes:
-    """`ax`, or those of a new figure of this many inches."""
+    """`ax` if it is given, or else the axes of a new figure whose size is in inches."""
     if ax is None:
         return pyplot.subplots(figsize=(width, height), layout="constrained")[1]
     if not isinstance(ax, Axes):

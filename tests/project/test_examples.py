@@ -22,13 +22,13 @@ ROOT = Path(__file__).parents[2]
 
 @pytest.fixture(scope="module", autouse=True)
 def _beside_the_examples():
-    """Loading takes longer than most scripts run. Each gets a copy of the model, to train."""
+    """Loads the model once, which is slow. Each script gets a copy, since it may train it."""
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(ROOT / "examples")
         import models
 
         load = functools.cache(models.load)
-        load(available(TEST_MODEL))  # which prints, so not inside a test
+        load(available(TEST_MODEL))  # Loading prints a line, which no test should capture.
         patch.setattr(models, "load", lambda name: (copy.deepcopy(load(name)[0]), load(name)[1]))
         yield
 
@@ -47,7 +47,7 @@ def run(monkeypatch, capsys):
 
 @contextlib.contextmanager
 def never_waiting(device):
-    """On a GPU, torch raises at any call of its own that would wait."""
+    """On a GPU, torch raises at any of its own calls that would wait for the GPU."""
     on_gpu = device.type == "cuda"
     if on_gpu:
         torch.cuda.set_sync_debug_mode("error")
@@ -85,7 +85,7 @@ def test_serve(run):
 
 def test_a_served_request_equals_the_same_one_alone():
     names, model, tokenizer = example("serve.py")
-    limits = [12, 1, 6, 3, 9]  # so that slots change hands while others are running
+    limits = [12, 1, 6, 3, 9]  # A slot is reused while the other one is still running.
     requests = [
         names["Request"](0, tokenizer.encode(text), SamplingParams(temperature=0, max_new_tokens=n))
         for text, n in zip(names["PROMPTS"], limits, strict=False)
@@ -135,7 +135,7 @@ def test_catalogue(run):
 
 
 def test_catalogue_scores_are_the_models_own():
-    """They would not be if the cache did not follow the beams."""
+    """The scores would be wrong if the cache were not reordered to follow the beams."""
     names, model, tokenizer = example("catalogue.py")
     entries = [tokenizer.encode(f" {n}.", add_special_tokens=False) for n in names["CATALOGUE"]]
     batch = tokenizer(names["PROMPTS"], padding=True, return_tensors="pt").to(model.device)
