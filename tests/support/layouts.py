@@ -1,7 +1,10 @@
 """The same values in different memory layouts, on any backend."""
 
+import dataclasses
+
 import ml_dtypes
 import numpy as np
+import pytest
 from hypothesis import strategies as st
 
 INTEGERS = ["int64", "int32", "int16", "int8", "uint8", "uint16", "uint32", "uint64"]
@@ -39,6 +42,9 @@ class Laid:
             "spaced": ([2 * n + 1 for n in shape], lambda a: a[(np.s_[1::2],) * len(axes)]),
             "transposed": (shape[::-1], lambda a: getattr(a, "permute", a.transpose)(*axes[::-1])),
             "reversed": (shape, lambda a: a[(np.s_[::-1],) * len(axes)]),
+            "last_position": ((*shape[:1], 3, *shape[1:]), lambda a: a[:, -1]),
+            # Arrays of similar shapes get equal strides, as slices of one large buffer do.
+            "padded": (_padded(shape), lambda a: a[tuple(map(slice, values.shape))]),
         }[layout]
         self._backend = backend
         self._before = np.ones(shape, values.dtype)
@@ -54,3 +60,136 @@ class Laid:
 
     def assert_unchanged(self):
         assert_same_bits(self._backend.get(self._buffer), self._before)
+
+
+def _padded(shape):
+    *leading, last = shape or (0,)
+    return (*[n // 8 * 8 + 8 for n in leading], last // 128 * 128 + 128)
+
+
+@dataclasses.dataclass
+class Argument:
+    """An array argument, before it is copied to a backend.
+
+    The layout is one of `Laid`'s, or "broadcast", which repeats the first row with a stride of 0.
+    """
+
+    values: np.ndarray
+    layout: str = "dense"
+
+    def __repr__(self):
+        return f"{self.layout} {self.values.dtype}{list(self.values.shape)}"
+
+    def on_host(self):
+        """A contiguous NumPy copy."""
+        values = self.values[:1] if self.layout == "broadcast" else self.values
+        return np.broadcast_to(values, self.values.shape).copy()
+
+    def on(self, backend):
+        """The backend's array, and the `Laid` that holds its memory."""
+        if self.layout != "broadcast":
+            laid = Laid(backend, self.values, self.layout)
+            return laid.array, laid
+        laid, shape = Laid(backend, self.values[:1]), self.values.shape
+        if backend.name.startswith("torch"):
+            return laid.array.expand(shape), laid
+        if backend.name == "cupy":
+            import cupy
+
+            return cupy.broadcast_to(laid.array, shape), laid
+        return np.broadcast_to(laid.array, shape, subok=True), laid
+
+
+OUTPUT_LAYOUTS = ["dense", "last_position", "spaced", "transposed", "reversed", "padded", "offset"]
+
+
+def input_variants(values, dtypes):
+    """`values` in each layout with the first dtype, and in two layouts with each of the others.
+
+    Some pairs differ in their dtype alone, such as spaced int32 and dense int64.
+    """
+    first, *others = dtypes
+    variants = [Argument(values.astype(first), each) for each in (*OUTPUT_LAYOUTS, "broadcast")]
+    for dtype in others:
+        variants += [Argument(values.astype(dtype), each) for each in ("dense", "spaced")]
+    return variants
+
+
+def mask_variants(rng, rows, size):
+    """Bitmasks for logits `[*rows, size]`: words and booleans, of several widths, or one row."""
+    words = rng.integers(-(2**31), 2**31, (*rows, -(-size // 32))).astype(np.int32)
+    flags = rng.random((*rows, size + 5)) < 0.5
+    one_row = (np.s_[:1],) * len(rows)
+    return [
+        *input_variants(words, ["int32", "uint32"]),
+        Argument(words[..., :1], "padded"),
+        Argument(words[one_row]),
+        *input_variants(flags[..., :size], ["bool"]),
+        Argument(flags, "padded"),
+        Argument(flags[one_row]),
+        None,
+    ]
+
+
+def output(shape, dtype, layout="dense"):
+    """An array for `out=`, filled with a value that no call here returns."""
+    return Argument(np.full(shape, -77, dtype), layout)
+
+
+def assert_call_matches_numpy(backend, call, host_call, arguments):
+    """`call` on the backend's arrays gives what `host_call` gives on contiguous NumPy arrays.
+
+    A value in `arguments` is an `Argument`, a tuple or dataclass of those, or a plain value. The
+    call must write to no memory but that of `out`.
+    """
+    placed = []
+
+    def on_backend(argument):
+        array, laid = argument.on(backend)
+        placed.append(laid)
+        return array
+
+    inputs = {name: _map(on_backend, value) for name, value in arguments.items() if name != "out"}
+    input_count = len(placed)
+    out = {"out": _map(on_backend, arguments["out"])} if "out" in arguments else {}
+    actual = _arrays(call(**inputs, **out))
+    expected = _arrays(host_call(**{n: _map(Argument.on_host, v) for n, v in arguments.items()}))
+
+    for got, want in zip(actual, expected, strict=True):
+        assert (got is None) == (want is None), arguments
+        if want is not None:
+            got = backend.get(got)
+            assert (got.shape, got.dtype) == (want.shape, want.dtype), arguments
+            tolerance = 1e-5 if want.dtype.kind == "f" else 0
+            np.testing.assert_allclose(got, want, tolerance, tolerance, err_msg=str(arguments))
+    for laid in placed[:input_count]:
+        laid.assert_unchanged()
+    for laid in placed[input_count:]:
+        assert any(laid.array is each for each in actual), arguments
+        laid.assert_holds(backend.get(laid.array))
+
+
+def _map(function, value):
+    if isinstance(value, Argument):
+        return function(value)
+    if isinstance(value, tuple):
+        return tuple(_map(function, each) for each in value)
+    if dataclasses.is_dataclass(value):
+        return type(value)(*_map(function, tuple(vars(value).values())))
+    return value
+
+
+def _arrays(result):
+    if dataclasses.is_dataclass(result):
+        return list(vars(result).values())
+    return result if isinstance(result, tuple) else [result]
+
+
+def both_orders(size):
+    """Parametrize a test by `order`, the step (1 or -1) through its calls, and vocabulary `size`.
+
+    Each order has a size of its own, so that it meets no plan that the other has cached.
+    """
+    return pytest.mark.parametrize(
+        ("order", "size"), [(1, size), (-1, size + 1)], ids=["forwards", "backwards"]
+    )
