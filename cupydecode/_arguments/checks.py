@@ -12,6 +12,7 @@ from .._params.readers import NOT_TEXT
 from .._params.readers import integer as integer
 from .._params.readers import real as real
 from .._runtime import Place, View, common_place, view
+from .._runtime.scan import LOGIT_TYPES
 
 
 def integers(value: Any, name: str) -> View:
@@ -28,7 +29,7 @@ def integers(value: Any, name: str) -> View:
 
 def logit_array(value: Any) -> View:
     logits = view(value, "logits")
-    if logits.kind != "f":
+    if logits.dtype not in LOGIT_TYPES:
         raise TypeError(f"logits must be float32, float16 or bfloat16, got {logits.dtype}")
     return logits
 
@@ -75,6 +76,8 @@ def on_same_device(
 ) -> View:
     """An array that is on the device of `data` already, or a list, which is copied there."""
     array = read(value, name)
+    if array.place is data.place:
+        return array
     if not hasattr(value, "shape"):
         return to_device(data.place, array)
     common_place(data, array)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .._constants import SLAB
-from .._runtime import Grid, Kernel, Place, View, launch_rows, view
+from .._runtime import Grid, Kernel, Place, Plan, Shape, View, plan_rows, planned, view
 
 _PACK = Kernel("row/pack_mask.cu", "pack_mask")
 _WARPS = 8
@@ -17,7 +17,7 @@ _ADVICE = "for a flag a token, pass booleans, such as `mask != 0`"
 def read_mask(value: Any, name: str = "bitmask") -> View:
     """Booleans, or words of 32 bits with or without a sign."""
     mask = view(value, name)
-    if mask.kind in "iu" and mask.itemsize == 4:
+    if mask.dtype in ("int32", "uint32"):
         return mask
     # A list's words have no width, and NumPy takes [] for floats.
     if not hasattr(value, "dtype") and (mask.kind in "iu" or not mask.size):
@@ -55,15 +55,21 @@ def as_words(mask: View, place: Place, vocab_size: int) -> View:
     axes = zip(mask.shape[:-1], mask.strides, strict=False)
     rows = tuple([size if stride else min(size, 1) for size, stride in axes])
     words = place.new_array((*rows, -(-vocab_size // 32)), "int32", mask.name)
+    _pack((rows, vocab_size), mask, words)
+    strides = [own if given else 0 for own, given in zip(words.strides, mask.strides, strict=True)]
+    return words.restrided((*mask.shape[:-1], words.shape[-1]), (*strides[:-1], words.itemsize))
+
+
+@planned
+def _pack(constants: tuple[Shape, int], flags: View, words: View) -> Plan:
+    rows, vocab_size = constants
     pieces = -(-vocab_size // (SLAB * _WARPS))  # A block packs one piece of a row.
-    launch_rows(
+    return plan_rows(
         _PACK,
-        place,
+        words.place,
         "",
         rows,
         lambda count: Grid(count * pieces, 32 * _WARPS),
-        {"flags": mask, "words": words},
+        [("flags", flags), ("words", words)],
         {"vocab_size": vocab_size, "pieces": pieces},
     )
-    strides = [own if given else 0 for own, given in zip(words.strides, mask.strides, strict=True)]
-    return words.restrided((*mask.shape[:-1], words.shape[-1]), (*strides[:-1], words.itemsize))

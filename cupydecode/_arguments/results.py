@@ -1,6 +1,6 @@
 """What `Sample` and `Score` share: arrays by name, with a status for each row."""
 
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from .checks import require_no_overlap, require_no_partial_overlap, writable
 from .rows import Rows
 
 Shapes = dict[str, Shape]  # The shape of each field that a call returns.
-Arrays = dict[str, View]  # The array to fill for each of those fields.
+Arrays = dict[str, Any]  # The array to fill for each of those fields, or a View of it.
 
 DTYPES = {
     "tokens": "int64",
@@ -54,15 +54,12 @@ class Result:
         fields = ", ".join(f"{array.name}={_describe(array)}" for array in arrays)
         return f"{type(self).__name__}({fields})"
 
-    @classmethod
-    def _of(cls, arrays: Arrays) -> Self:
-        return cls(**{name: each.array for name, each in arrays.items()})
-
 
 def result_arrays(kind: type[Result], rows: Rows, shapes: Shapes, out: Any = None) -> Arrays:
-    """New arrays of these shapes, or those of `out` once they have been checked."""
+    """New arrays of these shapes, or Views of those of `out` once they have been checked."""
     if out is None:
-        return rows.logits.place.new_arrays(shapes, DTYPES)
+        empty = rows.logits.place.allocator()
+        return {name: empty(shape, DTYPES[name]) for name, shape in shapes.items()}
     if not isinstance(out, kind):
         example = f"{kind.__name__}({next(iter(kind.__annotations__))})"
         raise TypeError(
@@ -70,12 +67,13 @@ def result_arrays(kind: type[Result], rows: Rows, shapes: Shapes, out: Any = Non
         )
     check = require_no_partial_overlap if kind._MAY_REPLACE_PARAMETERS else require_no_overlap
     arrays: Arrays = {}
-    inputs = rows.arrays()
+    inputs = rows.inputs()
+    mask = inputs.pop("bitmask", None)
     for name, shape in shapes.items():
         if (given := getattr(out, name)) is not None:
             array = _out_field(rows.logits, given, name, shape)
-            require_no_overlap(array, rows.logits, rows.bitmask, *arrays.values())
-            check(array, *inputs)
+            require_no_overlap(array, rows.logits, mask, *arrays.values())
+            check(array, *inputs.values())
             arrays[name] = array
         elif name not in kind._OPTIONAL:
             raise ValueError(f"out.{name} is None, but this call returns {name}")
@@ -85,7 +83,7 @@ def result_arrays(kind: type[Result], rows: Rows, shapes: Shapes, out: Any = Non
 def write_row(arrays: Arrays, at: tuple[int, ...], found: Any) -> None:
     """Fills one row of each host array, from the attribute of `found` that has the same name."""
     for name, array in arrays.items():
-        whole: Any = array.numpy()
+        whole: Any = view(array, name).numpy()
         cells = whole[(*at, ...)]
         cells[...] = np.reshape(getattr(found, name), cells.shape)
 

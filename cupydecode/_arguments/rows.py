@@ -1,6 +1,8 @@
 """The one reader of logits and of the arguments that go with their rows.
 
-`sample`, `probabilities`, `score` and `cupydecode.distributed` all start by building a `Rows`.
+`sample`, `probabilities`, `score` and `cupydecode.distributed` all start by building a `Rows`,
+which checks the values. Shapes take longer to check, so on a GPU that is done only when a launch is
+planned: a call that finds a plan has the same shapes as one that passed.
 """
 
 from __future__ import annotations
@@ -8,6 +10,7 @@ from __future__ import annotations
 import functools
 import math
 import numbers
+import reprlib
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, NamedTuple
 
@@ -18,14 +21,17 @@ from .._constants import MAX_VOCAB
 from .._params import Parameter, SamplingParams
 from .._params.readers import Number, integer
 from .._params.table import parameters_of
-from .._runtime import Grid, Kernel, Numbering, Shape, View, launch_rows, view
+from .._runtime import PLANS, ROW_AXES, Grid, Kernel, Numbering, Plan, Shape, View, plan_rows, view
 from .._runtime.scan import count_mask_words, scan_grid
-from .._runtime.views import widen_bfloat16
+from .._runtime.views import dtypes_of_kind, widen_bfloat16
+from ..reference.filters import Filters
 from ..reference.logits import Row, allowed, as_float32
-from .checks import integers, on_same_device, to_device
+from .checks import on_same_device, to_device
 from .masks import as_words, check_mask_width, read_mask
 
 _U64_END = 2**64
+_NUMBER_TYPES = {int, float, bool, type(None)}
+_DTYPES = {int: dtypes_of_kind("iu"), float: dtypes_of_kind("iuf")}  # What an array may hold.
 
 
 class HostRow(NamedTuple):
@@ -39,7 +45,7 @@ class HostRow(NamedTuple):
 
 
 class Rows:
-    """Logits `[..., V]` with a mask and parameters, checked and lined up with their rows.
+    """Logits `[..., V]`, with a mask and parameters for their rows.
 
     The logits may be shard number `shard` of `shards` equally wide parts of the vocabulary.
 
@@ -47,18 +53,18 @@ class Rows:
     ----------
     shape
         The leading axes of the logits, which count the rows.
-    parameters
-        Each is a number for all rows, or a View of that shape on the device of the logits.
+    arrays
+        The mask, and the parameters that are given as arrays, on the device of the logits.
+    numbers
+        Every parameter's value for all rows. For one that is in `arrays`, this is its default. A
+        caller may add other numbers, or a struct's bytes, that its kernel has fields for.
     first, size
         The id of the logits' first column, and how many of their columns are in the vocabulary.
-    streams
-        Numbers the rows that share a seed, so that each of them draws other random numbers.
     """
 
     TABLE: ClassVar = parameters_of(SamplingParams) | {
         "step": Parameter(0, Number(int, 0, _U64_END - 1))
     }
-    _mask_words: View | None = None
 
     def __init__(
         self,
@@ -77,84 +83,166 @@ class Rows:
         size = columns if vocab_size is None else integer(vocab_size, "vocab_size", 1, columns)
         if size > MAX_VOCAB:
             raise ValueError(f"the vocabulary has {size} ids; the limit is {MAX_VOCAB}")
-        self.logits, self.vocab_size, self.parameters = logits, size, parameters
-        self.shape = shape = logits.shape[:-1]
-        self.shard, self.shards, self.first, self.size = shard, shards, 0, size
+        self.logits = logits
+        self.shape = logits.shape[:-1]
+        self.vocab_size = self.size = size
+        self.shard = shard
+        self.shards = shards
+        self.first = 0
         if shards > 1:
             self.first = min(shard * width, size)
             self.size = min(width, size - self.first)
 
-        self.bitmask = None
+        self.arrays: dict[str, View] = {}
         if bitmask is not None:
-            self.bitmask = aligned(on_same_device(logits, bitmask, "bitmask", read_mask), shape, 1)
-            check_mask_width(self.bitmask, size, columns)
-
-        table = self.TABLE
-        seed_shape: Shape = ()
+            self.arrays["bitmask"] = on_same_device(logits, bitmask, "bitmask", read_mask)
+        self.numbers, table = parameters, self.TABLE
         for name, value in parameters.items():
-            reader = table[name].reader
-            is_plain = type(value) is reader.kind or type(value) is int
-            if is_plain and reader.low <= value <= reader.high and 0 <= value < _U64_END:
-                continue  # This is the usual case, and it needs no conversion.
-            value = _read_parameter(logits, value, name, table[name])
-            if type(value) is View:
-                seed_shape = value.shape if name == "seed" else seed_shape
-                value = aligned(value, shape)
-            parameters[name] = value
-        self.streams = _streams(shape, seed_shape)
+            # A plain number within its bounds, which is the usual case, needs no conversion.
+            types, low, high = table[name].reader.plain
+            if not (type(value) in types and low <= value <= high):
+                self._read(name, value)
 
-    def arrays(self) -> list[View]:
-        """The arguments that are arrays, other than the logits and the mask."""
-        return [each for each in self.parameters.values() if type(each) is View]
+    def aligned(self) -> dict[str, View]:
+        """Checks the shapes of `arrays`, and returns them broadcast to the rows."""
+        arrays = {name: _aligned(each, self.shape) for name, each in self.arrays.items()}
+        if mask := arrays.get("bitmask"):
+            check_mask_width(mask, self.vocab_size, self.logits.shape[-1] * self.shards)
+        return arrays
 
-    def scan_grid(self, rows: int) -> Grid:
-        return scan_grid(self.logits.place, rows, self.size)
+    def inputs(self) -> dict[str, View]:
+        """Every array that a kernel reads, other than the logits."""
+        return self.aligned()
+
+    def streams(self) -> Numbering:
+        """Numbers the rows that share a seed, so that each of them draws other random numbers."""
+        seeds = self.arrays["seed"].shape if "seed" in self.arrays else ()
+        shared = [1 if seeds[i : i + 1] == (n,) else n for i, n in enumerate(self.shape)]
+        return Numbering(tuple(math.prod(shared[i + 1 :]) * (n > 1) for i, n in enumerate(shared)))
 
     def launch(
         self,
         kernel: Kernel,
-        grid_for: Callable[[int], Grid],
-        varying: dict[str, Any],
+        others: dict[str, Any],
         constants: dict[str, Any],
+        grid_for: Callable[[int], Grid] | None = None,
     ) -> None:
-        """`launch_rows`, with the fields for the logits and the mask added to those given."""
-        logits = varying["logits"] = self.logits
-        constants["vocab_size"], constants["mask_words"] = self.vocab_size, -1
-        if self.bitmask:
-            self._mask_words = self._mask_words or as_words(
-                self.bitmask, logits.place, self.vocab_size
-            )
-            varying["bitmask"] = self._mask_words
-            constants["mask_words"] = count_mask_words(self._mask_words)
-        instance = "" if "" in kernel.entries else logits.dtype
-        launch_rows(kernel, logits.place, instance, self.shape, grid_for, varying, constants)
+        """Queues a kernel on the rows. Each of its fields gets the value that has its name.
+
+        Parameters
+        ----------
+        others
+            More arrays, which start with the axes of the rows. Each is a View, or a new array from
+            `result_arrays`, whose shape follows from the other arguments.
+        constants
+            A new value of any of these makes a new plan. A kernel always gets the same names.
+        grid_for
+            Gives the grid for a number of rows. The default is that of a scan.
+        """
+        logits, shape, arrays = self.logits, self.shape, self.arrays
+        place = logits.place
+        # A server's batch size keeps changing, so it is left out of the key where it can be.
+        batch = shape[0] if 0 < len(shape) <= ROW_AXES and shape[0] > 1 else None
+        axes = logits.shape[1:] if batch else logits.shape
+        key = [
+            kernel,
+            place,
+            logits.dtype,
+            logits.strides,
+            axes,
+            self.vocab_size,
+            self.first,
+            self.shards,
+            *constants.values(),
+            *others,
+        ]
+        values = [*self.numbers.values(), logits.pointer]
+        if mask := arrays.get("bitmask"):
+            if mask.dtype == "bool":
+                mask = arrays["bitmask"] = as_words(
+                    self.aligned()["bitmask"], place, self.vocab_size
+                )
+            key.append(mask.shape[-1])
+        for each in (*arrays.values(), *others.values()) if arrays else others.values():
+            if type(each) is View:
+                axes = each.shape
+                key += (
+                    each.name,
+                    each.dtype,
+                    each.strides,
+                    axes[1:] if axes and axes[0] == batch else axes,
+                )
+                values.append(each.pointer)
+            else:
+                values.append(place.address(each))
+        frozen = tuple(key)
+        if plan := PLANS.get(frozen) or PLANS.keep(frozen, self._plan(kernel, others, constants)):
+            rows = math.prod(shape) // len(plan)
+            grid = grid_for(rows) if grid_for else scan_grid(place, rows, self.size)
+            values.append(grid.cluster)
+            for launch in plan:
+                launch.queue(grid, values)
 
     def host_parameters(self) -> Iterator[tuple[tuple[int, ...], dict[str, Any]]]:
         """Each row's index, and its parameters as Python numbers."""
-        arrays = {n: each.values() for n, each in self.parameters.items() if type(each) is View}
+        arrays = {name: each.values() for name, each in self.aligned().items() if name != "bitmask"}
         for at in np.ndindex(self.shape):
-            yield at, self.parameters | {name: each[at].item() for name, each in arrays.items()}
+            yield at, self.numbers | {name: each[at].item() for name, each in arrays.items()}
 
     def on_host(self) -> Iterator[HostRow]:
-        masks, whole = self.bitmask.numpy() if self.bitmask else None, self.logits.numpy()
+        masks, whole = self.aligned().get("bitmask"), self.logits.numpy()
         for at, parameters in self.host_parameters():
             row = whole[at][: self.size]
             scores = logits = as_float32(widen_bfloat16(row, self.logits.dtype))
             mask = None
-            if masks is not None:
-                mask = allowed(masks[at], self.first + self.size)[self.first :]
+            if masks:
+                mask = allowed(masks.numpy()[at], self.first + self.size)[self.first :]
                 scores = np.where(mask, logits, -np.inf)
             yield HostRow(at, logits, scores, mask, parameters)
 
+    def _read(self, name: str, value: Any) -> None:
+        default, reader, _ = parameter = self.TABLE[name]
+        if type(value) in _NUMBER_TYPES:
+            self.numbers[name] = _read_number(value, name, parameter)
+            return
+        array, place = view(value, name), self.logits.place
+        # The values of an array on the GPU are not read here. The kernels check them.
+        if not (array.place is place and place.on_gpu and array.dtype in _DTYPES[reader.kind]):
+            checked = _read_from_host(value, array, parameter)
+            if type(checked) is not View:
+                self.numbers[name] = checked
+                return
+            array = to_device(place, checked)
+        self.arrays[name] = array
+        self.numbers[name] = default or 0
 
-def aligned(array: View, shape: Shape, own_axes: int = 0) -> View:
+    def _plan(self, kernel: Kernel, others: dict[str, Any], constants: dict[str, Any]) -> Plan:
+        logits, arrays = self.logits, self.aligned()
+        varying = [*self.numbers.items(), ("logits", logits), *arrays.items()]
+        varying += [(name, view(each, name)) for name, each in others.items()]
+        derived = {
+            "vocab_size": self.vocab_size,
+            "mask_words": count_mask_words(arrays.get("bitmask")),
+            "uniform": arrays.keys().isdisjoint(Filters._fields),  # All rows share their filters.
+            "stream": self.streams(),
+        }
+        instance = "" if "" in kernel.entries else logits.dtype
+        return plan_rows(
+            kernel, logits.place, instance, self.shape, _no_grid, varying, derived | constants
+        )
+
+
+def _no_grid(rows: int) -> Grid:
+    """A plan of `Rows.launch` has no grid of its own, since each call works one out."""
+    return Grid(0, 0)
+
+
+def _aligned(array: View, shape: Shape) -> View:
     """`array` broadcast to rows of this shape, with axes matched from the left.
 
-    Its last `own_axes` axes run along a row. Extra axes of size 1, as in `[B, 1]`, are dropped.
+    A mask's last axis runs along a row. Extra axes of size 1, as in `[B, 1]`, are dropped.
     """
-    count = len(array.shape) - own_axes
-    if count >= 0 and array.shape[:count] == shape:
-        return array
+    count = len(array.shape) - (array.name == "bitmask")
     sizes = (*array.shape[:count], *[1] * len(shape))
     strides = (*array.strides[:count], *[0] * len(shape))
     fits = all(size in (1, wanted) for size, wanted in zip(sizes, shape, strict=False))
@@ -170,30 +258,30 @@ def aligned(array: View, shape: Shape, own_axes: int = 0) -> View:
     )
 
 
-def _read_parameter(logits: View, value: Any, name: str, parameter: Parameter) -> Any:
-    """A number, or a View on the device of `logits`. The kernels check values that are on a GPU."""
-    if type(value) is not type(logits.array) and isinstance(value, _NUMBER_OR_NONE):
-        return _read_number(value, name, parameter)
-    is_real = parameter.reader.kind is float
-    array = view(value, name)
-    if array.kind not in ("iuf" if is_real else "iu"):
-        if isinstance(value, (list, tuple)):
-            # The list may hold None or whole floats, and NumPy also makes floats of a mix of small
-            # seeds and seeds past 2^63.
-            read = functools.partial(_read_number, name=name, parameter=parameter)
-            value = np.vectorize(read, "d" if is_real else "Q")(np.array(value, object))
-        elif is_real:
-            raise TypeError(f"{name} must be a number or an array of numbers, got {value!r}")
-        array = view(value, name) if is_real else integers(value, name)
+def _read_from_host(value: Any, array: View, parameter: Parameter) -> Any:
+    """Checks the dtype of `array`, a view of `value`, and its values if they are on the host.
+
+    Returns an array, or a number if it is on the host and has no axes.
+    """
+    name, kind = array.name, parameter.reader.kind
+    if array.dtype not in _DTYPES[kind]:
+        if not isinstance(value, (list, tuple, numbers.Number)):
+            expected = (
+                "an integer or an array of integers"
+                if kind is int
+                else "a number or an array of numbers"
+            )
+            raise TypeError(f"{name} must be {expected}, got {reprlib.repr(value)}")
+        # A list may hold None or whole floats, and NumPy also makes floats of a mix of small seeds
+        # and seeds past 2^63.
+        read = functools.partial(_read_number, name=name, parameter=parameter)
+        array = view(np.vectorize(read, "Q" if kind is int else "d")(np.array(value, object)), name)
     if not array.place.on_gpu and array.size:
         values = array.values()
         ends = [_read_number(end.item(), name, parameter) for end in (values.min(), values.max())]
         if not array.shape:
             return ends[0]
-    return to_device(logits.place, array)
-
-
-_NUMBER_OR_NONE = int, float, type(None), numbers.Number
+    return array
 
 
 def _read_number(value: Any, name: str, parameter: Parameter) -> Any:
@@ -202,9 +290,3 @@ def _read_number(value: Any, name: str, parameter: Parameter) -> Any:
         return number
     # The kernels take 64 bits. Only top_k may have more, and then it is off, as it is at 0.
     return number % _U64_END if abs(number) < _U64_END else 0
-
-
-@functools.lru_cache(maxsize=4096)
-def _streams(shape: Shape, seed_shape: Shape) -> Numbering:
-    shared = [1 if seed_shape[i : i + 1] == (size,) else size for i, size in enumerate(shape)]
-    return Numbering(tuple(math.prod(shared[i + 1 :]) * (n > 1) for i, n in enumerate(shared)))

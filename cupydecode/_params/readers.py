@@ -11,7 +11,6 @@ import numbers
 import operator
 import reprlib
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -56,14 +55,16 @@ def real(value: Any, name: str, low: float, high: float) -> float:
     return float(value)
 
 
-@dataclass(frozen=True, slots=True)
 class Number:
-    """Reads an int or a float from `low` to `high`. A float such as 5.0 counts as an int."""
+    """Reads an int or a float from `low` to `high`. A float such as 5.0 counts as an int.
 
-    kind: type[int] | type[float]
-    low: float
-    high: float
-    if_zero: str = ""  # What to advise a caller who passes 0, if 0 is out of bounds.
+    If 0 is out of bounds, `if_zero` may advise a caller who passes it.
+    """
+
+    def __init__(self, kind: type, low: float, high: float, if_zero: str = "") -> None:
+        self.kind, self.low, self.high, self.if_zero = kind, low, high, if_zero
+        # The types and bounds of the values that can go to a kernel as they are.
+        self.plain = (kind, int), kind(max(low, 0)), kind(min(high, 2**64 - 1))
 
     def __call__(self, value: Any, name: str) -> Any:
         if self.kind is int:

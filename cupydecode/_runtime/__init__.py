@@ -2,14 +2,16 @@
 
 from .arrays import common_place, place_like, view
 from .kernel import ClusterRefused, Gpu, Grid, Kernel, Launch
-from .plans import Plan, launch_rows, planned
+from .plans import PLANS, Plan, plan_rows, planned
 from .references import arrays_in, names_in
 from .row_axes import Numbering, row_batches
-from .structs import WORDS, Packed, Template, layout_of, pack, pack_array
+from .structs import ROW_AXES, WORDS, Packed, Template, layout_of, pack, pack_array
 from .tracing import compilable, untraced
 from .views import Place, Shape, View
 
 __all__ = [
+    "PLANS",
+    "ROW_AXES",
     "WORDS",
     "ClusterRefused",
     "Gpu",
@@ -26,12 +28,12 @@ __all__ = [
     "arrays_in",
     "common_place",
     "compilable",
-    "launch_rows",
     "layout_of",
     "names_in",
     "pack",
     "pack_array",
     "place_like",
+    "plan_rows",
     "planned",
     "row_batches",
     "untraced",

@@ -11,7 +11,7 @@ from .views import Place, View
 
 Viewer = Callable[[Any, str], View]
 
-VIEWERS: dict[type, Viewer] = {}  # for each type that has been seen
+VIEWERS: dict[type, Viewer] = {View: lambda value, _: value}  # A type is added when first seen.
 
 
 def view(value: Any, name: str) -> View:

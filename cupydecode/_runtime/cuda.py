@@ -30,7 +30,6 @@ _ATTRIBUTES = {
     size: ctypes.create_string_buffer(struct.pack("QI60xQ3I52x", 6, 1, 4, size, 1, 1))
     for size in (1, 2, 4, 8)
 }
-_ATTRIBUTE_ADDRESSES = {size: ctypes.addressof(each) for size, each in _ATTRIBUTES.items()}
 _INVALID_CLUSTER_SIZE = 912
 _RELAXED_CAPTURE = 2
 _HOST_TO_DEVICE = 1
@@ -55,6 +54,7 @@ class CudaGpu(Gpu):
         primary = ctypes.c_void_p()
         check(driver().cuDevicePrimaryCtxRetain(ctypes.byref(primary), index))
         self._primary = primary.value
+        self._launch_kernel = driver().cuLaunchKernelEx
         self._refused_clusters: set[tuple[int, int]] = set()  # Pairs of a context and a size.
 
     @abc.abstractmethod
@@ -109,24 +109,35 @@ class CudaGpu(Gpu):
         return np.frombuffer(memory, np.int32, count)
 
     def run(self, kernel: Kernel, entry: str, grid: Grid, args: bytes) -> None:
-        self.in_context(self._launch, _load(kernel, entry, self._primary).ptr, grid, args)
+        function = _load(kernel, entry, self._primary).ptr
+        if _current_context() == self._primary:  # This usual case saves the time of a call.
+            self._launch(function, grid, args)
+        else:
+            self.in_context(self._launch, function, grid, args)
 
     def _launch(self, function: int, grid: Grid, args: bytes) -> None:
-        blocks, threads, cluster, shared = grid
         stream, refused = self.stream(), self._refused_clusters
-        if refused and (cupy.cuda.driver.streamGetCtx(stream), cluster) in refused:
+        if refused and (cupy.cuda.driver.streamGetCtx(stream), grid.cluster) in refused:
             raise ClusterRefused
         # RawKernel's own launch cannot choose a cluster size, and a size fixed in the source
         # would need a compilation for each batch size.
-        attributes, count = _ATTRIBUTE_ADDRESSES[cluster], self.has_clusters + (cluster > 1)
-        config = _CONFIG.pack(blocks, 1, 1, threads, 1, 1, shared, stream, attributes, count)
-        if code := driver().cuLaunchKernelEx(config, function, ctypes.c_char_p(args), None):
-            if code == _INVALID_CLUSTER_SIZE and cluster > 1:
-                refused.add((cupy.cuda.driver.streamGetCtx(stream), cluster))
+        config, handle = _launch_config(function, grid, stream, self.has_clusters)
+        if code := self._launch_kernel(config, handle, ctypes.byref(ctypes.c_char_p(args)), None):
+            if code == _INVALID_CLUSTER_SIZE and grid.cluster > 1:
+                refused.add((cupy.cuda.driver.streamGetCtx(stream), grid.cluster))
                 raise ClusterRefused
             check(code)
         if stream and cupy.cuda.runtime.streamIsCapturing(stream):
             CAPTURED[threading.get_ident()] = graphs.kept_by(stream)
+
+
+@functools.lru_cache(maxsize=4096)
+def _launch_config(function: int, grid: Grid, stream: int, has_clusters: bool) -> tuple[bytes, Any]:
+    """The first two arguments of cuLaunchKernelEx."""
+    blocks, threads, cluster, shared = grid
+    attributes = ctypes.addressof(_ATTRIBUTES[cluster]), has_clusters + (cluster > 1)
+    config = _CONFIG.pack(blocks, 1, 1, threads, 1, 1, shared, stream, *attributes)
+    return config, ctypes.c_void_p(function)
 
 
 def current_device() -> int:

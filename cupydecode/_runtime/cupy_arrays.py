@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -27,8 +28,7 @@ class CupyGpu(CudaGpu):
     def empty(self, shape: Shape, dtype: str) -> Any:
         return self.in_context(self._for_graph if self.capturing() else cupy.ndarray, shape, dtype)
 
-    def address(self, array: Any) -> int:
-        return int(array.data.ptr)
+    address: Any = operator.attrgetter("data.ptr")
 
     def full(self, shape: Shape, dtype: str, fill: float) -> Any:
         array = self.empty(shape, dtype)
@@ -96,15 +96,14 @@ def current_place() -> CupyGpu:
 
 
 def view_cupy(array: Any, name: str) -> View:
-    memory, dtype = array.data, array.dtype
-    place = _place(memory.device_id if memory.device_id >= 0 else current_device())
-    return View(
-        name,
-        array,
-        place,
-        memory.ptr,
-        dtype_name(dtype),
-        dtype.itemsize,
-        array.shape,
-        array.strides,
+    memory = array.data
+    place, dtype, itemsize = _describe(memory.device_id, array.dtype) or _describe(
+        current_device(), array.dtype
     )
+    return View(name, array, place, memory.ptr, dtype, itemsize, array.shape, array.strides)
+
+
+@functools.cache
+def _describe(device: int, dtype: Any) -> Any:
+    """None for an array without memory, which is on no device."""
+    return None if device < 0 else (_place(device), dtype_name(dtype), dtype.itemsize)

@@ -22,7 +22,5 @@ def check(code: int) -> None:
 
 @functools.cache
 def driver() -> Any:
-    library = ctypes.CDLL("nvcuda" if sys.platform == "win32" else "libcuda.so.1")
-    pointer, arguments = ctypes.c_void_p, ctypes.POINTER(ctypes.c_char_p)
-    library.cuLaunchKernelEx.argtypes = [ctypes.c_char_p, pointer, arguments, pointer]
-    return library
+    """Its functions declare no argument types, so a handle must be passed as a `c_void_p`."""
+    return ctypes.CDLL("nvcuda" if sys.platform == "win32" else "libcuda.so.1")

@@ -7,19 +7,28 @@ they differ only in what the plan leaves open, such as addresses, which each cal
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 from .kernel import Grid, Kernel, Launch
 from .row_axes import Numbering, row_batches
-from .structs import ROW_AXES, Packed
+from .structs import Packed
 from .views import Place, Shape, View
 
 Plan = list[Launch]
 
-PLANS: dict[Hashable, Plan] = {}
-_MOST_PLANS = 1024
+
+class PlanCache(dict[Hashable, Plan]):
+    """Use it as `PLANS.get(key) or PLANS.keep(key, make_plan())`."""
+
+    def keep(self, key: Hashable, plan: Plan) -> Plan:
+        if len(self) >= 1024:
+            self.clear()  # Tracking which plans were used last would slow every call.
+        self[key] = plan
+        return plan
+
+
+PLANS = PlanCache()
 
 
 def planned(make_plan: Callable[..., Plan]) -> Callable[..., None]:
@@ -31,104 +40,56 @@ def planned(make_plan: Callable[..., Plan]) -> Callable[..., None]:
 
     @functools.wraps(make_plan)
     def queue(constants: Hashable, *arrays: View | None) -> None:
-        key: list[Hashable] = [make_plan, constants]
-        addresses = []
+        forms, addresses = [], []
         for array in arrays:
-            key.append(array and (array.place, array.dtype, array.shape, array.strides))
+            forms.append(array and (array.place, array.dtype, array.shape, array.strides))
             addresses.append(array.pointer if array else 0)
-        plan = PLANS.get(tuple(key))
-        if plan is None:
-            plan = _keep(key, make_plan(constants, *[each and each.at_zero() for each in arrays]))
+        key = make_plan, constants, *forms
+        plan = PLANS.get(key) or PLANS.keep(
+            key, make_plan(constants, *[each and each.at_zero() for each in arrays])
+        )
         for launch in plan:
             launch.queue(launch.grid, addresses)
 
     return queue
 
 
-def launch_rows(
+def plan_rows(
     kernel: Kernel,
     place: Place,
     instance: str,
     shape: Shape,
     grid_for: Callable[[int], Grid],
-    varying: Mapping[str, Any],
-    constants: Mapping[str, Any],
-) -> None:
-    """Queues a kernel that works on rows. One plan serves every size of their first axis.
-
-    Parameters
-    ----------
-    shape
-        The axes that count the rows. Every array starts with them.
-    grid_for
-        Gives the grid for a number of rows.
-    varying
-        The fields that may change with every call: arrays, numbers, and the bytes of structs. An
-        array that is None or left out is null in the kernel.
-    constants
-        The other fields. A new value of any of them makes a new plan.
-
-    Fields are found by name, as `StructLayout.find` says. `shape` and `blocks` are filled in here.
-    """
-    if not (rows := math.prod(shape)):
-        return
-    axes = (shape[0] > 1, shape[1:]) if 0 < len(shape) <= ROW_AXES else shape
-    key = [kernel, place, axes, *constants.values(), *varying]
-    values = []
-    for name, value in varying.items():
-        if type(value) is View:
-            key += name, value.dtype, value.strides
-            values.append(value.pointer)
-        elif value is None:
-            key.append(name)
-        else:
-            values.append(value)
-    plan = PLANS.get(tuple(key))
-    if plan is None:
-        plan = _keep(key, _plan_rows(kernel, place, instance, shape, varying, constants))
-    grid = grid_for(rows // len(plan))
-    values.append(grid.cluster)
-    for launch in plan:
-        launch.queue(grid, values)
-
-
-def _plan_rows(
-    kernel: Kernel,
-    place: Place,
-    instance: str,
-    shape: Shape,
-    varying: Mapping[str, Any],
+    varying: list[tuple[str, Any]],
     constants: Mapping[str, Any],
 ) -> Plan:
-    struct = kernel.arguments
-    fields = {struct.find(name): value for name, value in constants.items()}
-    open_paths = []
-    for name, value in varying.items():
-        if value is None:
-            continue
-        path = struct.find(name)
-        c_type = struct.locate(path)[1]
-        if c_type in ("Real", "Integer"):  # These hold either a value for each row, or one for all.
-            fields[f"{path}.scalar"] = 0
-            path += ".rows" if isinstance(value, View) else ".scalar"
-        if isinstance(value, View):
-            fields[path] = value.at_zero()
-        else:
-            fields[path] = Packed(c_type, value) if isinstance(value, bytes) else 0
-        open_paths.append(path)
-    fields |= dict.fromkeys(struct.paths("blocks"), 0)
-    open_paths += struct.paths("blocks")
+    """Plans a kernel that works on rows, which the axes `shape` count.
 
+    Each array starts with those axes, and one that is left out is null in the kernel. Fields are
+    found by name, as `StructLayout.find` says. Values that the kernel has no field for are ignored.
+
+    The launches leave open the fields in `varying`, which hold arrays, numbers or the bytes of a
+    struct, and after those the field `blocks`, for the size of a cluster. Unless the first axis has
+    one row, or there are more than ROW_AXES axes, nothing else depends on the first axis' size.
+    """
+    struct = kernel.arguments
+    fields = {path: value for name, value in constants.items() if (path := struct.find(name))}
+    open_paths = []
+    for name, value in [*varying, ("blocks", 0)]:
+        if path := struct.find(name):
+            c_type = struct.locate(path)[1]
+            if c_type in ("Real", "Integer"):  # These hold a value for each row, and one for all.
+                path += ".rows" if isinstance(value, View) else ".scalar"
+            if isinstance(value, View):
+                fields[path] = value.at_zero()
+            else:
+                fields[path] = Packed(c_type, value) if isinstance(value, bytes) else 0
+        open_paths.append(path)
     arrays = {path: each for path, each in fields.items() if isinstance(each, (View, Numbering))}
     plan = []
-    for _, row_shape, packed in row_batches(shape, list(arrays.values())):
+    for rows, row_shape, packed in row_batches(shape, list(arrays.values())):
         fields |= dict(zip(arrays, packed, strict=True)) | {struct.find("shape"): row_shape}
-        plan.append(Launch(kernel, place, Grid(0, 0), instance, struct.nest(fields), open_paths))
-    return plan
-
-
-def _keep(key: list[Hashable], plan: Plan) -> Plan:
-    if len(PLANS) >= _MOST_PLANS:
-        PLANS.clear()  # Tracking which plans were used last would slow every call.
-    PLANS[tuple(key)] = plan
+        plan.append(
+            Launch(kernel, place, grid_for(rows), instance, struct.nest(fields), open_paths)
+        )
     return plan

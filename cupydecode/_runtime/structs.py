@@ -131,13 +131,15 @@ class StructLayout:
         return found
 
     def find(self, name: str) -> str:
-        """The path of the least deeply nested field with this name. A path stands for itself."""
+        """The path of the least deeply nested field with this name, or "" if there is none.
+
+        A name that has a dot is a path already.
+        """
         paths = [name] if "." in name else self.paths(name)
         least = min((path.count(".") for path in paths), default=0)
-        if len(found := [path for path in paths if path.count(".") == least]) != 1:
-            raise TypeError(f"struct {self.name} must have one field named {name}, not {found}")
-        self.locate(found[0])
-        return found[0]
+        first, *others = [path for path in paths if path.count(".") == least] or [""]
+        assert not others, f"{name} is ambiguous in struct {self.name}"
+        return first
 
     def _name_the_bad_number(self, fields: Mapping[str, Any]) -> None:
         """The struct module's own errors do not say which field they are about."""
@@ -155,36 +157,41 @@ layout_of = functools.cache(StructLayout)
 
 
 class Template:
-    """A packed struct in which the fields at `paths` are left open, to be filled for each use."""
+    """A packed struct in which the fields at `paths` are left open, to be filled for each use.
+
+    `fill` takes a value for each path, and ignores the value of an empty path.
+    """
 
     def __init__(self, whole: Packed, paths: Sequence[str]) -> None:
         layout, data = layout_of(whole.type), whole.data
-        fields = [layout.locate(path) for path in paths]
-        self._by_offset = _items_getter(sorted(range(len(fields)), key=fields.__getitem__))
-        # The parts are the fixed bytes and the open fields in turns, so one `pack` joins them all.
-        self._parts: list[Any] = []
+        fields = sorted((*layout.locate(path), index) for index, path in enumerate(paths) if path)
+        # One `pack` joins the fixed bytes and the open fields in turns. It gets them from a list
+        # of all the fixed parts, followed by the caller's values.
+        self._fixed: list[bytes] = []
+        self._bases: list[tuple[int, Any]] = []
+        order: list[int] = []
         codes, end = "=", 0
-        for offset, c_type in sorted(fields):
+        for offset, c_type, index in fields:
             # An Array starts with its address.
             code = "Q" if c_type == "Array" else _field_format(c_type, whole.type)[0]
-            self._parts += data[end:offset], *struct.unpack_from(f"={code}", data, offset)
+            position = len(fields) + 1 + index
+            order += len(self._fixed), position
+            self._fixed.append(data[end:offset])
+            (base,) = struct.unpack_from(f"={code}", data, offset)
+            if base and not isinstance(base, bytes):
+                self._bases.append((position, base))
             codes += f"{offset - end}s{code}"
             end = struct.calcsize(codes)
-        self._parts.append(data[end:])
+        self._in_order = _items_getter([*order, len(self._fixed)])
+        self._fixed.append(data[end:])
         self._pack = struct.Struct(f"{codes}{len(data) - end}s").pack
-        self._bases = [
-            (index, part)
-            for index, part in enumerate(self._parts)
-            if part and not isinstance(part, bytes)
-        ]
 
     def fill(self, values: Sequence[Any]) -> bytes:
         """A number or an address is added to the packed one. A struct's bytes replace it."""
-        parts = self._parts.copy()
-        parts[1::2] = self._by_offset(values)
-        for index, base in self._bases:
-            parts[index] += base
-        return self._pack(*parts)
+        parts = [*self._fixed, *values]
+        for position, base in self._bases:
+            parts[position] += base
+        return self._pack(*self._in_order(parts))
 
 
 def _items_getter(keys: list[Any]) -> Callable[[Any], Sequence[Any]]:

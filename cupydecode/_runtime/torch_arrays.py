@@ -21,11 +21,11 @@ class Tensors(Place):
     _torch_device: Any
 
     def empty(self, shape: Shape, dtype: str) -> Any:
-        # torch parses a shape more quickly by keyword.
-        return torch.empty(size=shape, dtype=getattr(torch, dtype), device=self._torch_device)
+        # This takes two thirds of the time of `torch.empty`, which parses its arguments slowly.
+        new_empty = _new_empty(self, dtype)
+        return new_empty(*shape) if shape else new_empty(())
 
-    def address(self, array: Any) -> int:
-        return int(array.data_ptr())
+    address = staticmethod(torch.Tensor.data_ptr)
 
     def mark_modified(self, arrays: Sequence[Any]) -> None:
         # This makes autograd raise if it has saved one of them for the backward pass.
@@ -36,6 +36,11 @@ class Tensors(Place):
         # `torch._dynamo.mark_static_address` does, and importing that takes seconds.
         for array in arrays:
             array._dynamo_static_input_type = "unguarded"
+
+
+@functools.cache
+def _new_empty(place: Tensors, dtype: str) -> Any:
+    return torch.empty(0, dtype=getattr(torch, dtype), device=place._torch_device).new_empty
 
 
 class TorchHost(Tensors, Host):
@@ -106,27 +111,30 @@ def _place(device: Any) -> Place | None:
     return _CPU if device.type == "cpu" else None
 
 
+@functools.lru_cache(maxsize=4096)
+def _in_bytes(strides: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+    return tuple([stride * itemsize for stride in strides])
+
+
 def view_torch(tensor: Any, name: str) -> View:
     place, dtype, itemsize = _describe(tensor.device, tensor.dtype)
     if place is None:
         raise TypeError(f"{name} is on {tensor.device}; expected a CPU or CUDA tensor")
-    if tensor.layout is not torch.strided or tensor.is_conj() or tensor.is_neg():
-        raise TypeError(
-            f"{name} is a sparse, conjugated or negated view; expected a plain dense tensor"
-        )
+    if tensor.is_neg() or ("complex" in dtype and tensor.is_conj()):
+        raise TypeError(f"{name} is a conjugated or negated view; expected a plain dense tensor")
     try:
         pointer, shape = tensor.data_ptr(), tuple(tensor.shape)
-        strides = tuple([stride * itemsize for stride in tensor.stride()])
-    except RuntimeError as error:
+        strides = _in_bytes(tensor.stride(), itemsize)
+    except (RuntimeError, TypeError) as error:
         raise _without_memory(tensor, name) from error
-    if (
-        pointer == tensor.storage_offset() * itemsize and 0 not in shape
-    ):  # Its storage has no address.
+    if pointer == tensor.storage_offset() * itemsize and 0 not in shape:  # Its storage is at 0.
         raise _without_memory(tensor, name)
     return View(name, tensor, place, pointer, dtype, itemsize, shape, strides)
 
 
 def _without_memory(tensor: Any, name: str) -> TypeError:
+    if tensor.layout is not torch.strided:
+        return TypeError(f"{name} is sparse or nested; expected a plain dense tensor")
     kind = type(tensor).__name__
     advice = _ADVICE.get(
         kind, "pass a plain dense tensor, outside torch.func transforms and torch.export"

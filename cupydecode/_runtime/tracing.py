@@ -27,16 +27,12 @@ def untraced(function: Callable[P, R]) -> Callable[P, R]:
 
     If a CUDA graph captures the call, that graph keeps the call's arrays alive.
     """
-    disabled: Callable[P, R] | None = None
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        nonlocal disabled
-        if not dynamo_is_loaded():  # Loading it would take seconds.
-            result = function(*args, **kwargs)
-        else:
-            disabled = disabled or _disable(function, call)
-            result = disabled(*args, **kwargs)
+        # Only a caller who has loaded torch.compile pays for it, since loading it takes seconds.
+        run = _disabled(function, call) if dynamo_is_loaded() else function
+        result = run(*args, **kwargs)
         if CAPTURED:
             keep_call(args, kwargs, result)
         return result
@@ -46,17 +42,22 @@ def untraced(function: Callable[P, R]) -> Callable[P, R]:
 
 def compilable(function: Callable[P, R]) -> Callable[P, R]:
     """As `untraced`, but torch.compile traces a custom op for a call on tensors, with no break."""
-    eager, name = untraced(function), function.__qualname__
+    with_break, name = untraced(function), function.__qualname__
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        if dynamo_is_loaded() and _is_compiling():
-            from .._torch import dispatch
+        run = function
+        if dynamo_is_loaded():
+            if _is_compiling():
+                from .._torch import dispatch
 
-            traceable: Any = dispatch.traceable(name, args, kwargs)
-            if traceable is not None:
-                return traceable(*args, **kwargs)  # type: ignore[no-any-return]
-        return eager(*args, **kwargs)
+                traceable: Callable[P, R] | None = dispatch.traceable(name, args, kwargs)
+                return (with_break if traceable is None else traceable)(*args, **kwargs)
+            run = _disabled(function, with_break)
+        result = run(*args, **kwargs)  # Going through `with_break` would take longer.
+        if CAPTURED:
+            keep_call(args, kwargs, result)
+        return result
 
     return call
 
@@ -67,7 +68,8 @@ def _is_compiling() -> bool:
     return bool(torch.compiler.is_compiling())
 
 
-def _disable(function: Callable[P, R], wrapper: Any) -> Any:
+@functools.cache
+def _disabled(function: Any, wrapper: Any) -> Any:
     import torch
 
     # After the break, the wrapper would be compiled as a frame of its own for each new argument.

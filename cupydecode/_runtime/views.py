@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, TypeVar
@@ -55,15 +55,6 @@ class Place(abc.ABC):
         array = self.empty(shape, dtype)
         itemsize, strides = _dense(shape, dtype)  # Asking a tensor for these takes longer.
         return View(name, array, self, self.address(array), dtype, itemsize, shape, strides)
-
-    def new_arrays(self, shapes: Mapping[str, Shape], dtypes: Mapping[str, str]) -> dict[str, View]:
-        """As `new_array` for each name in `shapes`, in less time."""
-        empty, views = self.allocator(), {}
-        for name, shape in shapes.items():
-            array = empty(shape, dtype := dtypes[name])
-            size, strides = _dense(shape, dtype)
-            views[name] = View(name, array, self, self.address(array), dtype, size, shape, strides)
-        return views
 
     def mark_modified(self, arrays: Sequence[Any]) -> None:  # noqa: B027
         """Tells this place's library that a kernel changes these arrays without its knowledge."""
@@ -213,6 +204,10 @@ def _overlaps_itself(shape: Shape, strides: tuple[int, ...], itemsize: int) -> b
             return 0 not in shape
         span += (size - 1) * stride
     return False
+
+
+def dtypes_of_kind(kinds: str) -> frozenset[str]:
+    return frozenset(dtype for dtype, kind in _KINDS.items() if kind in kinds)
 
 
 _KINDS = {"bool": "b", "bfloat16": "f", "complex64": "c", "complex128": "c"} | {

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-import secrets
+import os
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,7 +13,7 @@ import numpy as np
 from .._arguments.results import Arrays, write_row
 from .._arguments.rows import Rows
 from .._constants import LOGPROB_MODES
-from .._runtime import Kernel, View, pack
+from .._runtime import Kernel, pack
 from .._runtime.scan import LOG2_E, LOGIT_TYPES
 from ..reference.filters import Filters
 from ..reference.noise import Noise
@@ -32,13 +32,14 @@ def draw(rows: Rows, outputs: Outputs, arrays: Arrays, first_stream: int = 0) ->
             "mode": LOGPROB_MODES[logprobs],
             "top_count": top,
             "invalid_token": invalid_token,
-            "stream": rows.streams,
             "first_stream": first_stream,
         }
-        launch_with_filters(_SAMPLE, rows, arrays, constants)
+        add_normalised_filters(rows)
+        rows.launch(_SAMPLE, arrays, constants)
         return
+    streams = rows.streams()
     for at, logits, scores, _, parameters in rows.on_host():
-        noise = noise_of(parameters, first_stream + rows.streams.of(at))
+        noise = noise_of(parameters, first_stream + streams.of(at))
         row = sample_row(logits, scores, filters_of(parameters), noise, logprobs, top)
         blanks = top - len(row.top_tokens)
         found = SimpleNamespace(
@@ -52,16 +53,9 @@ def draw(rows: Rows, outputs: Outputs, arrays: Arrays, first_stream: int = 0) ->
         write_row(arrays, at, found)
 
 
-def launch_with_filters(
-    kernel: Kernel, rows: Rows, arrays: Arrays, constants: dict[str, Any]
-) -> None:
-    """Queues a kernel that takes a `Batch` (kernels/sampling/batch.cuh), and fills `arrays`."""
-    filters = _filter_values(rows.parameters)
-    # If all rows share their filters, the host normalises them, which saves the kernel the time.
-    uniform = constants["uniform"] = View not in map(type, filters)
-    varying = rows.parameters | arrays
-    varying["filters"] = _packed_filters(filters if uniform else (), rows.vocab_size)
-    rows.launch(kernel, rows.scan_grid, varying, constants)
+def add_normalised_filters(rows: Rows) -> None:
+    """If all rows share their filters, a kernel saves time by reading them from this struct."""
+    rows.numbers["filters"] = _packed_filters(_filter_values(rows.numbers), rows.vocab_size)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -80,18 +74,18 @@ def noise_of(parameters: dict[str, Any], stream: int) -> Noise:
 
 
 def new_seed() -> int:
-    return secrets.randbits(64)
+    return int.from_bytes(os.urandom(8))
 
 
 def is_greedy(rows: Rows) -> bool:
     """Whether a filter that all rows share makes them greedy."""
-    given = rows.parameters
+    given = rows.numbers
     return bool(given["temperature"] == 0 or given["top_p"] == 0 or given["top_k"] == 1)
 
 
 def refuse_repeated_draws(rows: Rows) -> None:
     """Raises if a CUDA graph is capturing a random draw whose seed and step are both constants."""
-    if type(rows.parameters["seed"]) is View or type(rows.parameters["step"]) is View:
+    if "seed" in rows.arrays or "step" in rows.arrays:
         return
     if rows.logits.place.capturing() and not is_greedy(rows):
         raise RuntimeError(

@@ -9,7 +9,7 @@ from .._arguments.rows import Rows
 from .._runtime import Kernel, compilable
 from .._runtime.scan import LOGIT_TYPES
 from ..reference.sampling import probabilities_row
-from .draw import filters_of, launch_with_filters
+from .draw import add_normalised_filters, filters_of
 
 _KERNEL = Kernel("sampling/probabilities.cu", "probabilities", LOGIT_TYPES)
 
@@ -43,7 +43,8 @@ def probabilities(
     rows = Rows(source := logit_array(logits), filters, bitmask, vocab_size)
     out = source.place.new_array(source.shape, "float32", "out")
     if source.place.on_gpu:
-        launch_with_filters(_KERNEL, rows, {"out": out}, {"columns": source.shape[-1]})
+        add_normalised_filters(rows)
+        rows.launch(_KERNEL, {"out": out}, {"columns": source.shape[-1]})
     else:
         values = out.numpy()
         values[..., rows.size :] = 0

@@ -1,5 +1,6 @@
 """What `sample` returns."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -61,15 +62,19 @@ class Outputs(NamedTuple):
         return shapes
 
 
-_USUAL = Outputs()
-
-
 def read_outputs(logprobs: Any, top_logprobs: Any, invalid_token: Any) -> Outputs:
-    if logprobs is None and top_logprobs is _USUAL[1] and invalid_token is _USUAL[2]:
-        return _USUAL
+    is_hashable = type(top_logprobs) is type(invalid_token) is int and type(logprobs) in _PLAIN
+    return (_read_once if is_hashable else _read)(logprobs, top_logprobs, invalid_token)
+
+
+def _read(logprobs: Any, top_logprobs: Any, invalid_token: Any) -> Outputs:
     logprobs = None if logprobs is None else readers.logprobs(logprobs, "logprobs")
     top = readers.integer(top_logprobs, "top_logprobs", 0, MAX_TOP_LOGPROBS)
     if top and not logprobs:
         raise ValueError('top_logprobs needs logprobs="raw" or "filtered"')
     invalid_token = readers.integer(invalid_token, "invalid_token", -(2**63), 2**63 - 1)
     return Outputs(logprobs, top, invalid_token)
+
+
+_read_once = functools.lru_cache(maxsize=256)(_read)
+_PLAIN = {type(None), bool, str}

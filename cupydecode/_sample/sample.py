@@ -90,4 +90,4 @@ def sample(
     arrays = result_arrays(Sample, rows, outputs.shapes(rows.shape), out)
     refuse_repeated_draws(rows)
     draw(rows, outputs, arrays)
-    return out or Sample._of(arrays)
+    return out or Sample(*arrays.values())

@@ -28,8 +28,8 @@ def launch_forward(rows: ScoredRows, arrays: Arrays, partial: bool = False) -> N
         "partial": partial,
         "columns": rows.logits.shape[-1],
     }
-    rows.launch(_KERNEL, rows.scan_grid, arrays, constants)
+    rows.launch(_KERNEL, arrays, constants)
 
 
 def top_count(arrays: Arrays) -> int:
-    return arrays["top_tokens"].shape[-1] if "top_tokens" in arrays else 0
+    return int(arrays["top_tokens"].shape[-1]) if "top_tokens" in arrays else 0

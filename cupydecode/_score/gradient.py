@@ -11,7 +11,7 @@ from .._runtime import Grid, Kernel, View, view
 from .._runtime.scan import LOGIT_TYPES
 from ..reference import scoring
 from ..reference.logits import as_float32
-from .rows import ScoredRows
+from .rows import ScoredRows, present
 
 _KERNEL = Kernel("scoring/gradient.cu", "score_gradient", LOGIT_TYPES)
 _WARPS = 8
@@ -32,17 +32,11 @@ def gradient(
     # are, the longer the pieces must be.
     piece = warps * SLAB * _SLABS_A_WARP * (1 + rows.ids_per_row // SLAB)
     pieces = -(-columns // piece)
-    rows.launch(
-        _KERNEL,
-        lambda count: Grid(count * pieces, 32 * warps),
-        {
-            "softmax": softmax,
-            "weights": weights,
-            "entropy_weights": entropy_weights,
-            "gradient": out,
-        },
-        {"columns": columns, "pieces": pieces, "piece": piece},
+    arrays = present(
+        softmax=softmax, weights=weights, entropy_weights=entropy_weights, gradient=out
     )
+    constants = {"columns": columns, "pieces": pieces, "piece": piece}
+    rows.launch(_KERNEL, arrays, constants, lambda count: Grid(count * pieces, 32 * warps))
     return out.array
 
 

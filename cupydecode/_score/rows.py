@@ -44,40 +44,32 @@ class ScoredRows(Rows):
         if tokens is not None:
             self.tokens = ids = on_same_device(logits, tokens, "tokens", self._read_tokens)
             self.ids_per_row = 1 if ids.shape == self.shape else ids.shape[-1]
-        # The rows have either an array of temperatures, or one temperature for all.
-        given = self.parameters["temperature"]
-        self.temperatures: View | None = given if type(given) is View else None
-        self.temperature: float = 1.0 if self.temperatures else given
+        if "temperature" in self.arrays:  # The kernels have a field of its own for the array.
+            self.arrays["temperatures"] = self.arrays.pop("temperature")
+        shared = _as_kernels_see(self.numbers["temperature"])
+        self.numbers = {"temperature": shared, "scale": LOG2_E / shared}
 
-    def arrays(self) -> list[View]:
-        return [each for each in (self.tokens, self.temperatures) if each]
+    def inputs(self) -> dict[str, View]:
+        return super().inputs() | present(tokens=self.tokens)
 
     def launch(
         self,
         kernel: Kernel,
-        grid_for: Callable[[int], Grid],
-        varying: dict[str, Any],
+        others: dict[str, Any],
         constants: dict[str, Any],
+        grid_for: Callable[[int], Grid] | None = None,
     ) -> None:
         """Queues a kernel that takes `ScoredRows` (kernels/scoring/rows.cuh)."""
-        temperature = _as_kernels_see(self.temperature)
-        own = {
-            "tokens": self.tokens,
-            "temperatures": self.temperatures,
-            "temperature": temperature,
-            "scale": LOG2_E / temperature,
-            "rows.first": self.first,
-            "rows.size": self.size,
-            "rows.count": self.ids_per_row,
-        }
-        super().launch(kernel, grid_for, own | varying, constants)
+        others = others | present(tokens=self.tokens)
+        own = {"rows.first": self.first, "rows.size": self.size, "rows.count": self.ids_per_row}
+        super().launch(kernel, others, constants | own, grid_for)
 
     def with_ids_on_host(self) -> Iterator[tuple[HostRow, float, Ids]]:
         """Each row on the CPU, with its temperature and its ids."""
         tokens = self.tokens.numpy() if self.tokens else np.empty((*self.shape, 0), np.intp)
         for row in self.on_host():
-            temperature = _as_kernels_see(row.parameters["temperature"])
-            yield row, temperature, np.ravel(tokens[row.at]).astype(np.intp)
+            temperature = row.parameters.get("temperatures", row.parameters["temperature"])
+            yield row, _as_kernels_see(temperature), np.ravel(tokens[row.at]).astype(np.intp)
 
     def _read_tokens(self, value: Any, name: str) -> View:
         tokens = integers(value, name)
@@ -91,6 +83,11 @@ class ScoredRows(Rows):
         if not tokens.place.on_gpu and tokens.size and (top := tokens.numpy().max()) >= size:
             raise ValueError(f"tokens holds the id {top}, but the vocabulary has {size} ids")
         return tokens
+
+
+def present(**values: View | None) -> dict[str, View]:
+    """The arrays that are not None."""
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def _as_kernels_see(temperature: float) -> float:

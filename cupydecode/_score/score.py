@@ -71,4 +71,4 @@ def score(
             return autograd.score(autograd.op_arguments(rows), shapes)
     arrays = result_arrays(Score, rows, shapes, out)
     forward(rows, arrays)
-    return out or Score._of(arrays)
+    return out or Score(**arrays)

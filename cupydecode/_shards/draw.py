@@ -9,7 +9,7 @@ import numpy as np
 from .._arguments.results import Arrays, write_row
 from .._arguments.rows import Rows
 from .._constants import SHORT_LIST
-from .._runtime import Grid, Kernel, View, launch_rows
+from .._runtime import Grid, Kernel
 from .._sample.draw import filters_of, is_greedy, noise_of
 from .._score.rows import ScoredRows
 from ..reference import shards
@@ -23,9 +23,8 @@ def tokens_to_list(rows: Rows) -> int:
     """How many of each shard's best tokens the draws need, or 0 if they need whole rows."""
     if is_greedy(rows):
         return 1
-    top_k = rows.parameters["top_k"]
-    is_short = not isinstance(top_k, View) and top_k <= min(SHORT_LIST, rows.vocab_size - 1)
-    return int(top_k) if is_short else 0
+    top_k: int = rows.numbers["top_k"]
+    return top_k if top_k <= min(SHORT_LIST, rows.vocab_size - 1) else 0
 
 
 def list_best_tokens(rows: Rows, with_seed: bool) -> RowBuffer:
@@ -33,7 +32,7 @@ def list_best_tokens(rows: Rows, with_seed: bool) -> RowBuffer:
     fields = summary_fields(tokens_to_list(rows))
     seed_field = {"seed": ("int64", ())} if with_seed else {}
     summaries = RowBuffer.empty(rows.logits.place, rows.shape, {**seed_field, **fields})
-    mask = rows.bitmask and rows.bitmask.array
+    mask = rows.arrays.get("bitmask")
     scored = ScoredRows(rows.logits, None, 1.0, mask, rows.vocab_size, rows.shard, rows.shards)
     views = summaries.views()
     fill_summaries(scored, {name: views[name] for name in fields})
@@ -43,21 +42,17 @@ def list_best_tokens(rows: Rows, with_seed: bool) -> RowBuffer:
 def draw_from_lists(rows: Rows, gathered: RowBuffer, arrays: Arrays, invalid_token: int) -> None:
     """Fills `arrays` from summaries `[shards, ...]`. If they hold seeds, all use shard 0's."""
     if "seed" in (gathered.dtype.names or ()):
-        rows.parameters["seed"] = gathered.at(0).views()["seed"]
-    place = rows.logits.place
-    if place.on_gpu:
-        varying = summaries_struct(gathered) | rows.parameters | arrays
-        del varying["top_k"]  # The length of the lists stands for it.
-        constants = {
-            "vocab_size": rows.vocab_size,
-            "invalid_token": invalid_token,
-            "stream": rows.streams,
-        }
-        launch_rows(_KERNEL, place, "", rows.shape, lambda n: Grid(n, 512), varying, constants)
+        # All rows have the same seed, so the first row's serves as a seed for all.
+        rows.arrays["seed"] = gathered.at(0).views()["seed"].restrided((), ())
+    if rows.logits.place.on_gpu:
+        others, constants = summaries_struct(gathered)
+        constants["invalid_token"] = invalid_token
+        rows.launch(_KERNEL, others | arrays, constants, lambda count: Grid(count, 512))
         return
+    streams = rows.streams()
     summaries = np.moveaxis(gathered.numpy(), 0, -1)
     for at, parameters in rows.host_parameters():
-        noise = noise_of(parameters, rows.streams.of(at))
+        noise = noise_of(parameters, streams.of(at))
         row = shards.sample_row(summaries[at], filters_of(parameters), noise, rows.vocab_size)
         token = invalid_token if row.status else row.token
         write_row(arrays, at, SimpleNamespace(tokens=token, status=row.status))

@@ -10,7 +10,7 @@ from .._arguments.results import Arrays, write_row
 from .._constants import SHORT_LIST
 from .._runtime import Grid, Kernel, View, view
 from .._score.forward import launch_forward, top_count
-from .._score.rows import ScoredRows
+from .._score.rows import ScoredRows, present
 from ..reference import scoring, shards
 from .row_buffer import Fields, RowBuffer
 
@@ -44,16 +44,16 @@ def fill_summaries(rows: ScoredRows, fields: Arrays) -> None:
         write_row(fields, row.at, found)
 
 
-def summaries_struct(gathered: RowBuffer) -> dict[str, Any]:
-    """The fields of a kernel's argument `Summaries summaries`, by path."""
+def summaries_struct(gathered: RowBuffer) -> tuple[Arrays, dict[str, int]]:
+    """The arrays and the constants of a kernel's argument `Summaries summaries`, by path."""
     first, whole = gathered.at(0).views(), view(gathered.data, "summaries")
     first.pop("seed", None)
-    return {
-        "summaries.width": first.pop("width"),
+    arrays = {"summaries.width": first.pop("width")}
+    arrays |= {f"summaries.first.{name}": array for name, array in first.items()}
+    return arrays, {
         "summaries.gap": whole.strides[0],
         "summaries.count": whole.shape[0],
         "summaries.first.top_count": top_count(first),
-        **{f"summaries.first.{name}": array for name, array in first.items()},
     }
 
 
@@ -63,10 +63,13 @@ def merge(rows: ScoredRows, gathered: RowBuffer, arrays: Arrays) -> View | None:
     If ranks are wanted, it returns the logit of each scored id, which `count_ahead` needs.
     """
     place, ranks, top = rows.logits.place, arrays.get("ranks"), top_count(arrays)
-    picked = ranks and place.new_array(ranks.shape, "float32", "picked")
+    picked = None if ranks is None else place.new_array(tuple(ranks.shape), "float32", "picked")
     if place.on_gpu:
-        varying = summaries_struct(gathered) | arrays | {"picked": picked}
-        rows.launch(_MERGE, lambda count: Grid(count, SHORT_LIST), varying, {"top_count": top})
+        others, constants = summaries_struct(gathered)
+        others |= arrays | present(picked=picked)
+        rows.launch(
+            _MERGE, others, constants | {"top_count": top}, lambda count: Grid(count, SHORT_LIST)
+        )
         return picked
     summaries = np.moveaxis(gathered.numpy(), 0, -1)
     for (at, *_), temperature, ids in rows.with_ids_on_host():

@@ -36,8 +36,8 @@ def needs_gradient(logits: Any, temperature: Any, out: Score | None) -> bool:
 
 def op_arguments(rows: ScoredRows) -> tuple[Any, ...]:
     """Checked rows as the first arguments of an op."""
-    views = rows.logits, rows.tokens, rows.temperatures, rows.bitmask
-    return *[each and _tensor(each) for each in views], rows.temperature, rows.vocab_size
+    views = rows.logits, rows.tokens, *map(rows.arrays.get, ("temperatures", "bitmask"))
+    return *[each and _tensor(each) for each in views], rows.numbers["temperature"], rows.vocab_size
 
 
 def _tensor(array: View) -> Tensor:
@@ -71,16 +71,12 @@ def _score(*arguments: Any) -> list[Tensor]:
     rows, shapes = _read(*arguments[:-3]), _shapes(*arguments)
     arrays = arrays_with_softmax(rows, shapes)
     forward(rows, arrays)
-    return op_outputs(arrays)
+    return list(arrays.values())
 
 
 def arrays_with_softmax(rows: ScoredRows, shapes: Shapes) -> Arrays:
     """New arrays for the results, and last the three numbers a row that the gradient needs."""
     return result_arrays(Score, rows, shapes | {"softmax": (*rows.shape, 3)})
-
-
-def op_outputs(arrays: Arrays) -> list[Tensor]:
-    return [each.array for each in arrays.values()]
 
 
 def _fake_score(logits: Tensor, *arguments: Any) -> list[Tensor]:

@@ -106,7 +106,7 @@ def _sample(logprobs: Any, top: int, invalid_token: int, *arguments: Any) -> lis
     rows = Rows(logit_array(logits), _by_name(_PARAMETERS, arguments[3:]), bitmask, vocab_size)
     outputs = read_outputs(logprobs, top, invalid_token)
     draw(rows, outputs, arrays := result_arrays(Sample, rows, outputs.shapes(rows.shape)))
-    return [each.array for each in arrays.values()]
+    return list(arrays.values())
 
 
 def _fake_sample(logprobs: Any, top: int, _: int, logits: Tensor, *rest: Any) -> list[Tensor]:

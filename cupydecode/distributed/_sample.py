@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import copy
-import dataclasses
 from typing import Any
 
 import torch
@@ -53,6 +51,7 @@ def sample(
         parameters |= {"seed": new_seed() if seed is None else seed, "step": step}
         size = own.vocabulary(vocab_size)
         rows = Rows(own.logits, parameters, bitmask, size, own.rank, own.ranks)
+        rows.aligned()  # A bad shape must be found before the ranks exchange anything.
         outputs = read_outputs(logprobs, top_logprobs, invalid_token)
         arrays = result_arrays(Sample, rows, outputs.shapes(rows.shape), out)
         refuse_repeated_draws(rows)
@@ -70,26 +69,29 @@ def sample(
     if listed:
         lists = list_best_tokens(rows, shares_seed)
         if shares_seed:
-            lists.bytes_of("seed").view(torch.int64).fill_(rows.parameters["seed"] - 2**63)
+            lists.bytes_of("seed").view(torch.int64).fill_(rows.numbers["seed"] - 2**63)
         draw_from_lists(rows, own.gather(lists), arrays, outputs.invalid_token)
     else:
         _draw_own_rows(own, rows, outputs, arrays)
-    return out or Sample._of(arrays)
+    return out or Sample(**arrays)
 
 
 def _draw_own_rows(own: Shard, rows: Rows, outputs: Outputs, arrays: Arrays) -> None:
     """Each rank draws some whole rows, so the ranks need no common seed."""
     shape = rows.shape or (1,)
     whole, first = own.own_rows(own.logits.array.reshape(*shape, own.logits.shape[-1]))
-    fields = {name: (DTYPES[name], each.shape[len(rows.shape) :]) for name, each in arrays.items()}
+    fields = {
+        name: (DTYPES[name], tuple(each.shape[len(rows.shape) :])) for name, each in arrays.items()
+    }
     results = RowBuffer.empty(own.logits.place, (own.rows_per_rank(shape[0]), *shape[1:]), fields)
     if len(whole):
         mine = _some_rows(rows, view(whole if rows.shape else whole[0], "logits"), first)
         targets = results.at(slice(len(whole)) if rows.shape else 0).views()
-        draw(mine, outputs, targets, first * sum(rows.streams.strides[:1]) % 2**32)
+        draw(mine, outputs, targets, first * sum(rows.streams().strides[:1]) % 2**32)
 
     gathered = own.gather(results)
-    for name, array in arrays.items():
+    for name, each in arrays.items():
+        array = view(each, name)
         values = gathered.bytes_of(name).flatten(0, 1)[: shape[0]].view(getattr(torch, array.dtype))
         target = torch.as_tensor(array.array)
         target.copy_(values.reshape(target.shape))
@@ -98,17 +100,9 @@ def _draw_own_rows(own: Shard, rows: Rows, outputs: Outputs, arrays: Arrays) -> 
 def _some_rows(rows: Rows, logits: View, first: int) -> Rows:
     """The rows from `first` on, for which `logits` holds the whole vocabulary."""
 
-    def cut(value: Any) -> Any:
-        if not (isinstance(value, View) and rows.shape):
-            return value
-        step, shape = value.strides[0], (logits.shape[0], *value.shape[1:])
-        array = value.array[first:] if step and first else value.array
-        return dataclasses.replace(
-            value, array=array, pointer=value.pointer + first * step, shape=shape
-        )
+    def cut(array: View) -> Any:
+        is_shared = len(array.shape) == (array.name == "bitmask") or array.shape[0] == 1
+        return array.array if is_shared else array.array[first : first + logits.shape[0]]
 
-    part = copy.copy(rows)
-    part.logits, part.shape, part.first, part.size = logits, logits.shape[:-1], 0, rows.vocab_size
-    part.bitmask = cut(rows.bitmask)
-    part.parameters = {name: cut(value) for name, value in rows.parameters.items()}
-    return part
+    arguments = rows.numbers | {name: cut(array) for name, array in rows.arrays.items()}
+    return Rows(logits, arguments, arguments.pop("bitmask", None), rows.vocab_size)

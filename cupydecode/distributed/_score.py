@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from .._arguments.results import Arrays, Shapes, result_arrays
-from .._runtime import untraced
+from .._runtime import untraced, view
 from .._score.results import Score, result_shapes
 from .._score.rows import ScoredRows
 from .._shards.score import count_ahead, merge, summarise
@@ -44,6 +44,7 @@ def score(
     with checked_together("score", shard, group) as (own, facts):
         size = own.vocabulary(vocab_size)
         rows = ScoredRows(own.logits, tokens, temperature, bitmask, size, own.rank, own.ranks)
+        rows.aligned()  # A bad shape must be found before the ranks exchange anything.
         ids = rows.tokens.shape if rows.tokens else None
         shapes = result_shapes(rows.shape, ids, ranks, entropy, top_logprobs)
         with_gradient = autograd.needs_gradient(own.logits.array, temperature, out)
@@ -59,7 +60,7 @@ def score(
         *results, _ = _ScoreWithGradient.apply(own.logits.array, own, rows, shapes)
         return Score(**dict(zip(shapes, results, strict=True)))
     _fill(own, rows, arrays)
-    return out or Score._of(arrays)
+    return out or Score(**arrays)
 
 
 def _fill(own: Shard, rows: ScoredRows, arrays: Arrays) -> None:
@@ -67,7 +68,7 @@ def _fill(own: Shard, rows: ScoredRows, arrays: Arrays) -> None:
     if picked:
         ahead = count_ahead(rows, picked)
         dist.all_reduce(ahead, group=own.group)
-        ranks = torch.as_tensor(arrays["ranks"].array)
+        ranks = torch.as_tensor(view(arrays["ranks"], "ranks").array)
         ranks += ahead.reshape(ranks.shape)
 
 
@@ -76,7 +77,7 @@ class _ScoreWithGradient(torch.autograd.Function):  # type: ignore[misc]
     def forward(ctx: Any, _: Any, own: Shard, rows: ScoredRows, shapes: Shapes) -> tuple[Any, ...]:
         arrays = autograd.arrays_with_softmax(rows, shapes)
         _fill(own, rows, arrays)
-        output = autograd.op_outputs(arrays)
+        output = list(arrays.values())
         autograd.save_for_backward(
             ctx, (*autograd.op_arguments(rows), own.rank, own.ranks), shapes, output
         )

@@ -56,7 +56,7 @@ def sample(backend, shards, size, seed=0, step=0, bitmask=None, **given):
     arrays = result_arrays(cd.Sample, parts[0], Outputs().shapes(parts[0].shape))
     gathered = gather(backend, [list_best_tokens(rows, False) for rows in parts])
     draw_from_lists(parts[0], gathered, arrays, -1)
-    return [backend.get(arrays[name].array).tolist() for name in ("tokens", "status")]
+    return [backend.get(arrays[name]).tolist() for name in ("tokens", "status")]
 
 
 def score(backend, shards, tokens, options, top):
@@ -70,7 +70,7 @@ def score(backend, shards, tokens, options, top):
     softmax = backend.place.new_array((len(tokens), 3), "float32", "softmax")
     gathered = gather(backend, [summarise(rows, arrays) for rows in parts])
     picked = merge(parts[-1], gathered, arrays | {"softmax": softmax})
-    result = cd.Score._of(arrays)
+    result = cd.Score(**arrays)
     for rows in parts:
         result.ranks += count_ahead(rows, picked)
     return parts, result, softmax
