@@ -27,11 +27,14 @@ def untraced(function: Callable[P, R]) -> Callable[P, R]:
 
     If a CUDA graph captures the call, that graph keeps the call's arrays alive.
     """
+    disabled: Callable[P, R] | None = None
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        # Only a caller who has loaded torch.compile pays for it, since loading it takes seconds.
-        run = _disabled(function, call) if dynamo_is_loaded() else function
+        nonlocal disabled
+        run = function
+        if dynamo_is_loaded():  # Loading it would take seconds.
+            run = disabled = disabled or _disable(function, call)
         result = run(*args, **kwargs)
         if CAPTURED:
             keep_call(args, kwargs, result)
@@ -43,9 +46,11 @@ def untraced(function: Callable[P, R]) -> Callable[P, R]:
 def compilable(function: Callable[P, R]) -> Callable[P, R]:
     """As `untraced`, but torch.compile traces a custom op for a call on tensors, with no break."""
     with_break, name = untraced(function), function.__qualname__
+    disabled: Callable[P, R] | None = None
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        nonlocal disabled
         run = function
         if dynamo_is_loaded():
             if _is_compiling():
@@ -53,7 +58,7 @@ def compilable(function: Callable[P, R]) -> Callable[P, R]:
 
                 traceable: Callable[P, R] | None = dispatch.traceable(name, args, kwargs)
                 return (with_break if traceable is None else traceable)(*args, **kwargs)
-            run = _disabled(function, with_break)
+            run = disabled = disabled or _disable(function, with_break)
         result = run(*args, **kwargs)  # Going through `with_break` would take longer.
         if CAPTURED:
             keep_call(args, kwargs, result)
@@ -68,8 +73,7 @@ def _is_compiling() -> bool:
     return bool(torch.compiler.is_compiling())
 
 
-@functools.cache
-def _disabled(function: Any, wrapper: Any) -> Any:
+def _disable(function: Any, wrapper: Any) -> Any:
     import torch
 
     # After the break, the wrapper would be compiled as a frame of its own for each new argument.
