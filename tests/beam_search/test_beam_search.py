@@ -178,6 +178,44 @@ def test_early_stopping(backend, early_stopping, steps):
     assert sequences(search.result(0)) == [[1] * 10 if steps > 1 else [0]]
 
 
+@pytest.mark.parametrize("width", [1, 3])
+@pytest.mark.parametrize("margin", [-1, 0, 1])
+@pytest.mark.parametrize(
+    ("early_stopping", "length_penalty", "tying_sum"),
+    [
+        (False, 0, -4),
+        (False, 1, -4),
+        (False, -1, -4),
+        ("never", 0, -4),
+        ("never", -1, -4),
+        ("never", 1, -16),  # -16 over the limit of 4 tokens equals -4 over 1 token
+    ],
+)
+def test_a_live_beam_must_beat_the_worst_of_a_full_pool(
+    backend, early_stopping, length_penalty, tying_sum, margin, width
+):
+    """The best live beam's score ties the pool's worst, or is one float32 below or above it."""
+    options = {"early_stopping": early_stopping, "length_penalty": length_penalty}
+    params = BeamParams(end_ids=range(width), normalize="never", max_new_tokens=4, **options)
+    search = started(backend, width, width + 1, params)
+    live_sum = np.nextafter(np.float32(tying_sum), np.float32(tying_sum + margin))
+    step(backend, search, [[-1] * (width - 1) + [-4, live_sum]])
+    # A live beam that outranks the last end id keeps it out, and the pool is then not full.
+    assert backend.get(search.hypotheses.num_beams)[0] == width - (live_sum > -4)
+    assert search.done() == (margin <= 0)
+
+
+@pytest.mark.parametrize("margin", [-1, 0, 1])
+def test_a_live_beam_may_tie_a_shorter_hypothesis(backend, margin):
+    """The pool's worst has -2 over 1 token, and the live beam about -4 over 2 tokens."""
+    search = started(backend, 2, 3, BeamParams(end_ids=0, normalize="never"))
+    step(backend, search, [[-2, 0, -np.inf]])
+    assert not search.done()
+    step(backend, search, [[-1, np.nextafter(np.float32(-4), np.float32(margin - 4)), -np.inf]])
+    assert backend.get(search.hypotheses.min_normed_scores).tolist() == [-2]
+    assert search.done() == (margin <= 0)
+
+
 def test_exact_ties_go_to_the_lower_beam_then_the_lower_id(backend):
     search = started(backend, 3, 3000, BeamParams(max_new_tokens=3))
     assert step(backend, search, np.zeros((3, 3000))) == ([0, 1, 2], [0, 0, 0])

@@ -1,4 +1,8 @@
-"""Random and wide searches on each backend, beside the reference."""
+"""Random searches and wide searches on each backend, compared with an oracle.
+
+The oracle for the kernels is the NumPy backend. NumPy arrays and torch's CPU tensors both run
+`cupydecode.reference`, so their oracle is the independent `BeamSearchModel`.
+"""
 
 import numpy as np
 import pytest
@@ -20,6 +24,7 @@ from ..support.decoding import (
     prompts,
     shared_params,
 )
+from .beam_search_model import BeamSearchModel
 
 ANCHOR = 1
 
@@ -35,12 +40,16 @@ def anchored(logits):
 
 
 class Twins:
-    """One search on a backend and one on NumPy, which must agree after every call."""
+    """A search on a backend and its oracle, which must agree after every call."""
 
-    def __init__(self, backend, slots, **options):
+    def __init__(self, backend, slots, catalogue, **options):
         self.backend, self.width = backend, options["beam_width"]
-        self.actual = BeamSearch(slots, like=backend.like, **options)
-        self.expected = BeamSearch(slots, like=HOST.like, **options)
+        trie = catalogue and TokenTrie(catalogue)
+        self.actual = BeamSearch(slots, like=backend.like, trie=trie, **options)
+        if backend.runs_kernels:
+            self.expected = BeamSearch(slots, like=HOST.like, trie=trie, **options)
+        else:
+            self.expected = BeamSearchModel(slots, catalogue=catalogue, **options)
 
     def call(self, method, *arguments):
         for search in (self.actual, self.expected):
@@ -83,10 +92,10 @@ def entries(backend, search):
     ]
 
 
-def random_trie(rng, ids, count, depth):
+def random_catalogue(rng, ids, count, depth):
     """Sequences of mixed lengths, without those that are a prefix of another."""
     drawn = {tuple(rng.choice(ids, rng.integers(1, depth + 1))) for _ in range(count)}
-    return TokenTrie(sorted(drawn - {each[:n] for each in drawn for n in range(len(each))}))
+    return sorted(drawn - {each[:n] for each in drawn for n in range(len(each))})
 
 
 class BeamMachine(RuleBasedStateMachine):
@@ -115,7 +124,7 @@ class BeamMachine(RuleBasedStateMachine):
             max_length=16,
             max_new_tokens=12,
             pad_id=-1,
-            trie=random_trie(self.rng, self.ids, 60, 5) if trie else None,
+            catalogue=random_catalogue(self.rng, self.ids, 60, 5) if trie else None,
         )
         for slot in range(min(slots, 2)):
             self.start(data, slot)
@@ -169,8 +178,8 @@ class BeamMachine(RuleBasedStateMachine):
         self.twins.compare_results()
 
 
-def test_beam_search_follows_the_reference(backend):
-    examples = settings().max_examples * (6 if backend.runs_kernels else 1) // 8
+def test_beam_search_matches_its_oracle(backend):
+    examples = settings().max_examples * (1 if backend.name == "torch_cpu" else 6) // 8
     run_state_machine_as_test(
         lambda: BeamMachine(backend),
         settings=settings(max_examples=examples, stateful_step_count=5),
@@ -190,10 +199,10 @@ def test_beam_search_follows_the_reference(backend):
 )
 def test_wide_beams(backend, width, size, end_ids, with_trie, dtype):
     if width > 64 and not backend.runs_kernels:
-        pytest.skip("the reference would be compared with itself")
+        pytest.skip("the model is too slow for so many beams")
     rng = np.random.default_rng(width + size)
-    trie = random_trie(rng, size, 3000, 4) if with_trie else None
-    twins = Twins(backend, 1, beam_width=width, vocab_size=size, max_length=6, trie=trie)
+    catalogue = random_catalogue(rng, size, 3000, 4) if with_trie else None
+    twins = Twins(backend, 1, catalogue, beam_width=width, vocab_size=size, max_length=6)
     params = BeamParams(
         end_ids=range(2, 2 + end_ids),
         bad_words=[[ANCHOR], [0, 0]],

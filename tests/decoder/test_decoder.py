@@ -1,6 +1,7 @@
 """Decoder's rules, one at a time, and against independent oracles."""
 
 import dataclasses
+import itertools
 
 import numpy as np
 import pytest
@@ -49,6 +50,49 @@ def test_counts_do_not_saturate(backend):
     row[[3, 40]] = 0, 10.25
     params = greedy(logit_bias={40: 6}, repetition_penalty=2, frequency_penalty=1 / 32)
     assert complete(backend, [row] * 262, params, [40]).tokens == [40] * 260 + [3, 40]
+
+
+@pytest.mark.parametrize(
+    ("call", "counts", "bias_count"),
+    [
+        *itertools.product(["step", "verify", "start"], [[15] * 10], [0, 10]),
+        ("verify", [13] * 19 + [14], 0),
+        ("start", [13, 14] * 20, 40),
+        ("start", [13, 14] * 2500, 1024),
+    ],
+)
+def test_many_ids_that_are_each_generated_often(backend, call, counts, bias_count):
+    """On a GPU, biases and counts above 12 share a hash table. These requests fill it.
+
+    The ids are generated through `call`. The next step's logprobs then show every id's penalty.
+    """
+    rng, size = np.random.default_rng(0), len(counts) + bias_count + 40
+    ids = rng.permutation(size)
+    output = rng.permutation(np.repeat(ids[: len(counts)], counts))
+    bias = dict(zip(ids[size - bias_count :], rng.uniform(-3, -1, bias_count), strict=True))
+    params = SamplingParams(frequency_penalty=0.5, logit_bias=bias, logprobs="filtered", seed=0)
+    top = size if size <= 128 else 2  # the decoder stores this many for every generated id
+    options = {"max_length": len(output) + 1, "top_logprobs": top, "max_drafts": 9}
+    decoder = Decoder(1, vocab_size=size, like=backend.like, **options)
+    decoder.start(0, [], params, output_ids=output if call == "start" else ())
+    for tokens in [] if call == "start" else np.array_split(output, -(-len(output) // 10)):
+        logits = backend.put(np.where(np.arange(size) == tokens[:, None], 0, -np.inf), np.float32)
+        if call == "verify":
+            decoder.verify(logits[None], tokens[None, :-1])
+        else:
+            for row in range(len(tokens)):
+                decoder.step(logits[row : row + 1])
+
+    # The logits cancel the penalties and biases, so a wrong count makes an id stand out.
+    expected = -np.arange(size) / size
+    row = expected + 0.5 * np.bincount(output, minlength=size)
+    row[list(bias)] -= list(bias.values())
+    decoder.step(backend.put([row], np.float32))
+    result = decoder.result(0)
+    assert result.tokens[:-1] == output.tolist()
+    assert list(result.top_logprobs[-1]) == list(range(top))
+    expected -= np.logaddexp.reduce(expected)
+    assert_close(list(result.top_logprobs[-1].values()), expected[:top])
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,8 @@
-"""Random requests and calls on each backend, beside the reference and beside plain decoding."""
+"""Random requests and calls on each backend, compared with an oracle and with plain decoding.
+
+The oracle for the kernels is the NumPy backend. NumPy arrays and torch's CPU tensors both run
+`cupydecode.reference`, so their oracle is the independent `DecoderModel`.
+"""
 
 import dataclasses
 
@@ -28,6 +32,7 @@ from ..support.decoding import (
     prompts,
     shared_params,
 )
+from .decoder_model import DecoderModel
 
 PIECES = [b"a", b"b\xc3", b"\xa9", b"", b"ab", b"\xa9a"]  # c3 a9 is an e with an accent
 MAX_DRAFTS = 4
@@ -71,7 +76,7 @@ class Served:
 
 
 class DecoderMachine(RuleBasedStateMachine):
-    """`actual` and `expected`, on NumPy, get the same calls. `plain` only starts and steps."""
+    """`actual` and its oracle, `expected`, get the same calls. `plain` only starts and steps."""
 
     def __init__(self, backend):
         super().__init__()
@@ -93,7 +98,10 @@ class DecoderMachine(RuleBasedStateMachine):
         options["token_bytes"] = [pieces.get(token, b"b") for token in range(size - 1)]
         self.plain = Decoder(slots, like=self.backend.like, **options)
         self.actual = Decoder(slots, like=self.backend.like, max_drafts=MAX_DRAFTS, **options)
-        self.expected = Decoder(slots, like=HOST.like, max_drafts=MAX_DRAFTS, **options)
+        if self.backend.runs_kernels:
+            self.expected = Decoder(slots, like=HOST.like, max_drafts=MAX_DRAFTS, **options)
+        else:
+            self.expected = DecoderModel(slots, **options)
         self.start(data, range(min(slots, 3)))
 
     def start(self, data, slots):
@@ -160,7 +168,7 @@ class DecoderMachine(RuleBasedStateMachine):
         return logits.astype(dtype).reshape(leading), mask
 
     def both(self, method, *arrays, **options):
-        """A call's results, which are the same on the backend and on NumPy."""
+        """A call's results, which must be the same for `actual` and `expected`."""
         backend = self.backend
 
         def placed(value):
@@ -270,8 +278,8 @@ class DecoderMachine(RuleBasedStateMachine):
             assert updates or not want.finish_reason
 
 
-def test_decoder_follows_the_reference(backend):
-    examples = settings().max_examples // (1 if backend.runs_kernels else 8)
+def test_decoder_matches_its_oracle(backend):
+    examples = settings().max_examples // {"numpy": 2, "torch_cpu": 8}.get(backend.name, 1)
     run_state_machine_as_test(
         lambda: DecoderMachine(backend),
         settings=settings(max_examples=examples, stateful_step_count=5),

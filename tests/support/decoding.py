@@ -69,6 +69,48 @@ def bitmask_of(allowed):
     return np.packbits(padded, axis=1, bitorder="little").view("<i4")
 
 
+def unpack_bitmask(words, vocab_size):
+    """bool [V] from one row of int32 words."""
+    ids = np.arange(vocab_size)
+    return (words[ids // 32] >> ids % 32 & 1).astype(bool)
+
+
+def ends_with(ids, suffix):
+    return not suffix or list(ids[-len(suffix) :]) == list(suffix)
+
+
+def after_bias_and_repetition_penalty(scores, params, history):
+    """A float32 copy of `scores` after the first two rows of the table in docs/decoder.md."""
+    scores, penalty = np.array(scores, np.float32), np.float32(params.repetition_penalty)
+    for token, bias in params.logit_bias.items():
+        scores[token] += np.float32(bias)
+    for token in set(history):
+        if 0 <= token < len(scores):
+            scores[token] = (
+                scores[token] / penalty if scores[token] > 0 else scores[token] * penalty
+            )
+    return scores
+
+
+def banned_tokens(vocab_size, params, history, bitmask):
+    """bool [V]: what `allowed_ids`, `bad_words`, `no_repeat_ngram_size` and the bitmask ban."""
+    banned = np.full(vocab_size, params.allowed_ids is not None)
+    banned[list(params.allowed_ids or ())] = False
+    phrases = list(params.bad_words)
+    if n := params.no_repeat_ngram_size:
+        phrases += [history[start : start + n] for start in range(len(history) - n + 1)]
+    for *prefix, token in phrases:
+        if ends_with(history, prefix) and 0 <= token < vocab_size:
+            banned[token] = True
+    return banned if bitmask is None else banned | ~unpack_bitmask(bitmask, vocab_size)
+
+
+def log_softmax(row):
+    """In float64, for a row with a finite maximum."""
+    shifted = row.astype(np.float64) - row.max()
+    return shifted - np.log(np.exp(shifted).sum())
+
+
 def favourites(rng, vocab_size):
     """A few ids for prompts, bans and high logits to share, so that the rules come into play."""
     return sorted({0, vocab_size - 1, *rng.integers(vocab_size, size=4).tolist()})

@@ -1,0 +1,250 @@
+"""A slow `Decoder`, written from docs/decoder.md, serving.md and speculation.md.
+
+It is the oracle for `cupydecode.reference`, so it imports none of that. The manual defines the
+random draw as that of `sample`, so the model calls `sample` for the draw alone, and checks that
+the token is one that the brute-force `definition` keeps.
+"""
+
+import codecs
+import dataclasses
+from types import SimpleNamespace
+
+import numpy as np
+
+from cupydecode import Completion, SamplingParams, Status, sample
+
+from ..support.decoding import (
+    after_bias_and_repetition_penalty,
+    banned_tokens,
+    ends_with,
+    log_softmax,
+)
+from ..support.logits import definition
+
+
+@dataclasses.dataclass
+class Request:
+    prompt: list
+    params: SamplingParams
+    output: list
+    logprobs: list
+    top_logprobs: list
+    finish_reason: str | None = None
+    status: Status = Status.OK
+    listed_as_finished: bool = True  # `cancel` clears this
+
+
+def forced_token(params, prompt, output):
+    """The token that `forced_tokens` or the thinking budget dictates, or None."""
+    if len(output) in params.forced_tokens:
+        return params.forced_tokens[len(output)]
+    if params.thinking_budget is None:
+        return None
+    history, ids_in_block = prompt + output, None  # None while no block is open
+    for end in range(1, len(history) + 1):
+        if ends_with(history[:end], params.thinking_end):
+            ids_in_block = None
+        elif ends_with(history[:end], params.thinking_start):
+            ids_in_block = 0
+        elif ids_in_block is not None:
+            ids_in_block += 1
+    if ids_in_block is None or ids_in_block < params.thinking_budget:
+        return None
+    for begun in reversed(range(len(params.thinking_end))):
+        if ends_with(history, params.thinking_end[:begun]):
+            return params.thinking_end[begun]
+
+
+def draw(params, prompt, output, logits, bitmask):
+    """The status, the next token, and every token's logprob in the mode that `params` asks for."""
+    logits, history = logits.astype(np.float32), prompt + output
+    token = forced_token(params, prompt, output)
+    if token is None:
+        scores = after_bias_and_repetition_penalty(logits, params, history)
+        frequency, presence = np.float32([params.frequency_penalty, params.presence_penalty])
+        for seen in set(output):
+            scores[seen] -= frequency * np.float32(output.count(seen)) + presence
+        scores[banned_tokens(len(logits), params, history, bitmask)] = -np.inf
+        if len(output) < params.min_new_tokens:
+            scores[list(params.end_ids)] = -np.inf
+        if np.isnan(scores).any():
+            return Status.NAN_LOGITS, None, None
+        if scores.max() == -np.inf:
+            return Status.NO_CANDIDATE, None, None
+        names = "temperature", "top_k", "top_p", "min_p"
+        filters = {name: getattr(params, name) for name in names}
+        token = int(sample(scores, seed=params.seed, step=len(output), **filters).tokens)
+        distribution = definition(scores, **filters)
+        assert distribution[token] > 0
+    else:
+        distribution = np.eye(1, len(logits), token)[0]
+
+    if params.logprobs == "raw":
+        raw = np.where(np.isnan(logits), -np.inf, logits)
+        return Status.OK, token, log_softmax(raw) if raw.max() > -np.inf else raw
+    with np.errstate(divide="ignore"):
+        return Status.OK, token, np.log(distribution)
+
+
+class DecoderModel:
+    """Has the methods of `Decoder` that the state machine calls, for NumPy arrays and lists."""
+
+    def __init__(self, batch_size, *, vocab_size, max_length, top_logprobs, pad_id, token_bytes):
+        self.batch_size, self.vocab_size, self.max_length = batch_size, vocab_size, max_length
+        self.top_count, self.pad_id = top_logprobs, pad_id
+        self.token_bytes = dict(enumerate(token_bytes))
+        self.requests = {}
+
+    def start(self, slot, prompt, params, output_ids=()):
+        output = list(output_ids)
+        logprobs = [np.nan if params.logprobs else 0] * len(output)
+        self.requests[slot] = Request(list(prompt), params, output, logprobs, [{}] * len(output))
+
+    def start_many(self, slots, prompts, params):
+        for arguments in zip(slots, prompts, params, strict=True):
+            self.start(*arguments)
+
+    def cancel(self, slot):
+        if request := self.requests.get(slot):
+            request.finish_reason = request.finish_reason or "cancelled"
+            request.listed_as_finished = False
+
+    def step(self, logits, slots, bitmask):
+        tokens = np.full(len(slots), self.pad_id, np.int64)
+        for row, request in self._running(slots):
+            token = self._step(request, logits[row], None if bitmask is None else bitmask[row])
+            if token is not None:
+                tokens[row] = token
+        return tokens
+
+    def verify(self, logits, drafts, slots, bitmask, offsets=None):
+        rows, n = drafts.shape
+        tokens, counts = np.full((rows, n + 1), self.pad_id, np.int64), np.zeros(rows, np.int32)
+        for row, request in self._running(slots):
+            index = row if offsets is None else slice(offsets[row], offsets[row + 1])
+            for j, position in enumerate(logits[index]):
+                token = self._step(
+                    request, position, None if bitmask is None else bitmask[index][j]
+                )
+                if token is not None:
+                    tokens[row, j], counts[row] = token, j + 1
+                if request.finish_reason or j == n or token != drafts[row, j]:
+                    break
+        return tokens, counts
+
+    def draft(self, logits, drafts, slots, bitmask):
+        tokens = np.full(len(slots), -1, np.int64)
+        for row, request in self._running(slots):
+            output = list(request.output)
+            for token in drafts[row].tolist():
+                output.append(token)
+                if not 0 <= token < self.vocab_size or self._finish_reason(request, output):
+                    break
+            else:
+                mask = None if bitmask is None else bitmask[row]
+                status, token, _ = draw(request.params, request.prompt, output, logits[row], mask)
+                tokens[row] = -1 if status else token
+        return tokens
+
+    def lookup(self, n, slots, min_match, max_match):
+        drafts = np.full((len(slots), n), -1, np.int64)
+        for row, request in self._running(slots):
+            history = request.prompt + request.output
+            matches = [
+                (length, len(history[end : end + n]), end)
+                for length in range(min_match, max_match + 1)
+                for end in range(length, len(history))
+                if history[end - length : end] == history[-length:]
+            ]
+            for j, token in enumerate(history[max(matches)[2] :][:n] if matches else []):
+                if not 0 <= token < self.vocab_size:
+                    break
+                drafts[row, j] = token
+        return drafts
+
+    def done(self):
+        return all(request.finish_reason for request in self.requests.values())
+
+    def finished(self):
+        items = sorted(self.requests.items())
+        return [slot for slot, each in items if each.finish_reason and each.listed_as_finished]
+
+    def result(self, slot):
+        request = self.requests[slot]
+        logprobs = request.logprobs if request.params.logprobs else None
+        top = request.top_logprobs if request.params.logprobs and self.top_count else None
+        ending = request.finish_reason, request.status
+        return Completion(request.output, *ending, logprobs, top, self._text(request))
+
+    @property
+    def state(self):
+        shape = self.batch_size, self.max_length
+        state = SimpleNamespace(
+            tokens=np.full(shape, self.pad_id),
+            logprobs=np.zeros(shape),
+            lengths=np.zeros(self.batch_size, int),
+            last_tokens=np.full(self.batch_size, self.pad_id),
+            running=np.zeros(self.batch_size, bool),
+        )
+        for slot, request in self.requests.items():
+            length = state.lengths[slot] = len(request.output)
+            state.tokens[slot, :length] = request.output
+            state.logprobs[slot, :length] = request.logprobs
+            state.last_tokens[slot] = [self.pad_id, *request.prompt, *request.output][-1]
+            state.running[slot] = not request.finish_reason
+        return state
+
+    def _running(self, slots):
+        """The row and the request of each of `slots` that is running."""
+        requests = enumerate(map(self.requests.get, slots))
+        return [(row, each) for row, each in requests if each and not each.finish_reason]
+
+    def _step(self, request, logits, bitmask):
+        """Appends a token and returns it, or fails the request and returns None."""
+        params = request.params
+        request.status, token, logs = draw(params, request.prompt, request.output, logits, bitmask)
+        if request.status:
+            request.finish_reason = "error"
+            return None
+        best = np.argsort(-logs, kind="stable")[: self.top_count]
+        request.output.append(token)
+        request.logprobs.append(logs[token] if params.logprobs else 0)
+        request.top_logprobs.append({each: logs[each] for each in best if logs[each] > -np.inf})
+        request.finish_reason = self._finish_reason(request, request.output)
+        return token
+
+    def _finish_reason(self, request, output):
+        params = request.params
+        if output[-1] in params.end_ids:
+            return "end"
+        stops = any(ends_with(output, sequence) for sequence in params.stop_sequences)
+        stops |= self._stop_string_start(params, output) is not None
+        if stops and len(output) >= params.min_new_tokens:
+            return "stop"
+        full = len(request.prompt) + len(output) == self.max_length
+        return "length" if full or len(output) == params.max_new_tokens else None
+
+    def _bytes(self, params, tokens):
+        return b"".join(self.token_bytes.get(t, b"") for t in tokens if t not in params.end_ids)
+
+    def _stop_string_start(self, params, output):
+        """The offset in the output's bytes of the stop string that its last token completes."""
+        data = self._bytes(params, output)
+        for end in range(len(self._bytes(params, output[:-1])) + 1, len(data) + 1):
+            stops = [each.encode() for each in params.stop_strings]
+            if lengths := [len(stop) for stop in stops if data[:end].endswith(stop)]:
+                return end - max(lengths)
+        return None
+
+    def _text(self, request):
+        params = request.params
+        data = self._bytes(params, request.output)
+        if request.finish_reason == "stop":
+            data = data[: self._stop_string_start(params, request.output)]
+        if request.finish_reason:
+            return data.decode(errors="replace")
+        # A running request holds back what may yet become a stop string or a whole character.
+        stops = [each.encode() for each in params.stop_strings]
+        held = [n for stop in stops for n in range(len(stop)) if data.endswith(stop[:n])]
+        settled = data[: len(data) - max(held, default=0)]
+        return codecs.getincrementaldecoder("utf-8")("replace").decode(settled)
