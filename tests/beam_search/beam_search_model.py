@@ -27,12 +27,12 @@ class Beam:
 class Request:
     prompt: list
     params: BeamParams
-    limit: int  # the most tokens that a beam may generate
+    limit: int  # A beam may generate this many tokens.
     live: list
     pool: list
     running: bool = True
     failed: bool = False
-    listed_as_finished: bool = True  # `cancel` clears this
+    listed_as_finished: bool = True  # `cancel` clears this.
 
     def score(self, beam, length=None):
         divisor = float(length or len(beam.tokens)) ** self.params.length_penalty
@@ -169,7 +169,7 @@ class BeamSearchModel:
         return scores
 
     def _stops_early(self, request, length):
-        """The table under rule 6."""
+        """Applies the table of `early_stopping` under rule 6."""
         params = request.params
         if len(request.pool) < self.width:
             return False

@@ -1,3 +1,5 @@
+"""`BeamHypotheses`, the pool of finished beams: its shapes, slices and reuse of memory."""
+
 import numpy as np
 import pytest
 from hypothesis import given

@@ -7,8 +7,13 @@ import pytest
 
 from cupydecode import BeamParams, BeamSearch, TokenTrie
 
-from ..support.decoding import HOST, TableModel, assert_close, bitmask_of, params_like_transformers
-from ..support.logits import make_rows
+from ..support.decoding import (
+    HOST,
+    TableModel,
+    assert_close,
+    params_like_transformers,
+)
+from ..support.logits import make_rows, pack_mask
 
 
 def started(backend, width, vocab_size, params, prompt=(), **options):
@@ -24,15 +29,15 @@ def step(backend, search, logits, **options):
 
 
 def run(backend, model, width, prompts, params, **options):
-    """Every prompt's hypotheses, with the histories kept from `tokens` and `parents`."""
+    """Returns every prompt's hypotheses, tracking the histories by `tokens` and `parents`."""
     options |= {"beam_width": width, "vocab_size": model.vocab_size, "max_length": 16}
     search = BeamSearch(len(prompts), like=backend.like, **options)
     for slot, prompt in enumerate(prompts):
         search.start(slot, prompt, params)
     histories = [prompt for prompt in prompts for _ in range(width)]
     while not search.done():
-        moves = zip(*step(backend, search, model(histories)), strict=True)
-        histories = [[*histories[parent], token] for token, parent in moves]
+        outputs = zip(*step(backend, search, model(histories)), strict=True)
+        histories = [[*histories[parent], token] for token, parent in outputs]
     return [search.result(slot) for slot in range(len(prompts))]
 
 
@@ -41,7 +46,7 @@ def sequences(hypotheses):
 
 
 def assert_ranks_all(found, model, prompt, candidates, length_penalty):
-    """`found` is `candidates`, scored in float64 and sorted."""
+    """Asserts that `found` is `candidates`, scored in float64 and sorted."""
 
     def logprobs(tokens):
         rows = model([prompt + tokens[:n] for n in range(len(tokens))]).astype(np.float64)
@@ -67,7 +72,7 @@ def test_the_reference_equals_transformers(early_stopping):
             "early_stopping": early_stopping,
         }
         params = BeamParams(**params_like_transformers(rng, 24), **options)
-        model.table[:, params.end_ids] += 2  # so that pools fill before the length limit
+        model.table[:, params.end_ids] += 2  # This fills pools before the length limit.
         options |= {"return_dict_in_generate": True, "output_scores": True}
         theirs = model.generate(
             prompts, params, num_beams=width, num_return_sequences=width, **options
@@ -101,7 +106,7 @@ def test_a_beam_as_wide_as_the_catalogue_returns_all_of_it(backend, early_stoppi
 def test_a_small_catalogue(backend):
     search = started(backend, 4, 5, BeamParams(), trie=TokenTrie([(1, 2), (1, 3)]))
     assert step(backend, search, [range(5)]) == ([1, -1, -1, -1], [0, 1, 2, 3])
-    assert search.result(0) == []  # incomplete
+    assert search.result(0) == []  # Incomplete sequences are never returned.
     step(backend, search, [range(5)] * 4)
     assert search.done() and sequences(search.result(0)) == [[1, 3], [1, 2]]
 
@@ -121,7 +126,7 @@ def test_a_trie_with_limits_and_bans(backend, fields, expected):
     assert set(map(tuple, sequences(found))) == expected
 
 
-def test_leaves_do_not_crowd_out_live_beams(backend):
+def test_finished_trie_sequences_do_not_displace_live_beams(backend):
     trie = TokenTrie([*([n] for n in range(6)), [6, 0]])
     search = started(backend, 2, 7, BeamParams(early_stopping="never", length_penalty=4), trie=trie)
     assert step(backend, search, [[0] * 6 + [-1]]) == ([6, -1], [0, 1])
@@ -159,7 +164,7 @@ def test_an_end_id_counts_only_among_the_best_k(backend):
 
 
 def test_the_length_penalty_leaves_out_the_prompt(backend):
-    """A sum of -2 over 2 tokens against -3 over 4. Id 2 holds the rest of the mass."""
+    """A sum of -2 over 2 tokens competes with -3 over 4. The banned id 2 normalises each row."""
     params = BeamParams(end_ids=0, bad_words=[[2]], early_stopping="never")
     search = started(backend, 2, 3, params, prompt=[1] * 100)
     for logs in [[-np.inf, -1], [-1, -1], [-np.inf, -0.5], [-0.5, -np.inf]]:
@@ -173,8 +178,8 @@ def test_early_stopping(backend, early_stopping, steps):
     search = started(backend, 1, 2, BeamParams(end_ids=0, early_stopping=early_stopping))
     for n in range(steps):
         assert not search.done()
-        moves = step(backend, search, [[-30, 0] if n else [1, 0]])
-    assert search.done() and moves == ([-1], [0])
+        outputs = step(backend, search, [[-30, 0] if n else [1, 0]])
+    assert search.done() and outputs == ([-1], [0])
     assert sequences(search.result(0)) == [[1] * 10 if steps > 1 else [0]]
 
 
@@ -229,7 +234,7 @@ def test_exact_ties_go_to_the_lower_beam_then_the_lower_id(backend):
 def test_equal_scores_rank_by_when_they_finished(backend):
     search = started(backend, 3, 3, BeamParams(end_ids=[0, 2], length_penalty=0))
     step(backend, search, [[-np.inf, 0, 0]])
-    assert sequences(search.result(0)) == [[2], [1]]  # finished before live
+    assert sequences(search.result(0)) == [[2], [1]]  # A finished beam precedes a live one.
     step(backend, search, [[0, -np.inf, -np.inf]])
     assert sequences(search.result(0)) == [[2], [1, 0]]
 
@@ -238,7 +243,7 @@ def test_dead_beams_stay_dead(backend):
     search = started(backend, 3, 4, BeamParams(max_new_tokens=4))
     assert step(backend, search, [[3, 2, 1, 0]]) == ([0, 1, 2], [0, 0, 0])
     logits = [[-np.inf] * 4, [0] * 4, [0] * 4]
-    bitmask = backend.put(bitmask_of([[1, 1, 1, 1], [0, 0, 0, 0], [0, 0, 0, 1]]))
+    bitmask = backend.put(pack_mask([[1, 1, 1, 1], [0, 0, 0, 0], [0, 0, 0, 1]]))
     assert step(backend, search, logits, bitmask=bitmask) == ([3, -1, -1], [2, 1, 2])
     logits = [[-np.inf, 0, -np.inf, -np.inf], [np.nan] * 4, [99] * 4]
     assert step(backend, search, logits) == ([1, -1, -1], [0, 1, 2])
@@ -256,7 +261,7 @@ def test_infinite_logits_share_the_mass(backend):
 def test_penalties_act_on_logprobs_without_renormalising(backend):
     params = BeamParams(logit_bias={0: 2, 1: -1}, repetition_penalty=2)
     search = started(backend, 4, 4, params, prompt=[0, 1])
-    bitmask = backend.put(bitmask_of([[1, 1, 1, 0]]))
+    bitmask = backend.put(pack_mask([[1, 1, 1, 0]]))
     step(backend, search, [[7, 7, 7, 7, 99]], bitmask=bitmask)
     quarter = np.log(0.25)
     assert sequences(search.result(0)) == [[0], [2], [1]]
@@ -266,12 +271,12 @@ def test_penalties_act_on_logprobs_without_renormalising(backend):
     )
 
 
-def test_nan_ends_that_request_alone(backend):
+def test_nan_ends_only_its_own_request(backend):
     search = BeamSearch(3, beam_width=2, vocab_size=3, max_length=9, pad_id=-1, like=backend.like)
     search.start(0, [], BeamParams(bad_words=[[0]]))
     search.start(1, [])
     logits = np.tile([0.0, 1, 3], (6, 1))
-    logits[[1, 3, 4, 5], 0] = np.nan  # no live beam reads these yet
+    logits[[1, 3, 4, 5], 0] = np.nan  # No live beam reads these rows yet.
     assert step(backend, search, logits) == ([2, 1, 2, 1, -1, -1], [0, 0, 2, 2, 4, 5])
     logits[3] = 0, 0, 1
     assert step(backend, search, logits) == ([-1, -1, 2, 1, -1, -1], [0, 1, 2, 2, 4, 5])
@@ -321,7 +326,7 @@ def test_normalize(backend, normalize, logprobs):
     assert_close([found.cum_logprob for found in search.result(0)], np.log(logprobs))
 
 
-def test_normalising_again_recovers_from_a_banned_giant(backend):
+def test_renormalising_is_accurate_when_a_dominant_token_is_banned(backend):
     row = np.random.default_rng(0).normal(-300, 1, 5000)
     row[7] = 0
     params = BeamParams(bad_words=[[7]], repetition_penalty=1.01, normalize="after")
@@ -333,7 +338,7 @@ def test_normalising_again_recovers_from_a_banned_giant(backend):
     np.testing.assert_allclose([each.cum_logprob for each in search.result(0)], expected, atol=1e-4)
 
 
-def test_a_forced_token_adds_nothing(backend):
+def test_a_forced_token_has_logprob_0(backend):
     params = BeamParams(forced_tokens={1: 2}, allowed_ids=[0, 1], max_new_tokens=2)
     search = started(backend, 2, 3, params)
     step(backend, search, np.log([[0.3, 0.2, 0.5]]))

@@ -6,9 +6,9 @@ import numpy as np
 
 from cupydecode import BeamParams, BeamSearch
 
-from ..support.graphs import allocated_bytes, bystanders, capture, side_stream, written_late
+from ..support.graphs import allocated_bytes, bystanders, capture, delayed_array, side_stream
 
-VOCAB, WIDTH = 20_011, 4  # enough for a row to be split over blocks
+VOCAB, WIDTH = 20_011, 4  # A row this long is split over several blocks.
 ROWS = np.random.default_rng(0).normal(0, 2, (WIDTH, VOCAB)).astype(np.float32)
 ROWS[:, :8] += 10
 REQUESTS = [
@@ -24,8 +24,8 @@ def new_search(gpu, slots):
     return BeamSearch(slots, beam_width=WIDTH, vocab_size=VOCAB, max_length=STEPS, like=gpu.like)
 
 
-def alone(gpu, request, steps=STEPS):
-    """The request's result from plain calls, with `ROWS` at every step."""
+def eager_result(gpu, request, steps=STEPS):
+    """The request's result alone and without a graph, with `ROWS` at every step."""
     search, logits = new_search(gpu, 1), gpu.put(ROWS)
     search.start(0, *request)
     for _ in range(steps):
@@ -40,7 +40,7 @@ def test_one_graph_serves_later_requests(gpu):
     def step(each):
         return [*each.step(logits), *vars(each.results()).values()]
 
-    step(search)  # loads the kernels; every slot is idle
+    step(search)  # This loads the kernels while every slot is idle.
     outputs, replay = capture(gpu, lambda: step(search))
     for n in range(30):
         for each in (search, plain):
@@ -54,21 +54,21 @@ def test_one_graph_serves_later_requests(gpu):
             np.testing.assert_array_equal(gpu.get(got), gpu.get(want))
 
 
-def test_a_side_stream_orders_everything(gpu):
-    expected = alone(gpu, REQUESTS[0], steps=3)
+def test_all_work_runs_on_the_current_stream(gpu):
+    expected = eager_result(gpu, REQUESTS[0], steps=3)
     with side_stream(gpu):
         search = new_search(gpu, 1)
-        for _ in range(2):  # the second start must wait for the first request's steps
+        for _ in range(2):  # The second start must wait for the first request's steps.
             search.start(0, *REQUESTS[0])
             for _ in range(3):
-                search.step(written_late(gpu, ROWS))
+                search.step(delayed_array(gpu, ROWS))
         assert search.result(0) == expected
 
 
-def test_replays_leave_later_allocations_alone(gpu):
-    expected = alone(gpu, REQUESTS[0])
+def test_replays_do_not_overwrite_later_allocations(gpu):
+    expected = eager_result(gpu, REQUESTS[0])
     search, logits = new_search(gpu, 1), gpu.put(ROWS)
-    # The graph also writes `parents` and the other results, which nobody holds.
+    # The graph also writes `parents` and the other results, to which the test keeps no reference.
     (_tokens, counts), replay = capture(
         gpu, lambda: (search.step(logits)[0], search.results().counts)
     )
@@ -83,19 +83,19 @@ def test_replays_leave_later_allocations_alone(gpu):
 
 def test_soak(gpu):
     """5,000 replays of one graph, with searches ending and starting."""
-    expected = [alone(gpu, request) for request in REQUESTS]
+    expected = [eager_result(gpu, request) for request in REQUESTS]
     search, logits = new_search(gpu, 3), gpu.put(np.tile(ROWS, (3, 1)))
     search.step(logits)
     _moves, replay = capture(gpu, lambda: search.step(logits))
-    rng, held, served, memory = np.random.default_rng(2), {}, 0, []
+    rng, in_slot, served, memory = np.random.default_rng(2), {}, 0, []
     for poll in range(500):
-        for slot in {0, 1, 2} - held.keys():
-            held[slot] = rng.integers(len(REQUESTS))
-            search.start(slot, *REQUESTS[held[slot]])
+        for slot in {0, 1, 2} - in_slot.keys():
+            in_slot[slot] = rng.integers(len(REQUESTS))
+            search.start(slot, *REQUESTS[in_slot[slot]])
         for _ in range(10):
             replay()
         for slot in search.finished():
-            assert search.result(slot) == expected[held.pop(slot)]
+            assert search.result(slot) == expected[in_slot.pop(slot)]
             served += 1
         if poll in (20, 499):
             gc.collect()

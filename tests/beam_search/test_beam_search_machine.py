@@ -18,28 +18,28 @@ from ..support.decoding import (
     LAYOUTS,
     VOCAB_SIZES,
     assert_close,
-    bitmask_of,
-    favourites,
-    laid_out,
+    frequent_ids,
+    logits_in_layout,
     prompts,
     shared_params,
 )
+from ..support.logits import pack_mask
 from .beam_search_model import BeamSearchModel
 
-ANCHOR = 1
+DOMINANT_ID = 1
 
 
-def anchored(logits):
+def with_exact_log_softmax(logits):
     """Rows whose log-softmax is exact, so that every backend sees the same ties and near ties.
 
-    The anchor, which the search must ban, holds all the mass that float32 can tell.
+    `DOMINANT_ID` gets probability 1 to float32 precision, so the search must ban it.
     """
     logits = logits - 40
-    logits[:, ANCHOR] = 0
+    logits[:, DOMINANT_ID] = 0
     return logits
 
 
-class Twins:
+class SearchPair:
     """A search on a backend and its oracle, which must agree after every call."""
 
     def __init__(self, backend, slots, catalogue, **options):
@@ -57,12 +57,12 @@ class Twins:
 
     def step(self, logits, layout="dense", bitmask=None):
         backend = self.backend
-        moves = self.actual.step(
-            laid_out(backend, logits, layout)[0],
+        outputs = self.actual.step(
+            logits_in_layout(backend, logits, layout)[0],
             bitmask=None if bitmask is None else backend.put(bitmask),
         )
         expected = self.expected.step(logits.astype(np.float32), bitmask=bitmask)
-        for got, want in zip(moves, expected, strict=True):
+        for got, want in zip(outputs, expected, strict=True):
             np.testing.assert_array_equal(backend.get(got), want, strict=True)
         assert self.actual.finished() == self.expected.finished()
 
@@ -71,15 +71,15 @@ class Twins:
         for name, want in vars(expected).items():
             compare = assert_close if want.dtype.kind == "f" else np.testing.assert_array_equal
             compare(self.backend.get(getattr(actual, name)), want)
-        pools = entries(self.backend, self.actual), entries(HOST, self.expected)
+        pools = pool_entries(self.backend, self.actual), pool_entries(HOST, self.expected)
         for got, want in zip(*pools, strict=True):
             assert got.keys() == want.keys()
             for key in want:
                 assert_close(got[key], want[key])
 
 
-def entries(backend, search):
-    """Each slot's pool, in no order: the numbers of each entry, by its ids."""
+def pool_entries(backend, search):
+    """Each slot's finished hypotheses, as a dict from their ids to their lengths and scores."""
     pool = search.hypotheses
     fields = pool.sequence_lengths_tgt, pool.cum_log_probs, pool.normed_scores, pool.log_probs
     numbers = np.dstack([backend.get(field) for field in fields])
@@ -115,8 +115,8 @@ class BeamMachine(RuleBasedStateMachine):
     def build(self, data, size, slots, width, trie, exact, seed):
         self.size, self.slots, self.exact = size, slots, exact
         self.rng = np.random.default_rng(seed)
-        self.ids = favourites(self.rng, size)
-        self.twins = Twins(
+        self.ids = frequent_ids(self.rng, size)
+        self.pair = SearchPair(
             self.backend,
             slots,
             beam_width=width,
@@ -141,9 +141,9 @@ class BeamMachine(RuleBasedStateMachine):
         }
         fields = data.draw(st.fixed_dictionaries(required, optional=optional))
         if self.exact:
-            fields["bad_words"] = [*fields.get("bad_words", []), [ANCHOR]]
+            fields["bad_words"] = [*fields.get("bad_words", []), [DOMINANT_ID]]
         prompt = data.draw(prompts(ids, self.size, 10))
-        self.twins.call("start", slot, prompt, BeamParams(**fields))
+        self.pair.call("start", slot, prompt, BeamParams(**fields))
 
     @rule(
         data=st.data(),
@@ -153,29 +153,30 @@ class BeamMachine(RuleBasedStateMachine):
         shared=st.sampled_from([False, False, True]),
     )
     def serve(self, data, dtype, layout, masked, shared):
-        """One rule, since with separate ones most steps would find nothing running."""
-        rng, ended = self.rng, self.twins.expected.hypotheses.is_done
+        """Starts, cancels and steps in one rule. With a rule each, most slots would be idle."""
+        rng, ended = self.rng, self.pair.expected.hypotheses.is_done
         for slot, chance in enumerate(rng.random(self.slots)):
             if chance < (0.9 if ended[slot] else 0.05):
                 self.start(data, slot)
             elif chance > 0.95:
-                self.twins.call("cancel", slot)
-        shape = self.slots * (1 if shared else self.twins.width), self.size
+                self.pair.call("cancel", slot)
+        shape = self.slots * (1 if shared else self.pair.width), self.size
         if not self.exact and (shared or self.size < 8):
-            dtype = np.float32  # coarse logits in like rows would tie but for rounding
+            # In 16 bits, similar rows would give near ties that each backend rounds differently.
+            dtype = np.float32
         for _ in range(3):
             logits = rng.normal(-np.log(self.size), 1.5, shape)
             logits[:, self.ids] = rng.normal(0, 1.5, (shape[0], len(self.ids)))
             logits[rng.random(shape) < 0.03] = -np.inf
             if self.exact:
-                logits = anchored(logits)
+                logits = with_exact_log_softmax(logits)
             if rng.random() < 0.05:
                 logits[rng.integers(shape[0])] = -np.inf
             if rng.random() < 0.04:
                 logits[rng.integers(shape[0]), rng.integers(self.size)] = np.nan
-            bitmask = bitmask_of(rng.random(shape) < 0.8) if masked else None
-            self.twins.step(logits.astype(dtype), layout, bitmask)
-        self.twins.compare_results()
+            bitmask = pack_mask(rng.random(shape) < 0.8) if masked else None
+            self.pair.step(logits.astype(dtype), layout, bitmask)
+        self.pair.compare_results()
 
 
 def test_beam_search_matches_its_oracle(backend):
@@ -190,11 +191,11 @@ def test_beam_search_matches_its_oracle(backend):
     ("width", "size", "end_ids", "with_trie", "dtype"),
     [
         (64, 1031, 2, False, "float32"),
-        (64, 300, 64, False, "float16"),  # many ties, and the most end ids
+        (64, 300, 64, False, "float16"),  # This has many ties, and the most end ids.
         (64, 40, 0, True, "float32"),
-        (33, 5, 1, False, "float16"),  # more beams than candidates at first
+        (33, 5, 1, False, "float16"),  # At first there are more beams than candidates.
         (1024, 48, 3, False, "float32"),
-        (300, 14_500, 1, False, "float32"),  # more tiles than the selection lists at once
+        (300, 14_500, 1, False, "float32"),  # beam_select needs several batches of tiles.
     ],
 )
 def test_wide_beams(backend, width, size, end_ids, with_trie, dtype):
@@ -202,19 +203,19 @@ def test_wide_beams(backend, width, size, end_ids, with_trie, dtype):
         pytest.skip("the model is too slow for so many beams")
     rng = np.random.default_rng(width + size)
     catalogue = random_catalogue(rng, size, 3000, 4) if with_trie else None
-    twins = Twins(backend, 1, catalogue, beam_width=width, vocab_size=size, max_length=6)
+    pair = SearchPair(backend, 1, catalogue, beam_width=width, vocab_size=size, max_length=6)
     params = BeamParams(
         end_ids=range(2, 2 + end_ids),
-        bad_words=[[ANCHOR], [0, 0]],
+        bad_words=[[DOMINANT_ID], [0, 0]],
         repetition_penalty=1.01,
         early_stopping="never",
     )
-    twins.call("start", 0, [0, 4], params)
+    pair.call("start", 0, [0, 4], params)
     for step in range(4):
-        twins.step(anchored(rng.normal(0, 2, (width, size))).astype(dtype))
+        pair.step(with_exact_log_softmax(rng.normal(0, 2, (width, size))).astype(dtype))
         if step % 2:
-            twins.compare_results()
-    assert twins.actual.done() and len(twins.actual.result(0)) == width
+            pair.compare_results()
+    assert pair.actual.done() and len(pair.actual.result(0)) == width
 
 
 def test_reading_results_does_not_alter_the_search(backend):

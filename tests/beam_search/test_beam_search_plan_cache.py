@@ -59,7 +59,7 @@ def test_step(device, order, size):
     changes.append({"out": (output((BEAMS, 1), "int64"),) * 2})
 
     actual, expected = started(device, size), started(HOST, size)
-    for change in [{}, *changes[::order]]:  # the first step makes all the beams live
+    for change in [{}, *changes[::order]]:  # The first step makes all the beams live.
         arguments = {"logits": Argument(random_logits(rng, BEAMS, size))} | change
         check_step(device, actual, expected, arguments)
 

@@ -1,3 +1,5 @@
+"""`reorder_beams` against NumPy's indexing, for any dtype and strides."""
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -5,7 +7,14 @@ from hypothesis import strategies as st
 
 from cupydecode import reorder_beams
 
-from ..support.layouts import FLOATS, Laid, assert_same_bits, generators, layouts, random_bits
+from ..support.layouts import (
+    FLOATS,
+    StridedArray,
+    assert_same_bits,
+    generators,
+    layouts,
+    random_bits,
+)
 
 
 def parent_map(rng, requests, width, kind):
@@ -31,19 +40,19 @@ def parent_map(rng, requests, width, kind):
 def test_matches_a_copy(backend, rng, requests, width, trailing, dtype, kind, layout, parents_as):
     values = random_bits(rng, (requests * width, *trailing), dtype)
     rows = parent_map(rng, requests, width, kind)
-    array = Laid(backend, values, layout[0])
+    array = StridedArray(backend, values, layout[0])
     if parents_as == "list":
         parents = rows.tolist()
     else:
         shaped = rows[:, None] if parents_as == "column" else rows.astype(parents_as)
-        parents = Laid(backend, shaped, layout[1]).array
+        parents = StridedArray(backend, shaped, layout[1]).array
 
     reorder_beams(array.array, parents, width)
 
     array.assert_holds(values[rows])
 
 
-@pytest.mark.parametrize("width", [64, 512, 1021, 1024])  # each takes another block shape
+@pytest.mark.parametrize("width", [64, 512, 1021, 1024])  # Each has its own block shape.
 def test_wide_searches(backend, width):
     rng = np.random.default_rng(width)
     values, rows = rng.random((2 * width, 38)), parent_map(rng, 2, width, "permutation")
@@ -60,7 +69,7 @@ def test_the_filled_part_of_a_cache(backend):
     assert_same_bits(backend.get(cache), values)
 
 
-def test_a_cache_moves_in_one_wide_launch_without_waiting(emulator, monkeypatch):
+def test_a_cache_is_reordered_in_one_vectorized_launch_without_waiting(emulator, monkeypatch):
     cache, parents = emulator.put(np.zeros((2, 10, 3, 8), "float16")), emulator.put([1, 0])
     monkeypatch.setattr(emulator.place, "launches", [])
     monkeypatch.setattr(emulator.place, "in_capture", True)
@@ -70,7 +79,7 @@ def test_a_cache_moves_in_one_wide_launch_without_waiting(emulator, monkeypatch)
 
 def test_rows_that_keep_their_parent_are_not_written(emulator):
     array = emulator.put(np.arange(3.0)[:, None].repeat(4096, axis=1))
-    emulator.place.protect(array[0])  # a write would end the process
+    emulator.place.protect(array[0])  # A write to this row would end the process.
     reorder_beams(array, emulator.put([0, 0, 1]), 3)
     assert array[:, -1].tolist() == [0, 0, 1]
 
@@ -109,7 +118,8 @@ def test_a_float8_cache_on_the_cpu():
     assert cache.float().tolist() == [2, 1]
 
 
-@pytest.mark.parametrize("length", [2**31 + 16, 2**31 + 1])  # in 16-byte units, and byte by byte
+# The first length is copied in 16-byte vectors, and the second byte by byte.
+@pytest.mark.parametrize("length", [2**31 + 16, 2**31 + 1])
 def test_offsets_past_32_bits(gpu, length):
     array = gpu.place.zeros((2, length), "uint8")
     array[0, -3:] = 1

@@ -1,3 +1,5 @@
+"""`TokenTrie`: the nodes that it builds, and the sequences that it refuses."""
+
 import time
 
 import numpy as np
@@ -12,7 +14,7 @@ catalogues = st.lists(st.lists(ids, min_size=1, max_size=5).map(tuple), min_size
 
 
 def assert_holds(trie, sequences):
-    """Nodes are the distinct prefixes, by length and then in order."""
+    """The trie's nodes must be the distinct prefixes, sorted by length and then by their ids."""
     prefixes = {sequence[:n] for sequence in sequences for n in range(len(sequence) + 1)}
     paths = [()]
     for node in range(len(trie._tokens)):

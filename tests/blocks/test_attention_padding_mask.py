@@ -1,3 +1,5 @@
+"""`attention_padding_mask` against a Python loop, and the arguments that it refuses."""
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -8,7 +10,7 @@ from cupydecode import attention_padding_mask
 from ..support.layouts import (
     FLOATS,
     INTEGERS,
-    Laid,
+    StridedArray,
     assert_same_bits,
     generators,
     layouts,
@@ -29,7 +31,7 @@ def stripped_length(row):
     return len(bytes(row.tolist()).rstrip(bytes([PAD])))
 
 
-def masked_by_hand(scores, begins, value):
+def masked_in_a_loop(scores, begins, value):
     expected = scores.copy()
     for a in range(len(scores)):
         expected[a, ..., begins[a % len(begins)] :] = value
@@ -41,7 +43,7 @@ def masked_by_hand(scores, begins, value):
     count=st.integers(1, 3),
     repeats=st.integers(0, 2),
     middle=st.lists(st.integers(1, 3), max_size=3),
-    columns=st.sampled_from([0, 1, 7, 8, 16, 33, 200]),  # rows on and off 16-byte boundaries
+    columns=st.sampled_from([0, 1, 7, 8, 16, 33, 200]),  # Only some give 16-byte alignment.
     dtype=st.sampled_from([*FLOATS, "int8", "int64"]),
     id_dtype=st.sampled_from([*INTEGERS, *FLOATS]),
     layout=st.tuples(layouts, layouts),
@@ -53,10 +55,13 @@ def test_matches_a_loop(
     values = random_bits(rng, (count * repeats, *middle, columns), dtype)
     rows = np.array([padded_row(rng, columns) for _ in range(count)])
     begins = [stripped_length(row) for row in rows]
-    scores, ids = Laid(backend, values, layout[0]), Laid(backend, rows.astype(id_dtype), layout[1])
+    scores = StridedArray(backend, values, layout[0])
+    ids = StridedArray(backend, rows.astype(id_dtype), layout[1])
     out = {"new": None, "in place": scores}.get(target)
     if target in ("same layout", "transposed"):
-        out = Laid(backend, np.ones_like(values), layout[0] if target == "same layout" else target)
+        out = StridedArray(
+            backend, np.ones_like(values), layout[0] if target == "same layout" else target
+        )
 
     masked, pad_begin = attention_padding_mask(
         scores.array, ids.array, pad_id=PAD, mask_value=-77, out=out and out.array
@@ -65,9 +70,9 @@ def test_matches_a_loop(
     assert_same_bits(backend.get(pad_begin), np.array(begins, "int32"))
     if out:
         assert masked is out.array
-        out.assert_holds(masked_by_hand(values, begins, -77))
+        out.assert_holds(masked_in_a_loop(values, begins, -77))
     else:
-        assert_same_bits(backend.get(masked), masked_by_hand(values, begins, -77))
+        assert_same_bits(backend.get(masked), masked_in_a_loop(values, begins, -77))
     if out is not scores:
         scores.assert_unchanged()
     ids.assert_unchanged()
@@ -84,7 +89,7 @@ def test_every_pad_position_at_every_alignment(backend, dtype, in_place):
     masked, _ = attention_padding_mask(
         scores, backend.put(ids), pad_id=PAD, mask_value=-77, out=scores if in_place else None
     )
-    assert_same_bits(backend.get(masked), masked_by_hand(values, begins, -77))
+    assert_same_bits(backend.get(masked), masked_in_a_loop(values, begins, -77))
 
 
 @given(generators, st.lists(st.integers(0, 150), min_size=1, max_size=4), st.booleans(), layouts)
@@ -92,18 +97,18 @@ def test_ragged_rows(backend, rng, lengths, host_offsets, layout):
     rows = [padded_row(rng, length) for length in lengths]
     begins = [stripped_length(row) for row in rows]
     flat, offsets = np.concatenate([[1], *rows, [1]]), np.cumsum([1, *lengths])
-    values = rng.random((2 * len(rows), 2, 100))  # a row may be longer than the scores
+    values = rng.random((2 * len(rows), 2, 100))  # A row of ids may be longer than these 100.
 
     masked, pad_begin = attention_padding_mask(
         backend.put(values),
-        Laid(backend, flat[:, None] if rng.integers(2) else flat, layout).array,
+        StridedArray(backend, flat[:, None] if rng.integers(2) else flat, layout).array,
         pad_id=PAD,
         mask_value=-1,
         source_offsets=offsets if host_offsets else backend.put(offsets, "int32"),
     )
 
     assert backend.get(pad_begin).tolist() == begins
-    assert_same_bits(backend.get(masked), masked_by_hand(values, begins, -1))
+    assert_same_bits(backend.get(masked), masked_in_a_loop(values, begins, -1))
 
 
 def test_rows_longer_than_a_block(backend):
@@ -115,7 +120,7 @@ def test_rows_longer_than_a_block(backend):
     assert (backend.get(masked) == 0).sum(axis=1).tolist() == begins
 
 
-def test_wild_offsets_on_the_device_are_clamped(device):
+def test_out_of_range_offsets_on_the_device_are_clamped(device):
     offsets = device.put([-5, 2, 1, 2**62, -(2**63)])
     _, pad_begin = attention_padding_mask(
         device.put(np.zeros((4, 3))), [1, 1, 1], pad_id=0, mask_value=1, source_offsets=offsets
@@ -144,7 +149,7 @@ def test_no_rows(backend):
     assert (backend.get(masked).shape, backend.get(pad_begin).shape) == ((0, 4), (0,))
 
 
-def test_dense_rows_move_in_wide_chunks_without_waiting(emulator, monkeypatch):
+def test_dense_rows_use_vector_loads_without_waiting(emulator, monkeypatch):
     scores, ids = emulator.put(np.zeros((4, 2, 3, 9), "float16")), emulator.put(np.ones((2, 9)))
     monkeypatch.setattr(emulator.place, "launches", [])
     monkeypatch.setattr(emulator.place, "in_capture", True)

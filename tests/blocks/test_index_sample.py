@@ -1,3 +1,5 @@
+"""`index_sample` against a Python loop, and the arguments that it refuses."""
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -8,7 +10,7 @@ from cupydecode import index_sample
 from ..support.layouts import (
     FLOATS,
     INTEGERS,
-    Laid,
+    StridedArray,
     assert_same_bits,
     generators,
     layouts,
@@ -22,7 +24,7 @@ DTYPES = [*FLOATS, *INTEGERS, "bool", "complex64", "complex128"]
     rng=generators,
     rows=st.integers(0, 9),
     columns=st.integers(1, 100),
-    samples=st.sampled_from([0, 1, 3, 5, 36, 129, 600]),  # a row of 600 spans blocks
+    samples=st.sampled_from([0, 1, 3, 5, 36, 129, 600]),  # A row of 600 spans blocks.
     dtype=st.sampled_from(DTYPES),
     index_dtype=st.sampled_from(INTEGERS),
     layout=st.tuples(layouts, layouts, st.none() | layouts),
@@ -30,16 +32,16 @@ DTYPES = [*FLOATS, *INTEGERS, "bool", "complex64", "complex128"]
 )
 def test_matches_a_loop(backend, rng, rows, columns, samples, dtype, index_dtype, layout, check):
     values = random_bits(rng, (rows, columns), dtype)
-    stray = 0 if check else 3
-    picks = rng.integers(-stray, columns + stray, (rows, samples)).astype(index_dtype)
+    overshoot = 0 if check else 3
+    picks = rng.integers(-overshoot, columns + overshoot, (rows, samples)).astype(index_dtype)
     expected = np.zeros((rows, samples), dtype)
     for (b, k), column in np.ndenumerate(picks):
         if 0 <= column < columns:
             expected[b, k : k + 1] = values[b, column : column + 1]
-    x, index = Laid(backend, values, layout[0]), Laid(backend, picks, layout[1])
+    x, index = StridedArray(backend, values, layout[0]), StridedArray(backend, picks, layout[1])
 
     if layout[2]:
-        out = Laid(backend, np.ones_like(expected), layout[2])
+        out = StridedArray(backend, np.ones_like(expected), layout[2])
         assert index_sample(x.array, index.array, out=out.array, check=check) is out.array
         out.assert_holds(expected)
     else:

@@ -1,3 +1,5 @@
+"""`save_output_dygraph` against a Python loop, and the arguments that it refuses."""
+
 import itertools
 
 import numpy as np
@@ -7,7 +9,7 @@ from hypothesis import strategies as st
 
 from cupydecode import save_output_dygraph
 
-from ..support.layouts import FLOATS, INTEGERS, Laid, generators, layouts, random_bits
+from ..support.layouts import FLOATS, INTEGERS, StridedArray, generators, layouts, random_bits
 
 POOL_AND_TOKENS = st.one_of(
     st.tuples(st.sampled_from(INTEGERS), st.sampled_from(INTEGERS)),
@@ -26,34 +28,41 @@ POOL_AND_TOKENS = st.one_of(
     data=st.data(),
 )
 def test_matches_a_loop(backend, rng, slots, ids, length, dtypes, check, data):
-    def lay(values, column=False):
+    def in_random_layout(values, column=False):
         shaped = values[:, None] if column and data.draw(st.booleans()) else values
-        return Laid(backend, shaped, data.draw(layouts))
+        return StridedArray(backend, shaped, data.draw(layouts))
 
-    stray = 0 if check else 2  # how far outside the pool a target may lie
+    overshoot = 0 if check else 2  # A target may lie this far outside the pool.
     state_rows = slots + rng.integers(2)
     rows = state_rows * ids + 1
-    # Distinct rows, because two slots that name one cell race.
-    targets = rng.permutation(rows + stray)[: state_rows * ids].reshape(state_rows, ids)
+    # The rows are distinct, because two slots that name one cell race.
+    targets = rng.permutation(rows + overshoot)[: state_rows * ids].reshape(state_rows, ids)
     targets[rng.random(targets.shape) < 0.3] = -1
     targets = targets.astype(data.draw(st.sampled_from(INTEGERS[:3])))
-    steps = rng.integers(1 - stray, length + 1 + stray, state_rows)
+    steps = rng.integers(1 - overshoot, length + 1 + overshoot, state_rows)
     steps = steps.astype(data.draw(st.sampled_from(INTEGERS[:4])))
     expected = random_bits(rng, (rows, length), dtypes[0])
     if dtypes[0] == dtypes[1]:
         tokens = random_bits(rng, (slots,), dtypes[1])
     else:
         tokens = rng.uniform(0, 127, slots).astype(dtypes[1])
-    pool, inputs = lay(expected), [lay(tokens, column=True), lay(targets), lay(steps, column=True)]
+    pool, inputs = (
+        in_random_layout(expected),
+        [
+            in_random_layout(tokens, column=True),
+            in_random_layout(targets),
+            in_random_layout(steps, column=True),
+        ],
+    )
 
-    save_output_dygraph(pool.array, *(laid.array for laid in inputs), check=check)
+    save_output_dygraph(pool.array, *(strided.array for strided in inputs), check=check)
 
     for b, j in itertools.product(range(slots), range(ids)):
         if 0 <= targets[b, j] < rows and 1 <= steps[b] <= length:
             expected[targets[b, j], steps[b] - 1 : steps[b]] = tokens[b : b + 1]
     pool.assert_holds(expected)
-    for laid in inputs:
-        laid.assert_unchanged()
+    for strided in inputs:
+        strided.assert_unchanged()
 
 
 @pytest.mark.parametrize(
@@ -88,7 +97,7 @@ def test_steps_without_a_live_id_are_not_checked(backend):
         ("all_token_ids", [[0, 0]], TypeError),
         ("all_token_ids", np.zeros(4, int), ValueError),
         ("all_token_ids", np.zeros((2, 2), bool), TypeError),
-        ("all_token_ids", np.zeros((2, 2), "float16"), TypeError),  # the tokens are integers
+        ("all_token_ids", np.zeros((2, 2), "float16"), TypeError),  # The tokens are integers.
         ("tokens", [0.5, 1.5], TypeError),
         ("tokens", [[1, 2], [3, 4]], ValueError),
         ("result_ids", [0], ValueError),

@@ -1,3 +1,5 @@
+"""`set_stop_value_multi_ends` against a Python loop, and the arguments that it refuses."""
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -5,29 +7,29 @@ from hypothesis import strategies as st
 
 from cupydecode import set_stop_value_multi_ends
 
-from ..support.layouts import INTEGERS, Laid, generators, layouts
+from ..support.layouts import INTEGERS, StridedArray, generators, layouts
 
 SIGNED = INTEGERS[:4]
 
 
 @given(
     rng=generators,
-    rows=st.sampled_from([0, 1, 5, 129]),  # 129 takes a second block
+    rows=st.sampled_from([0, 1, 5, 129]),  # 129 rows take a second block.
     beam_search=st.booleans(),
     host_ends=st.booleans(),
     data=st.data(),
 )
 def test_follows_the_table(backend, rng, rows, beam_search, host_ends, data):
-    def lay(size, high, dtypes):
+    def in_random_layout(size, high, dtypes):
         values = rng.integers(0, high, size).astype(data.draw(st.sampled_from(dtypes)))
         shaped = values[:, None] if data.draw(st.booleans()) else values
-        return values.tolist(), Laid(backend, shaped, data.draw(layouts))
+        return values.tolist(), StridedArray(backend, shaped, data.draw(layouts))
 
-    tokens, topk_ids = lay(rows, 8, SIGNED)
-    flags, stop_flags = lay(rows + rng.integers(3), 2, ["bool", "int32"])
-    lengths, seq_lens = lay(rows + rng.integers(3), 3, INTEGERS)
-    ends, end_ids = lay(rng.integers(1, 4), 8, INTEGERS)
-    following, next_tokens = lay(rows + rng.integers(3), 100, INTEGERS)
+    tokens, topk_ids = in_random_layout(rows, 8, SIGNED)
+    flags, stop_flags = in_random_layout(rows + rng.integers(3), 2, ["bool", "int32"])
+    lengths, seq_lens = in_random_layout(rows + rng.integers(3), 3, INTEGERS)
+    ends, end_ids = in_random_layout(rng.integers(1, 4), 8, INTEGERS)
+    next_values, next_tokens = in_random_layout(rows + rng.integers(3), 100, INTEGERS)
 
     set_stop_value_multi_ends(
         topk_ids.array,
@@ -40,15 +42,15 @@ def test_follows_the_table(backend, rng, rows, beam_search, host_ends, data):
 
     for row in range(rows):
         if not flags[row]:
-            following[row] = tokens[row]
+            next_values[row] = tokens[row]
         elif lengths[row] == 0:
             tokens[row] = -1
         else:
-            tokens[row] = following[row] = ends[0]
+            tokens[row] = next_values[row] = ends[0]
         if not beam_search and tokens[row] in ends:
             flags[row] = True
-    for laid, values in [(topk_ids, tokens), (stop_flags, flags), (next_tokens, following)]:
-        laid.assert_holds(np.reshape(values, laid.array.shape))
+    for strided, values in [(topk_ids, tokens), (stop_flags, flags), (next_tokens, next_values)]:
+        strided.assert_holds(np.reshape(values, strided.array.shape))
     seq_lens.assert_unchanged()
     end_ids.assert_unchanged()
 
@@ -86,7 +88,7 @@ def test_next_tokens_may_be_topk_ids(backend):
 @pytest.mark.parametrize(
     ("name", "value", "error"),
     [
-        ("topk_ids", [5, 2, 7], TypeError),  # a list cannot be changed in place
+        ("topk_ids", [5, 2, 7], TypeError),  # A list cannot be changed in place.
         ("topk_ids", np.zeros(3), TypeError),
         ("topk_ids", np.zeros((3, 2), int), ValueError),
         ("stop_flags", np.zeros(3), TypeError),
@@ -95,7 +97,7 @@ def test_next_tokens_may_be_topk_ids(backend):
         ("end_ids", [], ValueError),
         ("end_ids", [[1, 2]], ValueError),
         ("end_ids", [2.5], TypeError),
-        ("end_ids", [2**40], ValueError),  # next_tokens is int32
+        ("end_ids", [2**40], ValueError),  # The int32 next_tokens cannot hold this.
         ("next_tokens", np.zeros(2, int), ValueError),
     ],
 )

@@ -31,7 +31,7 @@ class Request:
     top_logprobs: list
     finish_reason: str | None = None
     status: Status = Status.OK
-    listed_as_finished: bool = True  # `cancel` clears this
+    listed_as_finished: bool = True  # `cancel` clears this.
 
 
 def forced_token(params, prompt, output):
@@ -40,7 +40,7 @@ def forced_token(params, prompt, output):
         return params.forced_tokens[len(output)]
     if params.thinking_budget is None:
         return None
-    history, ids_in_block = prompt + output, None  # None while no block is open
+    history, ids_in_block = prompt + output, None  # It is None while no block is open.
     for end in range(1, len(history) + 1):
         if ends_with(history[:end], params.thinking_end):
             ids_in_block = None

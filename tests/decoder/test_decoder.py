@@ -13,27 +13,28 @@ from ..support.decoding import (
     HOST,
     TableModel,
     assert_close,
-    bitmask_of,
     complete,
     greedy,
+    one_hot_logits,
     params_like_transformers,
-    spelling,
 )
+from ..support.logits import pack_mask
 
 
 @pytest.mark.parametrize(
     ("row", "prompt", "fields", "tokens"),
     [
-        ([3, 2, 0], [0], {"repetition_penalty": 2}, [1, 0, 0]),  # divides, once however often seen
-        ([-1, -1.5, -9], [0], {"repetition_penalty": 2}, [1, 0, 0]),  # multiplies
+        ([3, 2, 0], [0], {"repetition_penalty": 2}, [1, 0, 0]),  # It divides only once.
+        ([-1, -1.5, -9], [0], {"repetition_penalty": 2}, [1, 0, 0]),  # A negative is multiplied.
         ([1, 2.5, 0], [0], {"repetition_penalty": 2, "logit_bias": {0: 3}}, [1, 0, 0]),
-        ([3, 2.5, 0], [0, 0], {"presence_penalty": 1}, [0, 1, 0, 0]),  # not the prompt
+        ([3, 2.5, 0], [0, 0], {"presence_penalty": 1}, [0, 1, 0, 0]),  # The prompt is exempt.
         ([3, 1.5, -9], [0, 0], {"frequency_penalty": 1}, [0, 0, 1, 0, 1]),
         ([8, 2.75, 0], [], {"repetition_penalty": 2, "presence_penalty": 1.5}, [0, 1, 0]),
         ([3, 2, 1], [], {"logit_bias": {0: -np.inf, 2: 1.5}}, [2]),
         ([3, 2, 1], [], {"bad_words": [[0]]}, [1, 1]),
-        ([3, 2, 1], [2], {"bad_words": [[2, 0], [1, 0, 0]]}, [1, 0, 1, 0]),  # from the prompt on
-        ([3, 2, 1], [], {"bad_words": [[0, 0, 0]]}, [0, 0, 1]),  # longer than the history
+        # A bad word may begin in the prompt, or be longer than the history.
+        ([3, 2, 1], [2], {"bad_words": [[2, 0], [1, 0, 0]]}, [1, 0, 1, 0]),
+        ([3, 2, 1], [], {"bad_words": [[0, 0, 0]]}, [0, 0, 1]),
         ([3, 2, 1], [1], {"no_repeat_ngram_size": 1}, [0, 2]),
         ([3, 2, 1], [0, 0], {"no_repeat_ngram_size": 2}, [1, 0, 2, 0]),
         ([3, 2, 1], [], {"no_repeat_ngram_size": 3}, [0, 0, 0, 1, 0, 0, 2]),
@@ -56,7 +57,8 @@ def test_counts_do_not_saturate(backend):
     ("call", "counts", "bias_count"),
     [
         *itertools.product(["step", "verify", "start"], [[15] * 10], [0, 10]),
-        ("verify", [13] * 19 + [14], 0),
+        ("verify", [13, 14] * 10, 0),
+        ("start", [13, 14] * 10, 0),
         ("start", [13, 14] * 20, 40),
         ("start", [13, 14] * 2500, 1024),
     ],
@@ -101,7 +103,8 @@ def test_many_ids_that_are_each_generated_often(backend, call, counts, bias_coun
         ([], {}, {}, 5, None),
         ([], {"end_ids": [1, 9]}, {}, 2, "end"),
         ([], {"stop_sequences": [[5, 5], [9, 7]]}, {}, 3, "stop"),
-        ([7], {"stop_sequences": [[7, 8]]}, {}, 4, "stop"),  # not where it begins in the prompt
+        # A stop sequence does not match where it would begin in the prompt.
+        ([7], {"stop_sequences": [[7, 8]]}, {}, 4, "stop"),
         ([], {"stop_sequences": [[8, 9]], "min_new_tokens": 2}, {}, 2, "stop"),
         ([], {"stop_sequences": [[8, 9]], "min_new_tokens": 3}, {}, 5, "stop"),
         ([], {"max_new_tokens": 3}, {}, 3, "length"),
@@ -112,7 +115,7 @@ def test_many_ids_that_are_each_generated_often(backend, call, counts, bias_coun
 )
 def test_finishing(backend, prompt, fields, options, length, reason):
     tokens = [8, 9, 7, 8, 9]
-    result = complete(backend, spelling(tokens), greedy(**fields), prompt, **options)
+    result = complete(backend, one_hot_logits(tokens), greedy(**fields), prompt, **options)
     assert (result.tokens, result.finish_reason) == (tokens[:length], reason)
 
 
@@ -121,13 +124,13 @@ def test_finishing(backend, prompt, fields, options, length, reason):
     [([0, 0, 0], {}), ([0, 0, 1], {"end_ids": 2, "min_new_tokens": 1})],
 )
 def test_nothing_allowed(backend, allowed, fields):
-    result = complete(backend, [[1, 2, 3]], SamplingParams(**fields), bitmask=bitmask_of([allowed]))
+    result = complete(backend, [[1, 2, 3]], SamplingParams(**fields), bitmask=pack_mask([allowed]))
     assert result == cupydecode.Completion([], "error", Status.NO_CANDIDATE, None, None)
 
 
 def test_a_masked_or_banned_nan_is_no_error(backend):
     params = greedy(bad_words=[[1]], end_ids=2, min_new_tokens=1, logit_bias={0: 1, 1: 1})
-    mask = bitmask_of([[0, 1, 1, 1]])
+    mask = pack_mask([[0, 1, 1, 1]])
     assert complete(backend, [[np.nan] * 3 + [0]], params, bitmask=mask).tokens == [3]
 
 
@@ -137,21 +140,21 @@ def test_a_short_bitmask_bans_the_rest(backend):
 
 def test_raw_or_filtered_logprobs(backend):
     rows, fields = np.log([[0.5, 0.3, 0.2]]), {"top_k": 2, "seed": 0}
-    for mode, shares in [("raw", [0.5, 0.3, 0.2]), ("filtered", [0.625, 0.375])]:
+    for mode, probabilities in [("raw", [0.5, 0.3, 0.2]), ("filtered", [0.625, 0.375])]:
         result = complete(backend, rows, SamplingParams(logprobs=mode, **fields), top_logprobs=4)
-        assert_close(result.logprobs, [np.log(shares[result.tokens[0]])])
-        assert list(result.top_logprobs[0]) == list(range(len(shares)))
-        assert_close(list(result.top_logprobs[0].values()), np.log(shares))
+        assert_close(result.logprobs, [np.log(probabilities[result.tokens[0]])])
+        assert list(result.top_logprobs[0]) == list(range(len(probabilities)))
+        assert_close(list(result.top_logprobs[0].values()), np.log(probabilities))
 
 
 def test_raw_logprobs_ignore_bias_masks_and_padding(backend):
     rows, params = np.log([[0.5, 0.3, 0.2, 99]]), greedy(logit_bias={2: 5}, logprobs="raw")
-    result = complete(backend, rows, params, bitmask=bitmask_of([[0, 1, 1, 1]]), vocab_size=3)
+    result = complete(backend, rows, params, bitmask=pack_mask([[0, 1, 1, 1]]), vocab_size=3)
     assert (result.tokens, result.top_logprobs) == ([2], None)
     assert_close(result.logprobs, [np.log(0.2)])
 
 
-def test_life_of_the_slots(backend):
+def test_slot_lifecycle(backend):
     decoder = Decoder(4, vocab_size=4, max_length=4, pad_id=-7, like=backend.like)
     state = decoder.state
     assert decoder.done() and decoder.finished() == []
@@ -160,12 +163,17 @@ def test_life_of_the_slots(backend):
     decoder.start(2, [0], greedy())
     assert backend.get(state.last_tokens).tolist() == [3, -7, 0, -7]
 
-    logits = spelling([2, 2, 2, 2], 4)
+    logits = one_hot_logits([2, 2, 2, 2], 4)
     logits[2:, 1] = np.nan
     assert backend.get(decoder.step(backend.put(logits))).tolist() == [2, 2, -7, -7]
     assert not decoder.done() and decoder.finished() == [0, 2]
     assert (decoder.result(2).finish_reason, decoder.result(2).status) == ("error", 1)
-    assert backend.get(decoder.step(backend.put(spelling([3] * 4, 4)))).tolist() == [-7, 3, -7, -7]
+    assert backend.get(decoder.step(backend.put(one_hot_logits([3] * 4, 4)))).tolist() == [
+        -7,
+        3,
+        -7,
+        -7,
+    ]
     assert backend.get(state.tokens)[:, :3].tolist() == [[2, -7, -7], [2, 3, -7], *[[-7] * 3] * 2]
     assert backend.get(state.lengths).tolist() == [1, 2, 0, 0]
     assert backend.get(state.running).tolist() == [False, True, False, False]
@@ -179,7 +187,7 @@ def test_life_of_the_slots(backend):
     decoder.start(0, [1], greedy(max_new_tokens=1))
     decoder.start(2, [1], greedy())
     assert decoder.finished() == [] and decoder.result(2).status is Status.OK
-    decoder.step(backend.put(spelling([1] * 4, 4)))
+    decoder.step(backend.put(one_hot_logits([1] * 4, 4)))
     assert decoder.finished() == [0] and decoder.state is state
 
 
@@ -205,7 +213,7 @@ def test_the_nth_token_is_that_of_sample(backend, filters, mode):
         assert backend.get(alone.logprobs).item() == result.logprobs[n]
 
 
-def test_each_request_is_as_if_alone(backend):
+def test_requests_in_a_batch_do_not_affect_each_other(backend):
     rng = np.random.default_rng(1)
     logits = rng.normal(0, 1, (10, 5, 1500)).astype(np.float32)
     logits[..., :4] += 8
@@ -230,7 +238,7 @@ def test_each_request_is_as_if_alone(backend):
 @pytest.mark.parametrize("top_k", [1, 5, 128, 0])
 @pytest.mark.parametrize("seen", [3, 300, 20_000])
 @pytest.mark.parametrize("mode", ["raw", "filtered"])
-def test_penalties_may_sink_any_number_of_the_best_tokens(device, top_k, seen, mode):
+def test_penalties_may_demote_any_number_of_the_best_tokens(device, top_k, seen, mode):
     row = np.random.default_rng(seen).normal(4, 1, 20_480)
     params = SamplingParams(
         top_k=top_k, top_p=0.9, seed=1, repetition_penalty=4, presence_penalty=1, logprobs=mode
@@ -246,8 +254,8 @@ def test_penalties_may_sink_any_number_of_the_best_tokens(device, top_k, seen, m
 
 @pytest.mark.parametrize("spread", [0, 1])
 @pytest.mark.parametrize("mode", ["raw", "filtered"])
-def test_top_logprobs_when_a_crowd_of_tokens_sinks(device, mode, spread):
-    """Before the penalty, more tokens are above the best one than a list can hold."""
+def test_top_logprobs_when_a_penalty_demotes_thousands_of_tokens(device, mode, spread):
+    """Before the penalty, more tokens outrank the final best than fit in shared memory."""
     row = np.zeros(8000)
     row[:2000] = 10 + spread * np.random.default_rng(0).random(2000)
     params = SamplingParams(top_k=50, seed=1, repetition_penalty=1.3, logprobs=mode)
@@ -260,8 +268,8 @@ def test_top_logprobs_when_a_crowd_of_tokens_sinks(device, mode, spread):
 
 
 @pytest.mark.parametrize(("seen", "lead"), [(0, 0), (40, 0), (9000, 0), (9000, 0.5)])
-def test_top_k_among_ties_that_overflow_the_list(device, seen, lead):
-    """With a lead, the ties only show once the penalty has sunk the tokens above them."""
+def test_top_k_among_more_ties_than_shared_memory_holds(device, seen, lead):
+    """With a `lead`, the ties come first only after the penalty has demoted the seen tokens."""
     row = np.ones(300_000)
     row[:seen] += lead * np.random.default_rng(0).random(seen)
     params = SamplingParams(top_k=128, seed=1, repetition_penalty=2, logprobs="filtered")
@@ -274,7 +282,7 @@ def test_top_k_among_ties_that_overflow_the_list(device, seen, lead):
 
 
 @pytest.mark.parametrize(("slots", "decimals"), [(1, 7), (40, 7), (600, 7), (1100, 7), (1100, 0)])
-def test_the_launch_shape_changes_no_penalised_draw(gpu, slots, decimals):
+def test_penalised_draws_are_the_same_for_every_launch_shape(gpu, slots, decimals):
     row = np.random.default_rng(0).normal(4, 1, 9000).round(decimals).astype(np.float32)
     decoder = Decoder(slots, vocab_size=len(row), max_length=400, like=gpu.like)
     requests = [
@@ -291,7 +299,7 @@ def test_the_launch_shape_changes_no_penalised_draw(gpu, slots, decimals):
 
 @pytest.mark.parametrize("penalty", [1.3, 0.7])
 @pytest.mark.parametrize("top_k", [0, 1000, 5000])
-def test_wide_filters_after_a_long_prompt(device, top_k, penalty):
+def test_large_top_k_and_top_p_after_a_long_prompt(device, top_k, penalty):
     rng = np.random.default_rng(0)
     rows, prompt = np.round(rng.normal(size=(3, 9000)), 1), [*range(1500), *range(1500, 9000, 7)]
     options = {"repetition_penalty": penalty, "frequency_penalty": 1, "logit_bias": {8: -1}}
@@ -325,7 +333,7 @@ def test_full_tables_and_a_long_history(device):
 
 
 def test_the_last_entry_of_each_full_table_counts(backend):
-    rows, others = spelling([7, 8, 9], 2000), range(900, 1923)
+    rows, others = one_hot_logits([7, 8, 9], 2000), range(900, 1923)
     cases = [
         (greedy(end_ids=[*others[:63], 8]), [7, 8]),
         (greedy(stop_sequences=[*([n] for n in others), [8]]), [7, 8]),

@@ -21,7 +21,7 @@ def running(backend, slots=3):
     return decoder, backend.put(np.eye(5, dtype=np.float32)[1 : slots + 1])
 
 
-def test_prompts_as_users_hold_them(backend):
+def test_prompts_of_any_sequence_or_array_type(backend):
     decoder, logits = running(backend, 1)
     prompts = [(1, 4), [[1, 4]], range(1, 5, 3), np.uint8([1, 4]), backend.put([[1, 4]], np.int16)]
     for prompt in [*prompts, backend.put([1, 0, 4])[::2]]:
@@ -66,7 +66,7 @@ def test_out_may_be_a_strided_column(backend):
     assert backend.get(table).tolist() == [[1, 9, 1], [2, 9, 2], [3, 9, 3]]
 
 
-def test_one_bitmask_row_serves_all(backend):
+def test_one_bitmask_row_is_broadcast(backend):
     decoder, logits = running(backend)
     masks = [backend.put(np.int32([20])), backend.put(np.uint32([[20]]))]
     for mask in [*masks, [2**31 + 20]]:
@@ -198,6 +198,6 @@ def test_a_step_is_one_launch(emulator):
     assert len(emulator.place.launches) == 1
 
 
-def test_a_copy_is_refused(backend):
+def test_deepcopy_is_refused(backend):
     with pytest.raises(TypeError, match="cannot be copied"):
         copy.deepcopy(running(backend)[0])

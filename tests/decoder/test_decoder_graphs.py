@@ -8,19 +8,19 @@ import pytest
 
 from cupydecode import BeamParams, BeamSearch, Decoder, SamplingParams
 
-from ..support.decoding import bitmask_of
 from ..support.graphs import (
     allocated_bytes,
     bystanders,
     capture,
+    delayed_array,
     is_busy,
     other_stream,
     side_stream,
     synchronize,
-    written_late,
 )
+from ..support.logits import pack_mask
 
-VOCAB = 20_011  # enough for a row to be split over blocks
+VOCAB = 20_011  # A row this long is split over several blocks.
 ROW = np.random.default_rng(0).normal(0, 2, VOCAB).astype(np.float32)
 ROW[:12] += 11
 REQUESTS = [
@@ -51,13 +51,13 @@ def new_decoder(gpu, slots, max_length):
     return Decoder(slots, vocab_size=VOCAB, max_length=max_length, like=gpu.like, **options)
 
 
-def captured(gpu, decoder, logits, **options):
-    decoder.step(logits, **options)  # loads the kernel; every slot is idle
+def captured_step(gpu, decoder, logits, **options):
+    decoder.step(logits, **options)  # This loads the kernel while every slot is idle.
     return capture(gpu, lambda: decoder.step(logits, **options))
 
 
-def alone(gpu, request, max_length):
-    """The request's result from plain calls, with `ROW` at every step."""
+def eager_result(gpu, request, max_length):
+    """The request's result alone and without a graph, with `ROW` at every step."""
     decoder, logits = new_decoder(gpu, 1, max_length), gpu.put([ROW])
     decoder.start(0, *request)
     for _ in range(max_length):
@@ -68,7 +68,7 @@ def alone(gpu, request, max_length):
 def test_replays_draw_what_plain_calls_draw(gpu):
     logits = gpu.put(np.zeros((1, 1024), np.float32))
     decoder = Decoder(1, vocab_size=1024, max_length=128, like=logits)
-    tokens, replay = captured(gpu, decoder, logits)
+    tokens, replay = captured_step(gpu, decoder, logits)
     results = []
     for step in (replay, lambda: decoder.step(logits)):
         decoder.start(0, [], SamplingParams(seed=3))
@@ -83,8 +83,8 @@ def test_one_graph_serves_later_requests_slots_and_masks(gpu):
     rng = np.random.default_rng(1)
     decoder, plain = new_decoder(gpu, 4, 100), new_decoder(gpu, 4, 100)
     logits, slots = gpu.put([ROW] * 3), gpu.put([0, 1, 2])
-    bitmask = gpu.put(bitmask_of(np.ones((3, VOCAB))))
-    tokens, replay = captured(gpu, decoder, logits, slots=slots, bitmask=bitmask)
+    bitmask = gpu.put(pack_mask(np.ones((3, VOCAB))))
+    tokens, replay = captured_step(gpu, decoder, logits, slots=slots, bitmask=bitmask)
     for step in range(42):
         for each in (decoder, plain):
             if step % 3 == 0:
@@ -93,30 +93,30 @@ def test_one_graph_serves_later_requests_slots_and_masks(gpu):
                 each.cancel(step % 4)
         logits[...] = gpu.put(ROW + rng.normal(0, 1, (3, VOCAB)), np.float32)
         slots[...] = gpu.put(rng.integers(-1, 5, 3))
-        bitmask[...] = gpu.put(bitmask_of(rng.random((3, VOCAB)) < 0.9))
+        bitmask[...] = gpu.put(pack_mask(rng.random((3, VOCAB)) < 0.9))
         replay()
         expected = plain.step(logits, slots=slots, bitmask=bitmask)
         assert gpu.get(tokens).tolist() == gpu.get(expected).tolist()
     assert list(map(decoder.result, range(4))) == list(map(plain.result, range(4)))
 
 
-def test_a_side_stream_orders_everything(gpu):
+def test_all_work_runs_on_the_current_stream(gpu):
     prompt, params = REQUESTS[0]
     request = prompt, dataclasses.replace(params, max_new_tokens=3)
-    expected = alone(gpu, request, 8)
+    expected = eager_result(gpu, request, 8)
     with side_stream(gpu):
         decoder = new_decoder(gpu, 1, 8)
-        for _ in range(2):  # the second start must wait for the first request's steps
+        for _ in range(2):  # The second start must wait for the first request's steps.
             decoder.start(0, *request)
             for _ in range(3):
-                decoder.step(written_late(gpu, ROW[None]))
+                decoder.step(delayed_array(gpu, ROW[None]))
         assert decoder.result(0) == expected
 
 
-def test_replays_leave_later_allocations_alone(gpu):
-    expected = alone(gpu, REQUESTS[0], 20)
+def test_replays_do_not_overwrite_later_allocations(gpu):
+    expected = eager_result(gpu, REQUESTS[0], 20)
     decoder, logits = new_decoder(gpu, 2, 20), gpu.put([ROW] * 2)
-    tokens, replay = captured(gpu, decoder, logits)
+    tokens, replay = captured_step(gpu, decoder, logits)
     decoder.start(1, *REQUESTS[0])
     gc.collect()
     others = bystanders(gpu)
@@ -137,22 +137,22 @@ def test_state_is_small(gpu):
 def test_soak(gpu):
     """100,000 replays of one graph, with requests ending, being cancelled and starting."""
     slots, max_length = 4, 300
-    expected = [alone(gpu, request, max_length) for request in REQUESTS]
+    expected = [eager_result(gpu, request, max_length) for request in REQUESTS]
     decoder, logits = new_decoder(gpu, slots, max_length), gpu.put([ROW] * slots)
-    _tokens, replay = captured(gpu, decoder, logits)
-    rng, held, served, memory = np.random.default_rng(2), {}, 0, []
+    _tokens, replay = captured_step(gpu, decoder, logits)
+    rng, in_slot, served, memory = np.random.default_rng(2), {}, 0, []
     for poll in range(1000):
-        for slot in set(range(slots)) - held.keys():
-            held[slot] = rng.integers(len(REQUESTS))
-            decoder.start(slot, *REQUESTS[held[slot]])
+        for slot in set(range(slots)) - in_slot.keys():
+            in_slot[slot] = rng.integers(len(REQUESTS))
+            decoder.start(slot, *REQUESTS[in_slot[slot]])
         for _ in range(100):
             replay()
         if poll % 7 == 0:
             decoder.cancel(poll % slots)
             tokens = decoder.result(poll % slots).tokens
-            assert tokens == expected[held.pop(poll % slots)].tokens[: len(tokens)]
+            assert tokens == expected[in_slot.pop(poll % slots)].tokens[: len(tokens)]
         for slot in decoder.finished():
-            assert decoder.result(slot) == expected[held.pop(slot)]
+            assert decoder.result(slot) == expected[in_slot.pop(slot)]
             served += 1
         if poll in (50, 999):
             gc.collect()
@@ -160,16 +160,18 @@ def test_soak(gpu):
     assert served > 1000 and memory[1] <= memory[0]
 
 
-def speculating(gpu, decoder, slots):
-    """A captured round: two drafts from a rough model, one from `lookup`, and `verify`."""
-    rough = gpu.put(ROW + np.random.default_rng(3).normal(0, 0.5, (slots, VOCAB)), np.float32)
+def captured_speculation(gpu, decoder, slots):
+    """Captures one round: two drafts from a draft model, one from `lookup`, and `verify`."""
+    draft_logits = gpu.put(
+        ROW + np.random.default_rng(3).normal(0, 0.5, (slots, VOCAB)), np.float32
+    )
     logits, drafts = gpu.put([[ROW] * 4] * slots), gpu.put(np.zeros((slots, 3), np.int64))
 
     def one_round():
         for j in range(2):
-            decoder.draft(rough, drafts[:, :j], out=drafts[:, j])
+            decoder.draft(draft_logits, drafts[:, :j], out=drafts[:, j])
         decoder.lookup(1, out=drafts[:, 2:])
-        return decoder.verify(logits, drafts), rough, logits, drafts
+        return decoder.verify(logits, drafts), draft_logits, logits, drafts
 
     one_round()
     return capture(gpu, one_round)
@@ -178,25 +180,29 @@ def speculating(gpu, decoder, slots):
 @pytest.mark.parametrize("speculate", [False, True])
 @pytest.mark.parametrize("slots", [4, 150])
 def test_soak_with_polling_and_preemption(gpu, speculate, slots):
-    """Nothing in the loop waits. Every request streams what it gives alone in plain steps."""
+    """The loop never waits for the GPU. Every request must stream what it generates alone."""
     max_length = 200
-    expected = [alone(gpu, request, max_length) for request in REQUESTS]
+    expected = [eager_result(gpu, request, max_length) for request in REQUESTS]
     decoder, logits = new_decoder(gpu, slots, max_length), gpu.put([ROW] * slots)
     _kept, replay = (
-        speculating(gpu, decoder, slots) if speculate else captured(gpu, decoder, logits)
+        captured_speculation(gpu, decoder, slots)
+        if speculate
+        else captured_step(gpu, decoder, logits)
     )
-    rng, held, preempted, served = np.random.default_rng(4), {}, [], 0
+    rng, in_slot, preempted, served = np.random.default_rng(4), {}, [], 0
     while served < 400:
-        free = sorted(set(range(slots)) - held.keys())
+        free = sorted(set(range(slots)) - in_slot.keys())
         for slot in free:
-            held[slot] = preempted.pop() if preempted else (rng.integers(len(REQUESTS)), [], [])
+            in_slot[slot] = preempted.pop() if preempted else (rng.integers(len(REQUESTS)), [], [])
         if free:
-            prompts, params = zip(*(REQUESTS[held[slot][0]] for slot in free), strict=True)
-            decoder.start_many(free, prompts, params, output_ids=[held[slot][1] for slot in free])
+            prompts, params = zip(*(REQUESTS[in_slot[slot][0]] for slot in free), strict=True)
+            decoder.start_many(
+                free, prompts, params, output_ids=[in_slot[slot][1] for slot in free]
+            )
         for _ in range(rng.integers(1, 12)):
             replay()
         for update in decoder.poll():
-            number, tokens, texts = held[update.slot]
+            number, tokens, texts = in_slot[update.slot]
             want, new = expected[number], slice(len(tokens), len(tokens) + len(update.tokens))
             assert update.tokens == want.tokens[new]
             assert update.logprobs == (want.logprobs and want.logprobs[new])
@@ -206,23 +212,23 @@ def test_soak_with_polling_and_preemption(gpu, speculate, slots):
             if update.finish_reason:
                 assert (tokens, "".join(texts)) == (want.tokens, want.text)
                 assert update.finish_reason == want.finish_reason
-                del held[update.slot]
+                del in_slot[update.slot]
                 served += 1
             elif rng.random() < 0.1:
                 decoder.cancel(update.slot)
-                preempted.append(held.pop(update.slot))
+                preempted.append(in_slot.pop(update.slot))
 
 
 @pytest.mark.parametrize("length", [1, 16_000, 50_000])
 def test_start_and_poll_do_not_wait(gpu, length):
     """The prompt is overwritten while the GPU is still busy with earlier work."""
     decoder, prompt = new_decoder(gpu, 1, length + 1), np.full(length, 7, np.int32)
-    ballast = gpu.place.zeros((2**27,), "float32")
+    filler = gpu.place.zeros((2**27,), "float32")
     with side_stream(gpu):
-        for busy in (False, True):  # the first round loads kernels and fills the memory pools
+        for busy in (False, True):  # The first round loads kernels and fills the memory pools.
             decoder.poll(wait=True)
             for _ in range(300 if busy else 1):
-                ballast += 1
+                filler += 1
             decoder.start(0, prompt)
             prompt += 1
             assert decoder.poll() == []
@@ -232,7 +238,7 @@ def test_start_and_poll_do_not_wait(gpu, length):
 
 @pytest.mark.parametrize("kind", ["step", "verify", "beams"])
 @pytest.mark.parametrize("slots", [3, 150])
-def test_starts_on_another_stream_harm_no_other_slot(gpu, kind, slots):
+def test_starts_on_another_stream_do_not_affect_other_slots(gpu, kind, slots):
     logits, requests = gpu.put([ROW] * slots), REQUESTS
     if kind == "beams":
         shared = [vars(BeamParams()).keys() & vars(params).keys() for _, params in REQUESTS]
@@ -244,7 +250,9 @@ def test_starts_on_another_stream_harm_no_other_slot(gpu, kind, slots):
     else:
         owner = new_decoder(gpu, slots, 200)
     _kept, replay = (
-        speculating(gpu, owner, slots) if kind == "verify" else captured(gpu, owner, logits)
+        captured_speculation(gpu, owner, slots)
+        if kind == "verify"
+        else captured_step(gpu, owner, logits)
     )
     other, rng, results = other_stream(gpu), np.random.default_rng(5), []
     for disturbed in [False] + [True] * 6:

@@ -25,16 +25,16 @@ from ..support.decoding import (
     LAYOUTS,
     VOCAB_SIZES,
     assert_close,
-    bitmask_of,
-    favourites,
-    laid_out,
+    frequent_ids,
+    logits_in_layout,
     phrases,
     prompts,
     shared_params,
 )
+from ..support.logits import pack_mask
 from .decoder_model import DecoderModel
 
-PIECES = [b"a", b"b\xc3", b"\xa9", b"", b"ab", b"\xa9a"]  # c3 a9 is an e with an accent
+TOKEN_BYTES = [b"a", b"b\xc3", b"\xa9", b"", b"ab", b"\xa9a"]  # c3 a9 is "é" in UTF-8.
 MAX_DRAFTS = 4
 
 
@@ -43,7 +43,7 @@ def sampling_params(draw, ids):
     optional = shared_params(ids) | {
         "temperature": st.sampled_from([0, 0.6, 1.4]),
         "top_k": st.sampled_from([-1, 1, 3, 50, 300, 2**31]),
-        # No ratio of small counts, which tied logits would put exactly on the edge.
+        # These avoid simple fractions, which tied logits would put exactly on the cutoff.
         "top_p": st.sampled_from([0, 0.3719, 0.9137]),
         "min_p": st.sampled_from([0.0213, 0.31]),
         "frequency_penalty": st.sampled_from([-0.3, 0.1, 1.1]),
@@ -65,7 +65,7 @@ def sampling_params(draw, ids):
 
 
 @dataclasses.dataclass
-class Served:
+class ServedRequest:
     """A request, the result that it was last resumed from, and its updates since."""
 
     prompt: list
@@ -92,8 +92,8 @@ class DecoderMachine(RuleBasedStateMachine):
     )
     def build(self, data, size, slots, top, pad_id, seed):
         self.size, self.slots, self.rng = size, slots, np.random.default_rng(seed)
-        self.ids, self.pad_id, self.served = favourites(self.rng, size), pad_id, {}
-        pieces = dict(zip(self.ids, PIECES, strict=False))
+        self.ids, self.pad_id, self.served = frequent_ids(self.rng, size), pad_id, {}
+        pieces = dict(zip(self.ids, TOKEN_BYTES, strict=False))
         options = {"vocab_size": size, "max_length": 32, "top_logprobs": top, "pad_id": pad_id}
         options["token_bytes"] = [pieces.get(token, b"b") for token in range(size - 1)]
         self.plain = Decoder(slots, like=self.backend.like, **options)
@@ -108,7 +108,7 @@ class DecoderMachine(RuleBasedStateMachine):
         ids = st.sampled_from(self.ids)
         for slot in slots:
             prompt = data.draw(prompts(ids, self.size, 20))
-            self.served[slot] = Served(prompt, data.draw(sampling_params(ids)))
+            self.served[slot] = ServedRequest(prompt, data.draw(sampling_params(ids)))
             self.plain.start(slot, prompt, self.served[slot].params)
         new = [self.served[slot] for slot in slots]
         for decoder in (self.actual, self.expected):
@@ -116,7 +116,7 @@ class DecoderMachine(RuleBasedStateMachine):
 
     def resume(self, slot):
         old, so_far = self.served[slot], self.actual.result(slot)
-        self.served[slot] = Served(old.prompt, old.params, so_far.tokens, so_far.text)
+        self.served[slot] = ServedRequest(old.prompt, old.params, so_far.tokens, so_far.text)
         for decoder in (self.actual, self.expected):
             decoder.start(slot, old.prompt, old.params, output_ids=so_far.tokens)
 
@@ -128,7 +128,7 @@ class DecoderMachine(RuleBasedStateMachine):
         slots=st.none() | st.lists(st.integers(-1, 5), min_size=1, max_size=6),
     )
     def serve(self, data, dtype, layout, masked, slots):
-        """One rule, since with separate ones most steps would find nothing running."""
+        """Starts, cancels and steps in one rule. With a rule each, most slots would be idle."""
         rng, starting = self.rng, []
         for slot, chance in enumerate(rng.random(self.slots)):
             running = self.expected.state.running[slot]
@@ -142,7 +142,7 @@ class DecoderMachine(RuleBasedStateMachine):
                 self.resume(slot)
         self.start(data, starting)
 
-        self.named, self.rows = slots, list(range(self.slots))
+        self.slot_map, self.rows = slots, list(range(self.slots))
         if slots is not None:
             self.rows = [
                 slot if slot < self.slots and slot not in slots[:row] else -1
@@ -164,10 +164,10 @@ class DecoderMachine(RuleBasedStateMachine):
         if rng.random() < 0.05 * positions:
             logits[rng.integers(shape[0]), rng.choice(self.ids)] = np.nan
         leading = len(self.rows), positions, -1
-        mask = bitmask_of(rng.random(shape) < 0.85).reshape(leading) if masked else None
+        mask = pack_mask(rng.random(shape) < 0.85).reshape(leading) if masked else None
         return logits.astype(dtype).reshape(leading), mask
 
-    def both(self, method, *arrays, **options):
+    def call_both(self, method, *arrays, **options):
         """A call's results, which must be the same for `actual` and `expected`."""
         backend = self.backend
 
@@ -175,9 +175,9 @@ class DecoderMachine(RuleBasedStateMachine):
             return backend.put(value) if isinstance(value, np.ndarray) else value
 
         slots = None
-        if self.named is not None:
-            named = self.named if backend.runs_kernels else self.rows
-            slots = backend.put(named, self.rng.choice(["int32", "int64"]))
+        if self.slot_map is not None:
+            slot_map = self.slot_map if backend.runs_kernels else self.rows
+            slots = backend.put(slot_map, self.rng.choice(["int32", "int64"]))
         given = {name: placed(value) for name, value in options.items()}
         actual = getattr(self.actual, method)(*map(placed, arrays), slots=slots, **given)
         expected = getattr(self.expected, method)(*arrays, slots=self.rows, **options)
@@ -193,34 +193,36 @@ class DecoderMachine(RuleBasedStateMachine):
     def step(self, dtype, layout, masked):
         logits, mask = self.inputs(1, dtype, masked)
         logits, mask = logits[:, 0], mask[:, 0] if masked else None
-        placed, whole = laid_out(self.backend, logits, layout)
+        placed, whole = logits_in_layout(self.backend, logits, layout)
         before = self.backend.get(whole).tobytes()
         tokens = self.plain_step(placed, self.rows, mask)
         assert self.backend.get(whole).tobytes() == before
-        np.testing.assert_array_equal(self.both("step", logits, bitmask=mask), tokens)
+        np.testing.assert_array_equal(self.call_both("step", logits, bitmask=mask), tokens)
 
     def speculate(self, dtype, masked):
         rng, rows, n = self.rng, len(self.rows), int(self.rng.integers(MAX_DRAFTS + 1))
         logits, mask = self.inputs(n + 1, dtype, masked)
-        drafts = self.both("lookup", n, min_match=rng.integers(1, 3), max_match=rng.integers(2, 5))
+        drafts = self.call_both(
+            "lookup", n, min_match=rng.integers(1, 3), max_match=rng.integers(2, 5)
+        )
         if rng.random() < 0.8:
             for j in range(n):
                 bitmask = mask[:, j] if masked else None
-                drafts[:, j] = self.both("draft", logits[:, j], drafts[:, :j], bitmask=bitmask)
+                drafts[:, j] = self.call_both("draft", logits[:, j], drafts[:, :j], bitmask=bitmask)
         wrong = rng.random(drafts.shape) < 0.1
         drafts[wrong] = rng.choice([*self.ids, -1, self.size, 2**32], wrong.sum())
 
         lengths = np.full(rows, n + 1)
         if rng.random() < 0.4:
             lengths = rng.integers(n + 2, size=rows)
-            held = np.arange(n + 1) < lengths[:, None]
+            is_present = np.arange(n + 1) < lengths[:, None]
             ragged = {
                 "offsets": np.cumsum([0, *lengths]),
-                "bitmask": mask[held] if masked else None,
+                "bitmask": mask[is_present] if masked else None,
             }
-            tokens, counts = self.both("verify", logits[held], drafts, **ragged)
+            tokens, counts = self.call_both("verify", logits[is_present], drafts, **ragged)
         else:
-            tokens, counts = self.both("verify", logits, drafts, bitmask=mask)
+            tokens, counts = self.call_both("verify", logits, drafts, bitmask=mask)
 
         slots, before = np.array(self.rows), self.backend.get(self.plain.state.lengths)
         for j in range(n + 1):
@@ -256,8 +258,8 @@ class DecoderMachine(RuleBasedStateMachine):
 
     @invariant()
     def nothing_differs_from_plain_decoding(self):
-        """Bit for bit, in the result and in the updates."""
-        if self.rng.random() < 0.3:  # so that requests also restart with a report under way
+        """Results and polled updates equal, bit for bit, those of a decoder that only steps."""
+        if self.rng.random() < 0.3:  # Skipping lets requests restart while a poll is in flight.
             return
         self.poll(wait=True)
         for slot, served in self.served.items():

@@ -43,7 +43,7 @@ def consume(matchers, tokens):
         assert matcher.consume_tokens([token for token in own if token not in (-1, END)])
 
 
-def stepped(backend):
+def results_of_plain_steps(backend):
     decoder, matchers = started(backend)
     logits = backend.put(np.zeros((3, SIZE)))
     while not decoder.done():
@@ -53,24 +53,24 @@ def stepped(backend):
 
 
 def test_steps_yield_text_in_the_grammar(backend):
-    for result in stepped(backend):
+    for result in results_of_plain_steps(backend):
         assert result.finish_reason == "end" and re.fullmatch(PATTERN, result.text)
 
 
 def test_speculation_yields_the_same_text(backend):
     decoder, matchers = started(backend)
-    rng, logits, gains = np.random.default_rng(0), backend.put(np.zeros((3, 4, SIZE))), []
+    rng, logits, accepted_counts = np.random.default_rng(0), backend.put(np.zeros((3, 4, SIZE))), []
     while not decoder.done():
-        ahead = [matcher.deep_copy() for matcher in matchers]
-        drafts, bitmasks = np.zeros((3, 3), np.int64), [bitmask_for(ahead)]
+        draft_matchers = [matcher.deep_copy() for matcher in matchers]
+        drafts, bitmasks = np.zeros((3, 3), np.int64), [bitmask_for(draft_matchers)]
         for j in range(3):
-            rough = backend.put(rng.normal(0, 1, (3, SIZE)))
-            token = decoder.draft(rough, drafts[:, :j], bitmask=backend.put(bitmasks[j]))
+            draft_logits = backend.put(rng.normal(0, 1, (3, SIZE)))
+            token = decoder.draft(draft_logits, drafts[:, :j], bitmask=backend.put(bitmasks[j]))
             drafts[:, j] = backend.get(token)
-            consume(ahead, drafts[:, j : j + 1])
-            bitmasks.append(bitmask_for(ahead))
+            consume(draft_matchers, drafts[:, j : j + 1])
+            bitmasks.append(bitmask_for(draft_matchers))
         tokens, counts = decoder.verify(logits, drafts, bitmask=backend.put(np.stack(bitmasks, 1)))
         consume(matchers, backend.get(tokens))
-        gains += backend.get(counts).tolist()
-    assert [decoder.result(slot) for slot in SLOTS] == stepped(backend)
-    assert max(gains) > 1 and 1 in gains
+        accepted_counts += backend.get(counts).tolist()
+    assert [decoder.result(slot) for slot in SLOTS] == results_of_plain_steps(backend)
+    assert max(accepted_counts) > 1 and 1 in accepted_counts

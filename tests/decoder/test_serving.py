@@ -10,27 +10,27 @@ from hypothesis import strategies as st
 
 from cupydecode import Decoder, SamplingParams, Status, Update
 
-from ..support.decoding import HOST, complete, greedy, spelling
+from ..support.decoding import HOST, complete, greedy, one_hot_logits
 
-PIECES = [b"Hi ", b"US", b"ER", b":x", b'."', b"\xe2\x82", b"\xac", b"", b"<end>"]
+TOKEN_BYTES = [b"Hi ", b"US", b"ER", b":x", b'."', b"\xe2\x82", b"\xac", b"", b"<end>"]
 
 
 def new_decoder(backend, slots=3, **options):
-    options = {"vocab_size": 10, "max_length": 64, "token_bytes": PIECES} | options
+    options = {"vocab_size": 10, "max_length": 64, "token_bytes": TOKEN_BYTES} | options
     return Decoder(slots, like=backend.like, **options)
 
 
 def feed(backend, decoder, *steps):
     """Each step lists the token that each slot is to draw."""
     for tokens in steps:
-        decoder.step(backend.put(spelling(tokens)))
+        decoder.step(backend.put(one_hot_logits(tokens)))
 
 
 def last_tokens(backend, decoder):
     return backend.get(decoder.state.last_tokens).tolist()
 
 
-def test_start_many_takes_prompts_as_users_hold_them(backend):
+def test_start_many_takes_prompts_of_any_sequence_or_array_type(backend):
     decoder = new_decoder(backend)
     for slots, prompts in [
         ([2, 0], [[1, 2, 3], np.uint8([4])]),
@@ -55,7 +55,7 @@ def test_requests_that_share_parameters_start_as_they_would_alone(backend):
     for _ in range(8):
         assert (backend.get(together.step(logits)) == backend.get(alone.step(logits))).all()
 
-    together.start_many(slots, [[1]] * 4, SamplingParams())  # each takes a seed of its own
+    together.start_many(slots, [[1]] * 4, SamplingParams())  # Each gets its own seed.
     steps = np.stack([backend.get(together.step(logits)) for _ in range(20)], axis=1)
     assert len(np.unique(steps, axis=0)) == 4
 
@@ -103,7 +103,9 @@ def test_output_ids_count_as_generated(backend):
 
 def test_output_ids_are_not_tested_against_stops(backend):
     params = greedy(end_ids=8, stop_sequences=[[1, 2]], bad_words=[[1]], stop_strings="US")
-    result = complete(backend, spelling([2, 0]), params, output_ids=[8, 1], token_bytes=PIECES)
+    result = complete(
+        backend, one_hot_logits([2, 0]), params, output_ids=[8, 1], token_bytes=TOKEN_BYTES
+    )
     assert (result.tokens, result.finish_reason, result.text) == ([8, 1, 2], "stop", "USER")
 
 
@@ -120,8 +122,9 @@ def test_large_counts_are_resumed(backend, times):
         ([0, 1, 2], {"stop_strings": "USER:", "max_new_tokens": 3}, ["Hi ", "", "USER"], "length"),
         ([1, 2, 0], {"stop_strings": "USER:"}, ["", "", "USERHi "], None),
         ([0, 4], {"stop_strings": "."}, ["Hi ", ""], "stop"),
-        ([1, 2], {"stop_strings": ["USER", "E"]}, ["", "US"], "stop"),  # the first to complete
-        ([1, 2], {"stop_strings": ["ER", "SER"]}, ["U", ""], "stop"),  # then the longest
+        # The stop string that completes first wins, and then the longest one.
+        ([1, 2], {"stop_strings": ["USER", "E"]}, ["", "US"], "stop"),
+        ([1, 2], {"stop_strings": ["ER", "SER"]}, ["U", ""], "stop"),
         ([1, 1], {"stop_strings": "U", "min_new_tokens": 2}, ["US", ""], "stop"),
         ([5, 7, 6, 9], {}, ["", "", "€", ""], None),
         ([5, 0, 5, 8], {"end_ids": 8}, ["", "\ufffdHi ", "", "\ufffd"], "end"),
@@ -142,7 +145,7 @@ def test_text(backend, tokens, fields, texts, reason):
 
 @given(data=st.data())
 def test_stop_strings_against_a_search_of_the_bytes(backend, data):
-    """The filler moves the other strings to any place among the 1,024 bytes."""
+    """A string of "z" shifts the others to any offset in the 1,024 bytes of stop strings."""
     words = st.text("ab", min_size=1, max_size=40)
     pieces = [each.encode() for each in data.draw(st.lists(words, min_size=10, max_size=10))]
     tokens = data.draw(st.lists(st.integers(0, 9), min_size=1, max_size=8))
@@ -152,7 +155,9 @@ def test_stop_strings_against_a_search_of_the_bytes(backend, data):
     room = 1024 - sum(map(len, stops))
     stops.insert(0, "z" * data.draw(st.just(room) | st.integers(1, room)))
 
-    result = complete(backend, spelling(tokens), greedy(stop_strings=stops), token_bytes=pieces)
+    result = complete(
+        backend, one_hot_logits(tokens), greedy(stop_strings=stops), token_bytes=pieces
+    )
     end, start = min((whole.index(s) + len(s), whole.index(s)) for s in stops if s in whole)
     ends = itertools.accumulate(len(pieces[token]) for token in tokens)
     count = next(n for n, reach in enumerate(ends, 1) if reach >= end)
@@ -166,8 +171,8 @@ def test_bad_token_bytes(bad):
         new_decoder(HOST, token_bytes=bad)
 
 
-def test_no_bytes_at_all(backend):
-    result = complete(backend, spelling([1, 2]), greedy(stop_strings="x"), token_bytes=[])
+def test_empty_token_bytes(backend):
+    result = complete(backend, one_hot_logits([1, 2]), greedy(stop_strings="x"), token_bytes=[])
     assert (result.tokens, result.text) == ([1, 2], "")
 
 
@@ -175,7 +180,7 @@ def test_start_and_cancel_drop_what_was_not_reported(backend):
     decoder = new_decoder(backend)
     decoder.start_many(range(3), [[]] * 3, greedy(max_new_tokens=2))
     feed(backend, decoder, [1, 1, 1])
-    early = decoder.poll()  # on a GPU, this only asks
+    early = decoder.poll()  # On a GPU, this only starts the copy to the host.
     decoder.cancel(0)
     decoder.start(1, [], greedy(max_new_tokens=1))
     feed(backend, decoder, [2, 2, 2])
@@ -196,11 +201,11 @@ def test_an_error_is_an_update(backend, top, tops):
 
 
 @pytest.mark.parametrize("wait", [False, True])
-def test_a_backlog_larger_than_a_report(backend, wait):
+def test_more_new_tokens_than_the_pinned_buffer_of_poll_holds(backend, wait):
     decoder = new_decoder(backend, 2, top_logprobs=2, max_drafts=49)
     decoder.start_many([0, 1], [[], []], greedy(max_new_tokens=50, logprobs="raw"))
     tokens = np.random.default_rng(0).integers(10, size=(2, 50))
-    decoder.verify(backend.put(spelling(tokens)), tokens[:, :-1])
+    decoder.verify(backend.put(one_hot_logits(tokens)), tokens[:, :-1])
     updates = []
     for _ in range(1 if wait else 4):
         updates += decoder.poll(wait=wait)
@@ -218,15 +223,15 @@ def test_many_slots_and_a_long_slot_map(device):
     decoder.start_many(used, [[]] * 4, greedy())
     slots = np.full(2100, -1)
     slots[[5, 2050, 2060, 2070, 2080, 2090, 2099]] = 1024, 0, 1024, 2499, 0, 2500, 1023
-    tokens = decoder.step(device.put(spelling(np.arange(2100) % 7)), slots=device.put(slots))
+    tokens = decoder.step(device.put(one_hot_logits(np.arange(2100) % 7)), slots=device.put(slots))
     assert np.flatnonzero(device.get(tokens) >= 0).tolist() == [5, 2050, 2070, 2099]
-    news = {update.slot: update.tokens for update in decoder.poll(wait=True)}
-    assert news == {0: [2050 % 7], 1023: [2099 % 7], 1024: [5], 2499: [2070 % 7]}
+    new_tokens = {update.slot: update.tokens for update in decoder.poll(wait=True)}
+    assert new_tokens == {0: [2050 % 7], 1023: [2099 % 7], 1024: [5], 2499: [2070 % 7]}
 
 
 def test_out_may_be_the_slot_map(backend):
     decoder = new_decoder(backend)
     decoder.start_many(range(3), [[]] * 3, greedy())
     slots = backend.put([2, 0, 1])
-    decoder.step(backend.put(spelling([0, 1, 2])), slots=slots, out=slots)
+    decoder.step(backend.put(one_hot_logits([0, 1, 2])), slots=slots, out=slots)
     assert backend.get(slots).tolist() == [0, 1, 2] and last_tokens(backend, decoder) == [1, 2, 0]

@@ -1,11 +1,11 @@
-"""`verify`, `draft` and `lookup`, a rule at a time. The state machine mixes them with all else."""
+"""`verify`, `draft` and `lookup`, a rule at a time. The state machine tests them combined."""
 
 import numpy as np
 import pytest
 
 from cupydecode import Decoder, SamplingParams, Status
 
-from ..support.decoding import HOST, greedy, spelling
+from ..support.decoding import HOST, greedy, one_hot_logits
 
 
 def started(backend, params, prompts=((),), size=10, **options):
@@ -34,9 +34,9 @@ def verified(backend, decoder, logits, drafts, **options):
         ([1, 2, 3, 4], [1, 2, 3], {"max_new_tokens": 2}, 2, "length"),
     ],
 )
-def test_where_it_stops(backend, wanted, drafts, fields, count, reason):
+def test_where_verify_stops(backend, wanted, drafts, fields, count, reason):
     decoder = started(backend, greedy(**fields), token_bytes=[b"%d" % n for n in range(10)])
-    tokens, counts = verified(backend, decoder, [spelling(wanted)], [drafts])
+    tokens, counts = verified(backend, decoder, [one_hot_logits(wanted)], [drafts])
     assert (tokens, counts) == ([wanted[:count] + [-7] * (len(wanted) - count)], [count])
     assert (decoder.result(0).tokens, decoder.result(0).finish_reason) == (wanted[:count], reason)
 
@@ -61,7 +61,7 @@ def test_rules_see_the_accepted_drafts(backend, drafts, fields, tokens):
 
 
 def test_nan_matters_only_where_it_is_reached(backend):
-    decoder, logits = started(backend, greedy(), [[], []]), spelling([[1, 2, 3]] * 2)
+    decoder, logits = started(backend, greedy(), [[], []]), one_hot_logits([[1, 2, 3]] * 2)
     logits[:, 1] = np.nan
     assert verified(backend, decoder, logits, [[1, 2], [5, 2]]) == [[[1, -7, -7]] * 2, [1, 1]]
     first, second = decoder.result(0), decoder.result(1)
@@ -74,7 +74,7 @@ def test_nan_matters_only_where_it_is_reached(backend):
     [{}, {"top_k": 50, "top_p": 0.9, "frequency_penalty": 0.1}, {"no_repeat_ngram_size": 3}],
 )
 def test_a_drafter_with_the_targets_logits_is_always_accepted(backend, fields):
-    """With the most drafts, and so with counts that outgrow their marks in one call."""
+    """With 64 drafts, one call takes a token's count past 12, into the hash table."""
     logits = np.random.default_rng(0).normal(0, 1, (1, 65, 300)).astype(np.float32)
     logits[..., :4] += 5
     logits, params = backend.put(logits), SamplingParams(seed=1, logprobs="raw", **fields)
@@ -95,7 +95,7 @@ def test_a_drafter_with_the_targets_logits_is_always_accepted(backend, fields):
 def test_a_row_with_no_next_token_drafts_nothing(backend):
     decoder = started(backend, greedy(end_ids=2, max_new_tokens=3), [[]] * 5)
     decoder.cancel(4)
-    logits = spelling([5] * 5)
+    logits = one_hot_logits([5] * 5)
     logits[3] = np.nan
     tokens = decoder.draft(backend.put(logits), [[1], [2], [-1], [1], [1]])
     assert backend.get(tokens).tolist() == [5, -1, -1, -1, -1]
@@ -104,7 +104,7 @@ def test_a_row_with_no_next_token_drafts_nothing(backend):
 
 def test_ragged_rows_and_a_slot_map(backend):
     decoder = started(backend, greedy(), [[]] * 4)
-    logits, drafts = spelling([1, 2, 3, 4, 5, 6]), [[1, 2], [0, 0], [4, 0], [5, 6]]
+    logits, drafts = one_hot_logits([1, 2, 3, 4, 5, 6]), [[1, 2], [0, 0], [4, 0], [5, 6]]
     for packed in (logits, logits[None]):
         found = verified(
             backend, decoder, packed, drafts, offsets=[0, 3, 3, 4, 6], slots=[3, 2, 1, 0]
@@ -113,18 +113,18 @@ def test_ragged_rows_and_a_slot_map(backend):
     assert decoder.result(0).tokens == [5, 6, 5, 6]
 
 
-def test_garbage_on_the_gpu_skips_its_row_only(device):
+def test_bad_offsets_and_drafts_on_the_gpu_affect_only_their_row(device):
     decoder = started(device, greedy(), [[]] * 6)
     offsets = device.put([-(2**40), 0, 2, 1, 4, 2**62, 3])
     drafts = device.put([[1], [1], [2**63 - 1], [2], [-(2**63)], [7]])
-    _, counts = verified(device, decoder, spelling([1, 2, 3, 4]), drafts, offsets=offsets)
+    _, counts = verified(device, decoder, one_hot_logits([1, 2, 3, 4]), drafts, offsets=offsets)
     assert counts == [0, 2, 0, 0, 0, 0]
     assert [decoder.result(slot).finish_reason for slot in range(6)] == [None] * 6
 
 
 def test_strided_arguments_and_out(backend):
     decoder = started(backend, greedy(), [[], []])
-    logits = backend.put(spelling([[1, 4], [2, 5], [3, 6]])).swapaxes(0, 1)
+    logits = backend.put(one_hot_logits([[1, 4], [2, 5], [3, 6]])).swapaxes(0, 1)
     drafts = backend.put([[1, 0, 2], [4, 0, 9]], np.int16)[:, ::2]
     table, counts = backend.put(np.zeros((2, 6), np.int64)), backend.put([[9], [9]], np.int32)
     assert decoder.verify(logits, drafts, out=(table[:, ::2], counts))[1] is counts
@@ -134,7 +134,8 @@ def test_strided_arguments_and_out(backend):
 
 def test_bad_calls_change_nothing(backend):
     decoder = started(backend, greedy(), [[], []], max_drafts=2)
-    logits, table = backend.put(spelling([[1, 2, 3]] * 2)), backend.put(np.zeros((2, 3), np.int64))
+    logits = backend.put(one_hot_logits([[1, 2, 3]] * 2))
+    table = backend.put(np.zeros((2, 3), np.int64))
     flat, counts = logits.reshape(6, 10), backend.put([0, 0], np.int32)
     for error, message, bad in [
         (ValueError, "max_drafts=2", {"drafts": [[1, 2, 3]] * 2}),
@@ -169,7 +170,7 @@ def test_bad_calls_change_nothing(backend):
 def test_verify_is_two_launches(emulator):
     decoder = started(emulator, greedy(no_repeat_ngram_size=2))
     emulator.place.launches.clear()
-    verified(emulator, decoder, [spelling([1, 2, 3])], [[1, 2]], slots=[0])
+    verified(emulator, decoder, [one_hot_logits([1, 2, 3])], [[1, 2]], slots=[0])
     assert len(emulator.place.launches) == 2
 
 
@@ -179,11 +180,11 @@ def test_verify_is_two_launches(emulator):
         ([1, 2, 3, 4, 5, 1, 2], {}, [3, 4, 5]),
         ([1, 2, 3, 4, 5, 2], {}, [-1] * 3),
         ([1, 2, 3, 4, 5, 2], {"min_match": 1}, [3, 4, 5]),
-        ([0, 1, 2, 7, 7, 1, 2, 8, 0, 1, 2], {}, [7, 7, 1]),  # the longer match
-        ([0, 1, 2, 7, 7, 1, 2, 8, 0, 1, 2], {"max_match": 2}, [8, 0, 1]),  # the later one
-        ([1, 1, 1, 1, 1, 1], {"max_match": 2}, [1, 1, 1]),  # one with enough after it
+        ([0, 1, 2, 7, 7, 1, 2, 8, 0, 1, 2], {}, [7, 7, 1]),  # The longer match wins.
+        ([0, 1, 2, 7, 7, 1, 2, 8, 0, 1, 2], {"max_match": 2}, [8, 0, 1]),  # The later wins.
+        ([1, 1, 1, 1, 1, 1], {"max_match": 2}, [1, 1, 1]),  # A match with 3 ids after it wins.
         ([1, 2, 1, 2], {}, [1, 2, -1]),
-        ([1, 2, 3, 99, 4, 1, 2], {}, [3, -1, -1]),  # up to a placeholder
+        ([1, 2, 3, 99, 4, 1, 2], {}, [3, -1, -1]),  # A placeholder ends the drafts.
         ([], {}, [-1] * 3),
     ],
 )

@@ -24,7 +24,7 @@ from cupydecode import distributed  # noqa: E402
 
 from ..support.ranks import Ranks  # noqa: E402
 
-SIZE = 2501  # no number of ranks divides it, and no shard starts at a word of the mask
+SIZE = 2501  # No world size divides this, and shards start in the middle of mask words.
 
 
 @pytest.fixture(scope="module")
@@ -36,24 +36,24 @@ def ranks(tmp_path_factory):
     pool.close()
 
 
-def rows_of(device, *shape, size=SIZE):
+def random_logits(device, *shape, size=SIZE):
     values = make_rows(np.random.default_rng(shape), int(np.prod(shape)), size, "peaked")
     return torch.from_numpy(values).reshape(*shape, size).to(device, torch.bfloat16)
 
 
 def shard_of(logits, group):
-    """A strided view. The padding is NaN, which must not be read."""
+    """Returns this rank's shard as a strided view. The padding is NaN, which must not be read."""
     padded = torch.nn.functional.pad(logits, (0, -logits.shape[-1] % group.size()), value=torch.nan)
     return padded.chunk(group.size(), -1)[group.rank()]
 
 
-def flags_of(logits):
+def bool_mask_for(logits):
     allowed = np.random.default_rng(0).random(logits.shape) < 0.4
     return torch.from_numpy(allowed).to(logits.device)
 
 
-def mask_of(logits):
-    return torch.from_numpy(pack_mask(flags_of(logits).cpu().numpy())).to(logits.device)
+def bitmask_for(logits):
+    return torch.from_numpy(pack_mask(bool_mask_for(logits).cpu().numpy())).to(logits.device)
 
 
 def assert_same(got, expected, tolerance=0):
@@ -61,13 +61,13 @@ def assert_same(got, expected, tolerance=0):
     torch.testing.assert_close(vars(got), vars(expected), **close)
 
 
-def draws(group, device):
+def check_sample(group, device):
     for shape in [(), (1,), (5,), (0,), (3, 2)]:
-        logits = rows_of(device, *shape)
+        logits = random_logits(device, *shape)
         if shape == (5,):
             logits[1, -1], logits[3], logits[4, :-2] = torch.nan, -torch.inf, -torch.inf
         each = torch.arange(shape[0] if shape else 1, device=device)
-        jobs = [
+        option_sets = [
             {"temperature": 0},
             {"top_k": 50, "top_p": 0.9, "temperature": 3},
             {"top_k": 128, "temperature": each % 3 * 2.0, "step": each, "invalid_token": 7},
@@ -77,27 +77,27 @@ def draws(group, device):
             {"top_k": 5, "logprobs": "raw", "top_logprobs": 3, "step": each},
             {"top_p": 0.5, "logprobs": "filtered"},
         ]
-        masks = [None, mask_of(logits), flags_of(logits)]
+        masks = [None, bitmask_for(logits), bool_mask_for(logits)]
         masks = itertools.islice(itertools.cycle(masks), group.size(), None)
-        for job, bitmask in zip(jobs, masks, strict=False):
-            job = {"seed": 2**64 - 5, "bitmask": bitmask, "vocab_size": SIZE} | job
-            got = distributed.sample(shard_of(logits, group), group=group, **job)
-            assert_same(got, cd.sample(logits, **job))
+        for options, bitmask in zip(option_sets, masks, strict=False):
+            options = {"seed": 2**64 - 5, "bitmask": bitmask, "vocab_size": SIZE} | options
+            got = distributed.sample(shard_of(logits, group), group=group, **options)
+            assert_same(got, cd.sample(logits, **options))
 
 
-def scores(group, device):
-    for shape, several in [((), ()), ((5,), (3,)), ((0,), ()), ((3, 2), ())]:
-        logits = rows_of(device, *shape).float()
+def check_score(group, device):
+    for shape, ids_shape in [((), ()), ((5,), (3,)), ((0,), ()), ((3, 2), ())]:
+        logits = random_logits(device, *shape).float()
         if shape == (5,):
             logits[1, -1], logits[4, :-200] = torch.nan, -torch.inf
-        tokens = torch.randint(-500, SIZE, shape + several, generator=torch.manual_seed(1))
-        mask = flags_of(logits) if group.size() == 3 else mask_of(logits)
-        job = {"bitmask": mask, "vocab_size": SIZE, "temperature": 0.7}
-        job |= {"tokens": tokens.to(device), "ranks": True, "entropy": True, "top_logprobs": 4}
+        tokens = torch.randint(-500, SIZE, shape + ids_shape, generator=torch.manual_seed(1))
+        mask = bool_mask_for(logits) if group.size() == 3 else bitmask_for(logits)
+        options = {"bitmask": mask, "vocab_size": SIZE, "temperature": 0.7}
+        options |= {"tokens": tokens.to(device), "ranks": True, "entropy": True, "top_logprobs": 4}
         shard = shard_of(logits, group).requires_grad_()
         results = (
-            distributed.score(shard, group=group, **job),
-            cd.score(logits.requires_grad_(), **job),
+            distributed.score(shard, group=group, **options),
+            cd.score(logits.requires_grad_(), **options),
         )
         assert_same(*results, 1e-5)
         for result in results:
@@ -110,14 +110,14 @@ def scores(group, device):
 
 
 def owned_rows(group, device, rows):
-    logits = rows_of(device, rows, 2, size=24)
+    logits = random_logits(device, rows, 2, size=24)
     got, first = distributed.own_rows(shard_of(logits, group), group=group)
     assert torch.equal(got, logits[first : first + len(got)])
     return first, len(got)
 
 
 @pytest.mark.parametrize("size", [2, 3, 4])
-@pytest.mark.parametrize("check", [draws, scores])
+@pytest.mark.parametrize("check", [check_sample, check_score])
 def test_every_rank_gets_what_one_process_gets(ranks, torch_device, check, size):
     ranks.run(size, check, torch_device)
 
@@ -140,9 +140,9 @@ def test_without_a_seed_the_ranks_agree_and_draw_anew(ranks, torch_device, top_k
     assert others == [first] * 2 and first[0] != first[1] and len(set(first[0])) > 1
 
 
-def filled(group, device):
+def check_out(group, device):
     logits, history = (
-        rows_of(device, 3, size=40),
+        random_logits(device, 3, size=40),
         torch.zeros(3, 4, dtype=torch.int64, device=device),
     )
     shard = shard_of(logits, group)
@@ -157,17 +157,17 @@ def filled(group, device):
 
 
 def test_out(ranks, torch_device):
-    ranks.run(2, filled, torch_device)
+    ranks.run(2, check_out, torch_device)
 
 
-def dtensors(group, device):
+def check_dtensors(group, device):
     mesh = DeviceMesh.from_group(group, device)
-    for size in (5, 100):  # of four ranks, the last has no column of the first
-        logits = rows_of(device, 3, size=size).float()
+    for size in (5, 100):  # With 5 columns, the last of the four ranks gets none.
+        logits = random_logits(device, 3, size=size).float()
         local = (*logits.chunk(4, 1), logits[:, :0])[group.rank()].clone().requires_grad_()
         shard = DTensor.from_local(local, mesh, [Shard(1)], shape=logits.shape, stride=(size, 1))
-        for job in ({"top_k": 3, "seed": 0}, {"seed": 0}):
-            assert_same(distributed.sample(shard, **job), cd.sample(logits, **job))
+        for options in ({"top_k": 3, "seed": 0}, {"seed": 0}):
+            assert_same(distributed.sample(shard, **options), cd.sample(logits, **options))
         got, first = distributed.own_rows(shard)
         assert torch.equal(got, logits[first : first + 1])
         distributed.score(shard, [0, 4, 2]).logprobs.sum().backward()
@@ -181,11 +181,11 @@ def dtensors(group, device):
         distributed.sample(DTensor.from_local(logits, mesh, [Replicate()]))
 
 
-def test_a_dtensor_stands_for_shard_and_group(ranks, torch_device):
-    ranks.run(4, dtensors, torch_device)
+def test_a_dtensor_supplies_the_shard_and_the_group(ranks, torch_device):
+    ranks.run(4, check_dtensors, torch_device)
 
 
-class Traffic(torch.utils._python_dispatch.TorchDispatchMode):
+class ByteCounter(torch.utils._python_dispatch.TorchDispatchMode):
     """Counts the bytes that this rank receives, in whatever collectives run."""
 
     def __init__(self, group):
@@ -201,8 +201,8 @@ class Traffic(torch.utils._python_dispatch.TorchDispatchMode):
         return op(*args, **kwargs or {})
 
 
-def refusals(group, device):
-    shard = torch.zeros(1, 4, device=device)  # so that some ranks own no row
+def check_bad_arguments(group, device):
+    shard = torch.zeros(1, 4, device=device)  # With one row, some ranks own none.
     cases = [
         (distributed.sample, {"top_p": [2.0]}, "top_p must be"),
         (distributed.sample, {"top_k": [1, 2]}, "top_k has shape"),
@@ -215,17 +215,15 @@ def refusals(group, device):
         (distributed.own_rows, {"shard": shard[0]}, r"shape \[B, "),
         (distributed.own_rows, {"shard": [[0.0]]}, "torch tensor"),
     ]
-    with Traffic(group) as traffic:
+    with ByteCounter(group) as counter:
         for call, arguments, message in cases:
             with pytest.raises((TypeError, ValueError), match=message):
                 call(**{"shard": shard, "group": group} | arguments)
-    return traffic.received / len(cases)
+    return counter.received / len(cases)
 
 
-def test_a_bad_argument_raises_on_every_rank_with_no_exchange_but_the_comparison(
-    ranks, torch_device
-):
-    assert ranks.run(3, refusals, torch_device) == pytest.approx([2 * 8] * 3)
+def test_a_bad_argument_raises_on_every_rank_after_only_the_argument_check(ranks, torch_device):
+    assert ranks.run(3, check_bad_arguments, torch_device) == pytest.approx([2 * 8] * 3)
 
 
 def assert_usable(group, device):
@@ -234,7 +232,7 @@ def assert_usable(group, device):
     assert tokens.tolist() == [4 * (group.size() - 1)] * 2
 
 
-def uneven(group, device, widths):
+def check_unequal_widths(group, device, widths):
     shard, size = torch.zeros(3, widths[group.rank()], device=device), sum(widths)
     for call, arguments in [
         (distributed.own_rows, {}),
@@ -249,13 +247,13 @@ def uneven(group, device, widths):
 
 @pytest.mark.parametrize("widths", [[51, 50], [4, 4, 3], [2, 2, 0]])
 def test_unequal_widths_raise_on_every_rank(ranks, torch_device, widths):
-    ranks.run(len(widths), uneven, torch_device, widths)
+    ranks.run(len(widths), check_unequal_widths, torch_device, widths)
 
 
-def odd_one_out(group, device):
+def check_mismatched_arguments(group, device):
     shard, sample, score = torch.zeros(3, 4, device=device), distributed.sample, distributed.score
     out = cd.Sample(torch.zeros(3, dtype=torch.int64, device=device))
-    for call, usual, odd, message in [
+    for call, on_all_ranks, on_rank_1, message in [
         (sample, {}, {"call": score}, "the function must be"),
         (sample, {}, {"shard": shard[:2]}, r"leading axes .* \[\[3\], \[2\], \[3\]\]"),
         (score, {}, {"shard": shard[None]}, "leading axes must be"),
@@ -277,7 +275,8 @@ def odd_one_out(group, device):
         (score, {}, {"out": cd.Score(), "entropy": True}, r"out\.entropy is None"),
         (score, {}, {"shard": shard[0, 0]}, "width must be"),
     ]:
-        arguments = {"call": call, "shard": shard} | usual | (odd if group.rank() == 1 else {})
+        arguments = {"call": call, "shard": shard} | on_all_ranks
+        arguments |= on_rank_1 if group.rank() == 1 else {}
         with pytest.raises(ValueError, match=message):
             arguments.pop("call")(group=group, **arguments)
     with pytest.raises(TypeError if group.rank() == 1 else ValueError, match="torch tensor"):
@@ -285,8 +284,8 @@ def odd_one_out(group, device):
     assert_usable(group, device)
 
 
-def test_whatever_would_unbalance_an_exchange_raises_on_every_rank(ranks, torch_device):
-    ranks.run(3, odd_one_out, torch_device)
+def test_arguments_that_would_mismatch_a_collective_raise_on_every_rank(ranks, torch_device):
+    ranks.run(3, check_mismatched_arguments, torch_device)
 
 
 def without_a_cpu_backend(group):
@@ -297,21 +296,21 @@ def without_a_cpu_backend(group):
             with pytest.raises(ValueError, match=re.escape("on every rank, got [4, 3]")):
                 distributed.own_rows(shard[:, group.rank() :], group=group)
             for _ in range(2):
-                with Traffic(group) as traffic:
+                with ByteCounter(group) as counter:
                     distributed.own_rows(shard, group=group)
-                received.append(traffic.received)
+                received.append(counter.received)
     finally:
         distributed._compare._compared_on_gpu.clear()
     return received[0] - received[1]
 
 
-def test_a_group_that_would_wait_for_the_gpu_compares_until_a_call_passes(ranks):
+def test_a_gpu_only_group_compares_arguments_only_until_a_call_passes(ranks):
     require("torch_cuda")
     assert ranks.run(2, without_a_cpu_backend) == [8, 8]
 
 
-def shares_of_a_gather(group, device):
-    rows = 64 if device == "cuda" else 8  # any multiple of the ranks gives the same shares
+def bytes_relative_to_all_gather(group, device):
+    rows = 64 if device == "cuda" else 8  # Any multiple of 8 gives the same fractions.
     shard = torch.randn(rows, 128256 // 8, device=device).bfloat16()
     calls = [
         lambda: distributed.score(shard, [0] * rows, group=group, entropy=True, ranks=True),
@@ -319,23 +318,23 @@ def shares_of_a_gather(group, device):
         lambda: distributed.sample(shard, group=group, top_k=50, top_p=0.9),
         lambda: distributed.sample(shard, group=group, min_p=0.1, logprobs="raw"),
     ]
-    shares = []
+    fractions = []
     for call in calls:
-        with Traffic(group) as traffic:
+        with ByteCounter(group) as counter:
             call()
-        shares.append(traffic.received / (7 * shard.nbytes))
-    return shares
+        fractions.append(counter.received / (7 * shard.nbytes))
+    return fractions
 
 
 def test_bytes_received(ranks, torch_device):
-    for *summaries, rows in ranks.run(8, shares_of_a_gather, torch_device):
-        assert all(0 < share < 0.03 for share in summaries)
+    for *summaries, rows in ranks.run(8, bytes_relative_to_all_gather, torch_device):
+        assert all(0 < fraction < 0.03 for fraction in summaries)
         assert rows == pytest.approx(1 / 8, rel=0.01)
 
 
-def test_with_nccl_nothing_waits_and_all_can_be_captured(tmp_path):
+def test_with_nccl_no_call_synchronizes_and_all_can_be_captured(tmp_path):
     require("torch_cuda")
-    logits, step = rows_of("cuda", 4), torch.zeros((), dtype=torch.int64, device="cuda")
+    logits, step = random_logits("cuda", 4), torch.zeros((), dtype=torch.int64, device="cuda")
     tokens = torch.arange(4, device="cuda")
 
     def calls(library):
@@ -370,5 +369,5 @@ def test_with_nccl_nothing_waits_and_all_can_be_captured(tmp_path):
             assert len(seen) == 3
         finally:
             torch.cuda.set_sync_debug_mode("default")
-            graph.reset()  # NCCL waits for its graphs to go
+            graph.reset()  # NCCL's shutdown waits until its graphs are destroyed.
             dist.destroy_process_group()

@@ -1,3 +1,5 @@
+"""What `cupydecode.plot` draws, read back from matplotlib's artists."""
+
 import itertools
 
 import numpy as np
@@ -7,8 +9,8 @@ import cupydecode as cd
 
 pyplot = pytest.importorskip("matplotlib.pyplot")
 
-AWKWARD = ["$x$", "$\\frac{$", "a\nb", " the", "", "\x00\t", "_é"]
-SHOWN = ["$x$", "$\\frac{$", "a\\nb", "␣the", '""', "\\x00\\t", "_é"]
+SPECIAL_TEXTS = ["$x$", "$\\frac{$", "a\nb", " the", "", "\x00\t", "_é"]
+ESCAPED_TEXTS = ["$x$", "$\\frac{$", "a\\nb", "␣the", '""', "\\x00\\t", "_é"]
 
 
 @pytest.fixture(autouse=True)
@@ -27,19 +29,19 @@ def boxes(ax):
     return [text for text in ax.texts if text.get_bbox_patch()]
 
 
-def searched(put=np.asarray, seed=0, steps=None, width=3, **options):
-    """Two searches over a random table, and their steps."""
+def run_search(put=np.asarray, seed=0, steps=None, width=3, **options):
+    """Runs two requests over a random table. Returns the search and each step's outputs."""
     table = np.random.default_rng(seed).normal(size=(7, 7)).astype(np.float32)
     search = cd.BeamSearch(
         2, beam_width=width, vocab_size=7, max_length=7, like=put(table), **options
     )
     for slot in range(2):
         search.start(slot, [slot], cd.BeamParams(end_ids=6))
-    tokens, taken = [0, 1], []
-    while not search.done() and len(taken) != steps:
-        taken.append(search.step(put(table[tokens])))
-        tokens = taken[-1][0].tolist()
-    return search, taken
+    tokens, step_outputs = [0, 1], []
+    while not search.done() and len(step_outputs) != steps:
+        step_outputs.append(search.step(put(table[tokens])))
+        tokens = step_outputs[-1][0].tolist()
+    return search, step_outputs
 
 
 def test_distribution(backend):
@@ -57,33 +59,33 @@ def test_distribution_shows_an_unlikely_token_that_a_mask_keeps(mask):
     assert ticks(ax) == ["0", "3", "(2 more)"]
 
 
-def test_token_text_stays_text():
-    bars = cd.plot.distribution(-np.arange(7.0), to_text=AWKWARD.__getitem__)
-    tree = cd.plot.beams(*searched(width=7), to_text=AWKWARD.__getitem__)
-    assert ticks(bars) == SHOWN
-    assert {text.get_text() for text in boxes(tree)} == set(SHOWN)
+def test_token_text_is_escaped_and_not_parsed_as_mathtext():
+    bars = cd.plot.distribution(-np.arange(7.0), to_text=SPECIAL_TEXTS.__getitem__)
+    tree = cd.plot.beams(*run_search(width=7), to_text=SPECIAL_TEXTS.__getitem__)
+    assert ticks(bars) == ESCAPED_TEXTS
+    assert {text.get_text() for text in boxes(tree)} == set(ESCAPED_TEXTS)
     for ax in (bars, tree):
-        ax.figure.canvas.draw()  # which would fail on the unfinished formula
+        ax.figure.canvas.draw()  # This would raise if the unfinished formula were parsed.
 
 
 def test_given_axes_are_used():
     _, (left, right) = pyplot.subplots(ncols=2)
     assert cd.plot.distribution([1.0, 2], ax=left) is left
-    assert cd.plot.beams(*searched(), ax=right) is right
+    assert cd.plot.beams(*run_search(), ax=right) is right
     assert len(pyplot.get_fignums()) == 1
 
 
 @pytest.mark.parametrize("steps", [0, 2, None])
 def test_beams_draws_every_node_once(backend, steps):
-    search, taken = searched(backend.put, steps=steps, pad_id=-1)
+    search, step_outputs = run_search(backend.put, steps=steps, pad_id=-1)
     results = search.result(1)
     nodes = {tuple(found.tokens) for found in results}
     paths = [()] * 6
-    for tokens, parents in taken:
+    for tokens, parents in step_outputs:
         paths = [(*paths[p], t) for t, p in zip(tokens.tolist(), parents.tolist(), strict=True)]
         nodes.update(path for path in paths[3:] if path[-1] != -1)
 
-    ax = cd.plot.beams(search, taken, slot=1)
+    ax = cd.plot.beams(search, step_outputs, slot=1)
     assert sorted(text.get_text() for text in boxes(ax)) == sorted(str(n[-1]) for n in nodes)
     scores = [text.get_text() for text in ax.texts if text not in boxes(ax)]
     assert sorted(scores) == sorted(f"{found.score:.2f}" for found in results)
@@ -94,14 +96,14 @@ def test_beams_draws_every_node_once(backend, steps):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_no_labels_overlap(seed):
-    ax = cd.plot.beams(*searched(seed=seed, width=5), to_text=lambda token: "w" * (1 + 2 * token))
+    ax = cd.plot.beams(*run_search(seed=seed, width=5), to_text=lambda token: "w" * (1 + 2 * token))
     ax.figure.canvas.draw()
     extents = [text.get_window_extent() for text in ax.texts]
     assert not any(a.overlaps(b) for a, b in itertools.combinations(extents, 2))
 
 
 def test_dead_rows_are_not_drawn():
-    search, steps = searched(trie=cd.TokenTrie([[1, 2, 3]]))
+    search, steps = run_search(trie=cd.TokenTrie([[1, 2, 3]]))
     assert [text.get_text() for text in boxes(cd.plot.beams(search, steps))] == ["1", "2", "3"]
 
 
@@ -124,7 +126,7 @@ def test_bad_distribution(logits, options, error, message):
 
 
 def test_bad_beams():
-    search, steps = searched()
+    search, steps = run_search()
     for arguments, error, message in [
         ((steps, search), TypeError, "search must be a BeamSearch"),
         ((search, [tokens for tokens, _ in steps]), TypeError, r"steps\[0\] must be a pair"),
@@ -143,14 +145,14 @@ def test_logprobs(backend):
     assert [text.get_text() for text in ax.texts] == ["4", "3", "2", "1", "0"]
     unscored, impossible, lowest, middling, likely = (box.get_facecolor() for box in ax.patches)
     assert impossible == lowest and sum(lowest) < sum(middling) < sum(likely)
-    assert max(unscored[:3]) - min(unscored[:3]) < 0.1  # grey
+    assert max(unscored[:3]) - min(unscored[:3]) < 0.1  # A token without a score is grey.
 
 
-def test_logprobs_keeps_text_as_text_and_in_its_boxes():
-    words = [*AWKWARD, "end\n", "x" * 30]
+def test_logprobs_escapes_text_and_fits_it_in_its_boxes():
+    words = [*SPECIAL_TEXTS, "end\n", "x" * 30]
     ax = cd.plot.logprobs(range(9), np.zeros(9), columns=20, to_text=words.__getitem__)
     ax.figure.canvas.draw()
-    assert [text.get_text() for text in ax.texts] == [*SHOWN, "end\\n", "x" * 20, "x" * 10]
+    assert [text.get_text() for text in ax.texts] == [*ESCAPED_TEXTS, "end\\n", "x" * 20, "x" * 10]
     extents = [text.get_window_extent() for text in ax.texts]
     assert not any(a.overlaps(b) for a, b in itertools.combinations(extents, 2))
     for text, box in zip(extents, ax.patches, strict=True):
@@ -161,7 +163,7 @@ def test_logprobs_keeps_text_as_text_and_in_its_boxes():
     ("tokens", "values", "message"),
     [([1, 2, 3], [0], "3 tokens need"), ([[1], [2]], [0], "one row"), ([-100], [0], "ids to show")],
 )
-def test_logprobs_refuses(tokens, values, message):
+def test_bad_logprobs(tokens, values, message):
     with pytest.raises(ValueError, match=message):
         cd.plot.logprobs(tokens, values)
     assert not pyplot.get_fignums()

@@ -7,7 +7,8 @@ import pytest
 
 from cupydecode import SamplingParams, Status
 
-from ..support.decoding import HOST, assert_close, bitmask_of, complete, greedy, spelling
+from ..support.decoding import HOST, assert_close, complete, greedy, one_hot_logits
+from ..support.logits import pack_mask
 
 
 @pytest.mark.parametrize(
@@ -19,10 +20,10 @@ from ..support.decoding import HOST, assert_close, bitmask_of, complete, greedy,
         ([], {"allowed_ids": [0, 2], "no_repeat_ngram_size": 1}, [2, 0]),
         ([], {"allowed_ids": [0, 2], "end_ids": 2, "min_new_tokens": 1}, [0, 2]),
         ([], {"forced_tokens": {1: 0, 99: 2}, "bad_words": [[0]]}, [1, 0, 1]),
-        ([], {"forced_tokens": {0: 1}, "presence_penalty": 9}, [1, 2]),  # it counts as generated
+        ([], {"forced_tokens": {0: 1}, "presence_penalty": 9}, [1, 2]),  # It is penalised too.
         ([3, -200, 2**31 - 1], {"repetition_penalty": 99}, [1, 2]),
-        ([3, 1, 4], {"no_repeat_ngram_size": 2}, [1, 1, 2]),  # the placeholder 4 is not banned
-        ([3, 1, 3], {"no_repeat_ngram_size": 2}, [2]),  # but placeholders match
+        ([3, 1, 4], {"no_repeat_ngram_size": 2}, [1, 1, 2]),  # The placeholder 4 bans no id.
+        ([3, 1, 3], {"no_repeat_ngram_size": 2}, [2]),  # Placeholders match in n-grams.
         ([2**21 + 1], {"bad_words": [[1, 1]]}, [1, 2]),
     ],
 )
@@ -51,7 +52,7 @@ def test_any_number_of_single_bans(backend):
 )
 def test_a_forced_token_ignores_logits_masks_and_filters(backend, row, logprob, top):
     fields = {"forced_tokens": {0: 2}, "top_k": 1, "end_ids": 2, "min_new_tokens": 5}
-    options = {"top_logprobs": 2, "bitmask": bitmask_of([[0, 0, 0]])}
+    options = {"top_logprobs": 2, "bitmask": pack_mask([[0, 0, 0]])}
     raw, filtered = (
         complete(backend, [row], SamplingParams(logprobs=mode, **fields), **options)
         for mode in ("raw", "filtered")
@@ -66,7 +67,7 @@ def test_a_forced_token_ignores_logits_masks_and_filters(backend, row, logprob, 
     [
         ([], [8, 1, 1, 1, 1], {}, [8, 1, 1, 9, 1]),
         ([8], [1, 1, 1], {}, [1, 1, 9]),
-        ([8, 1, 1, 1], [1, 1], {}, [9, 1]),  # the prompt has used it up
+        ([8, 1, 1, 1], [1, 1], {}, [9, 1]),  # The prompt has used up the budget.
         ([8, 1, 9], [1, 1, 1], {}, [1, 1, 1]),
         ([8], [9, 1, 1, 8, 1, 1, 1], {}, [9, 1, 1, 8, 1, 1, 9]),
         ([8], [1, 1], {"thinking_budget": 0}, [9, 1]),
@@ -79,7 +80,7 @@ def test_a_forced_token_ignores_logits_masks_and_filters(backend, row, logprob, 
 )
 def test_thinking_budget(backend, prompt, wanted, fields, tokens):
     params = greedy(**{"thinking_budget": 2, "thinking_start": 8, "thinking_end": 9} | fields)
-    assert complete(backend, spelling(wanted), params, prompt).tokens == tokens
+    assert complete(backend, one_hot_logits(wanted), params, prompt).tokens == tokens
 
 
 @pytest.mark.parametrize("size", [17, 18, 33, 64, 700])

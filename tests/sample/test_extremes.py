@@ -41,11 +41,11 @@ def test_extreme_scales(backend, row, temperature, filters):
     logits, expected = backend.put(row, np.float32), definition(row, **options)
     np.testing.assert_allclose(backend.get(probabilities(logits, **options)), expected, rtol=1e-5)
     result = sample(logits, seed=0, logprobs="filtered", **options)
-    chance = expected[backend.get(result.tokens)]
-    np.testing.assert_allclose(np.exp(backend.get(result.logprobs)), chance, rtol=1e-5)
+    probability = expected[backend.get(result.tokens)]
+    np.testing.assert_allclose(np.exp(backend.get(result.logprobs)), probability, rtol=1e-5)
 
 
-def test_the_highest_temperatures_count_as_one(backend):
+def test_temperatures_above_1e38_are_clamped(backend):
     row = [2e38, -2e38]
     for temperature in (1e300, backend.put([3e38], np.float32)):
         actual = backend.get(probabilities(backend.put([row], np.float32), temperature=temperature))

@@ -19,7 +19,7 @@ def test_each_run_of_a_captured_launch_changes_the_seed(emulator, monkeypatch):
     assert len({2**63 - 2, *(replay_seed(seed).item() for _ in range(5))}) == 6
 
 
-def test_graphs_that_replay_at_once_share_no_seed(gpu):
+def test_concurrent_graph_replays_get_different_seeds(gpu):
     seed, seen = view(gpu.put(7, np.int64), "seed"), {7}
     replay_seed(seed)
     synchronize()

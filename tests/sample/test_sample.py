@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from cupydecode import Status, probabilities, sample
 from cupydecode.reference.noise import exponential, philox
 
-from ..support.layouts import Laid, assert_same_bits, generators, layouts
+from ..support.layouts import StridedArray, assert_same_bits, generators, layouts
 from ..support.logits import SHAPES, batches, definition, filters, make_rows, pack_mask
 
 seeds = st.integers(0, 2**64 - 1)
@@ -23,7 +23,7 @@ def assert_like_numpy(device, logits, bitmask=None, **options):
     mask = None if bitmask is None else device.put(bitmask)
     for name, actual in fields(device, sample(device.put(logits), bitmask=mask, **options)).items():
         if name.endswith("logprobs"):
-            # A top-p edge that moves within its tolerance changes the kept mass by a token's.
+            # Within its tolerance, top-p may keep one token more or fewer, which shifts logprobs.
             np.testing.assert_allclose(actual, getattr(expected, name), rtol=1e-5, atol=1e-4)
         else:
             np.testing.assert_array_equal(actual, getattr(expected, name), name)
@@ -50,8 +50,8 @@ def test_probabilities_match_the_definition(backend, logits, options):
     st.sampled_from([None, None, 0.5, 0.002]),
     generators,
 )
-def test_kernels_match_numpy(device, logits, options, seed, step, logprobs, share, rng):
-    mask = share and pack_mask(rng.random(logits.shape) < share)
+def test_kernels_match_numpy(device, logits, options, seed, step, logprobs, fraction, rng):
+    mask = fraction and pack_mask(rng.random(logits.shape) < fraction)
     mode, top = logprobs
     assert_like_numpy(
         device, logits, mask, seed=seed, step=step, logprobs=mode, top_logprobs=top, **options
@@ -77,12 +77,12 @@ def test_a_batch_that_mixes_settings(device, shape):
     "options", [{"top_k": 150}, {"top_p": 0.5}, {"top_p": 0.501}, {"top_p": 0.03}], ids=str
 )
 @pytest.mark.parametrize("shape", ["equal", "ties"])
-def test_proposals_on_either_side_of_a_tied_edge(device, shape, options):
+def test_draws_when_the_cutoff_falls_among_ties(device, shape, options):
     row = make_rows(np.random.default_rng(0), 1, 300, shape)
     assert_like_numpy(device, np.tile(row, (600, 1)), seed=2, **options)
 
 
-CROWDED = {
+CLOSE_LOGITS = {
     "two values": lambda x: x > 0,
     "signed zeros": lambda x: 0 * x,
     "subnormals": lambda x: np.round(x) * 2.0**-133,
@@ -92,13 +92,13 @@ CROWDED = {
 }
 
 
-@pytest.mark.parametrize("shape", CROWDED)
-def test_edges_among_more_tokens_than_a_list_holds(device, shape):
+@pytest.mark.parametrize("shape", CLOSE_LOGITS)
+def test_cutoffs_among_more_close_logits_than_shared_memory_holds(device, shape):
     dtype = "float32" if shape in ("neighbouring floats", "far below the best") else "bfloat16"
     noise = np.random.default_rng(0).standard_normal((6, 12_000))
     assert_like_numpy(
         device,
-        CROWDED[shape](noise).astype(np.float32).astype(dtype),
+        CLOSE_LOGITS[shape](noise).astype(np.float32).astype(dtype),
         top_k=[128, 1000, 1409, 9000, 9000, 0],
         top_p=[1, 0.9, 1, 0.9, 0.0501, 0.7001],
         seed=1,
@@ -125,21 +125,22 @@ def test_logprobs_and_ranks_match_the_definition(backend, logits, options, mode)
         assert found["ranks"][i] == order.index(token) + 1
         top = [t for t in order[:4] if p[t] > 1e-30]
         assert found["top_tokens"][i, : len(top)].tolist() == top
-        # A filter's edge may move by a token, and the kept mass with it.
+        # A filter may keep one token more or fewer, which changes the kept probability mass.
         rtol = 1e-5 if mode == "raw" else 1e-3
         logprobs = [found["logprobs"][i], *found["top_logprobs"][i, : len(top)]]
-        for logprob, chance in zip(logprobs, p[[token, *top]], strict=True):
-            assert chance < 1e-30 or abs(logprob - np.log(chance)) <= rtol * max(1, -logprob)
+        for logprob, probability in zip(logprobs, p[[token, *top]], strict=True):
+            tolerance = rtol * max(1, -logprob)
+            assert probability < 1e-30 or abs(logprob - np.log(probability)) <= tolerance
 
 
 @given(batches(), filters, layouts, st.sampled_from(["raw", "filtered"]))
 def test_a_draw_depends_on_its_row_alone(backend, logits, options, layout, mode):
-    """Bit for bit: alone and in a batch, strided, as float32, and with or without logprobs."""
+    """The bits are the same alone or in a batch, strided, as float32, and without logprobs."""
     options = options | {"step": 5}
-    laid = Laid(backend, logits, layout)
+    strided = StridedArray(backend, logits, layout)
     seed = list(range(len(logits)))
-    together = fields(backend, sample(laid.array, seed=seed, logprobs=mode, **options))
-    laid.assert_unchanged()
+    together = fields(backend, sample(strided.array, seed=seed, logprobs=mode, **options))
+    strided.assert_unchanged()
     last = backend.put(logits[-1:].astype(np.float32))
     for name, alone in fields(
         backend, sample(last, seed=seed[-1], logprobs=mode, **options)
@@ -149,7 +150,7 @@ def test_a_draw_depends_on_its_row_alone(backend, logits, options, layout, mode)
 
 
 @pytest.mark.parametrize("options", [{}, {"top_k": 50, "top_p": 0.9}, {"top_p": 0.9}])
-def test_the_launch_shape_changes_no_bit(gpu, options):
+def test_results_are_bitwise_equal_for_every_launch_shape(gpu, options):
     logits = gpu.put(make_rows(np.random.default_rng(0), 1, 128256, "peaked", "bfloat16"))
     results = [
         fields(gpu, sample(logits[[0] * rows], seed=[9] * rows, logprobs="raw", **options))
@@ -165,8 +166,8 @@ def draws(backend, row, count, **options):
     return backend.get(sample(rows, seed=11, **options).tokens)
 
 
-def assert_fits(seen, expected):
-    """Chi-square at p = 1e-4, by the cube root that makes it nearly normal."""
+def assert_chi_square_fit(seen, expected):
+    """A chi-square test at p = 1e-4, with the Wilson-Hilferty approximation of its quantile."""
     assert seen[expected == 0].sum() == 0
     seen, expected = seen[expected > 0], expected[expected > 0]
     spread = 2 / 9 / (len(seen) - 1)
@@ -192,45 +193,45 @@ def _broadcast(row, count):
     ids=str,
 )
 def test_draws_follow_the_distribution(backend, options):
-    """Chi-square over groups of equal mass, down to the end of the tail."""
+    """A chi-square test over 20 groups of equal probability, which cover the whole tail."""
     if backend.name == "torch_cpu":
-        pytest.skip("the same code as numpy")
+        pytest.skip("torch_cpu runs the same code as numpy")
     count = 1500 if backend.name in ("numpy", "emulator") else 400_000
     row = make_rows(np.random.default_rng(1), 1, 2500, "gaussian", "float16")[0]
     p = definition(row, temperature=0.8, **options)
     tokens = draws(backend, row, count, temperature=0.8, **options)
     assert p[tokens].all()
-    for order in (np.argsort(-p), np.arange(len(p))):  # by rank, then by position
+    for order in (np.argsort(-p), np.arange(len(p))):  # Group by rank, then by id.
         group = np.empty(len(p), int)
         group[order] = np.minimum((np.cumsum(p[order]) - p[order]) * 20, 19)
         expected = np.bincount(group, p, 20) * count
         seen = np.bincount(group[tokens], minlength=20)
-        assert_fits(seen, expected)
+        assert_chi_square_fit(seen, expected)
 
 
 @pytest.mark.parametrize("options", [{}, {"top_k": 6}, {"top_p": 0.7}], ids=str)
-def test_draws_follow_the_distribution_where_tiles_have_several_slabs(backend, options):
-    """Tokens 131,072 ids apart meet in one race, in one lane, and must not share their noise."""
+def test_draws_follow_the_distribution_above_131072_ids(backend, options):
+    """Tokens 131,072 ids apart are loaded by one lane, and must get independent random numbers."""
     if backend.name == "torch_cpu":
-        pytest.skip("the same code as numpy")
+        pytest.skip("torch_cpu runs the same code as numpy")
     count = 160 if backend.name in ("numpy", "emulator") else 200_000
     ids = np.add.outer([0, 2**17, 2**18], [3, 300]).ravel()
     row = np.full(2**18 + 1000, -np.inf, np.float32)
     row[ids] = np.log([4, 3, 3, 2, 2, 2])
     seen = np.bincount(draws(backend, row, count, **options), minlength=len(row))
-    assert_fits(seen, definition(row, **options) * count)
+    assert_chi_square_fit(seen, definition(row, **options) * count)
 
 
-def test_a_long_flat_tail_gets_its_share(backend):
-    """Each of its tokens has 1e-4 of the mass. Off the GPU, the tolerance is 7% of that."""
+def test_a_long_flat_tail_is_drawn_at_its_probability(backend):
+    """Each token of the tail has probability 1e-4. Off the GPU, the tolerance is 7% of the sum."""
     if backend.name == "torch_cpu":
-        pytest.skip("the same code as numpy")
+        pytest.skip("torch_cpu runs the same code as numpy")
     count = 1600 if backend.name in ("numpy", "emulator") else 400_000
     row = np.zeros(7001, np.float32)
     row[7] = 8
-    share = 1 - definition(row)[7]
+    fraction = 1 - definition(row)[7]
     seen = (draws(backend, row, count) != 7).mean()
-    assert abs(seen - share) < 4 * np.sqrt(share * (1 - share) / count)
+    assert abs(seen - fraction) < 4 * np.sqrt(fraction * (1 - fraction) / count)
 
 
 def test_many_ties_keep_the_lowest_ids(backend):
@@ -244,7 +245,7 @@ def test_many_ties_keep_the_lowest_ids(backend):
 
 def test_numpy_and_the_gpu_agree_on_nearly_all_draws(gpu):
     if gpu.name != "cupy":
-        pytest.skip("the same kernel as cupy")
+        pytest.skip("torch_cuda runs the same kernel as cupy")
     rng = np.random.default_rng(2)
     logits = 2 * make_rows(rng, 20_000, 1500, "gaussian")
     options = {"top_k": rng.choice([0, 0, 50], 20_000), "top_p": rng.choice([1, 0.9], 20_000)}
@@ -257,7 +258,7 @@ def test_philox_gives_its_published_vectors():
     assert philox([2**32 - 1] * 4, 2**64 - 1) == [0x408F276D, 0x41C83B0E, 0xA20BC7C6, 0x6D5451FD]
 
 
-def test_extreme_noise_is_finite_and_lifts_no_hopeless_token(backend):
+def test_extreme_noise_is_finite_and_never_selects_a_negligible_token(backend):
     least, most = exponential([0, 2**32 - 1])
     assert 0 < least < most < np.inf and np.exp(-50) / least < 1 / most
     row = np.array([0, -np.inf, -50], np.float32)
@@ -265,7 +266,7 @@ def test_extreme_noise_is_finite_and_lifts_no_hopeless_token(backend):
         assert not draws(backend, row, 100, top_k=top_k).any()
 
 
-def test_bad_rows_harm_no_other(backend):
+def test_bad_rows_do_not_affect_other_rows(backend):
     logits = np.array([[np.nan] * 4, [0, 99, 0, 0], [-np.inf] * 4, [5, -np.nan, 0, 0]], np.float32)
     for options in ({"top_p": 0.9}, {"top_k": 2}, {"temperature": 0}):
         result = sample(

@@ -6,8 +6,8 @@ import pytest
 from cupydecode import Sample, Status, probabilities, sample
 from cupydecode._sample import launch, usual
 
-from ..support.graphs import bystanders, capture, side_stream, synchronize, written_late
-from ..support.layouts import FLOATS, INTEGERS, Laid
+from ..support.graphs import bystanders, capture, delayed_array, side_stream, synchronize
+from ..support.layouts import FLOATS, INTEGERS, StridedArray
 from ..support.logits import make_rows
 
 LOGITS = make_rows(np.random.default_rng(0), 3, 50, "gaussian")
@@ -54,7 +54,7 @@ def test_bad_logits(backend, call):
         call(backend.put(np.zeros(2**21 + 1, np.float16)))
 
 
-def test_a_host_mask_is_not_copied_behind_the_callers_back(device):
+def test_a_host_mask_with_gpu_logits_is_refused(device):
     with pytest.raises(ValueError, match="bitmask is on cpu"):
         sample(device.put(LOGITS), bitmask=np.ones((3, 2), np.int32))
 
@@ -77,16 +77,16 @@ def test_a_negative_step_on_the_gpu_fails_its_row(device):
 
 
 @pytest.mark.parametrize(("integer", "real"), list(zip(INTEGERS, FLOATS * 2, strict=True)))
-def test_parameters_as_users_hold_them(backend, integer, real):
+def test_parameter_arrays_of_any_dtype_and_strides(backend, integer, real):
     plain = {"top_k": [0, 3, 9], "seed": [7, 8, 9], "step": [0, 1, 2], "top_p": [1, 0.5, 0.75]}
     expected = sample(LOGITS, temperature=2, **plain).tokens
-    held = {
-        name: Laid(
+    arrays = {
+        name: StridedArray(
             backend, np.array(v, real if name == "top_p" else integer)[:, None], "spaced"
         ).array
         for name, v in plain.items()
     }
-    result = sample(backend.put(LOGITS), temperature=backend.put(2, real), **held)
+    result = sample(backend.put(LOGITS), temperature=backend.put(2, real), **arrays)
     assert (backend.get(result.tokens) == expected).all()
 
 
@@ -101,7 +101,7 @@ def test_out(backend):
     expected = sample(LOGITS, seed=1, **options)
     assert (backend.get(result.ranks) == expected.ranks).all()
 
-    column = Laid(backend, np.zeros((3, 1), np.int64), "offset")
+    column = StridedArray(backend, np.zeros((3, 1), np.int64), "offset")
     sample(logits, seed=1, out=Sample(column.array))
     column.assert_holds(expected.tokens[:, None])
     for out, message in [
@@ -126,7 +126,7 @@ def test_one_launch(emulator):
     assert emulator.place.launches == ["sample<float32>"]
 
 
-def test_what_a_capture_refuses(emulator, monkeypatch):
+def test_graph_capture_refuses_fixed_seeds_and_host_arrays(emulator, monkeypatch):
     logits, step = emulator.put(LOGITS), emulator.put([0])
     monkeypatch.setattr(emulator.place, "in_capture", True)
     for options in ({}, {"seed": 1, "step": 2}):
@@ -153,39 +153,39 @@ def test_graph_replays_follow_the_step_and_own_their_results(gpu):
 
 def test_a_side_stream(gpu):
     with side_stream(gpu):
-        result = sample(written_late(gpu, LOGITS), seed=0)
+        result = sample(delayed_array(gpu, LOGITS), seed=0)
     assert (gpu.get(result.tokens) == sample(LOGITS, seed=0).tokens).all()
 
 
-def test_a_result_may_replace_its_own_rows_parameter_and_nothing_else(backend):
-    logits, held = backend.put(LOGITS), backend.put([4, 5, 6, 7])
+def test_out_may_alias_only_a_parameter_of_the_same_row(backend):
+    logits, arrays = backend.put(LOGITS), backend.put([4, 5, 6, 7])
     spare = backend.put([0, 0, 0], "float32")
     for name, given, out in [
-        ("seed", held[1:], Sample(held[:3], logprobs=spare)),
-        ("step", held[:1], Sample(held[:3], logprobs=spare)),
-        ("logits", logits, Sample(held[:3], logprobs=logits[:, 0])),
+        ("seed", arrays[1:], Sample(arrays[:3], logprobs=spare)),
+        ("step", arrays[:1], Sample(arrays[:3], logprobs=spare)),
+        ("logits", logits, Sample(arrays[:3], logprobs=logits[:, 0])),
     ]:
         with pytest.raises(ValueError, match=f"shares memory with {name}"):
             sample(**{"logits": logits, name: given}, logprobs="raw", out=out)
-    sample(logits, seed=held[:3, None], out=Sample(held[:3]))
-    assert backend.get(held).tolist() == [*sample(LOGITS, seed=[4, 5, 6]).tokens, 7]
+    sample(logits, seed=arrays[:3, None], out=Sample(arrays[:3]))
+    assert backend.get(arrays).tolist() == [*sample(LOGITS, seed=[4, 5, 6]).tokens, 7]
 
 
 @pytest.mark.parametrize("inner", [(), (1,), (2, 3), (2, 2, 2)])
 def test_one_plan_serves_every_batch_size_and_number(device, inner):
     rows = np.random.default_rng(0).normal(size=(40, *inner, 64)).astype(np.float32)
-    logits, top_k = Laid(device, rows, "spaced").array, np.arange(40) % 5
+    logits, top_k = StridedArray(device, rows, "spaced").array, np.arange(40) % 5
     mask, counts = np.array([-2, 77], np.int32), []
     for size in (2, 40, 3, 17):
         options = {"temperature": 9 / size, "top_p": 1 - 1 / size, "seed": size}
-        for k, there in [(size, size), (top_k[:size], device.put(top_k[:size]))]:
-            actual = sample(logits[:size], top_k=there, bitmask=device.put(mask), **options)
+        for k, device_k in [(size, size), (top_k[:size], device.put(top_k[:size]))]:
+            actual = sample(logits[:size], top_k=device_k, bitmask=device.put(mask), **options)
             expected = sample(rows[:size], top_k=k, bitmask=mask, **options)
             assert (device.get(actual.tokens) == expected.tokens).all()
         counts.append(len(launch._plans) + len(usual._plans))
     assert len(inner) == 3 or counts[1] == counts[-1]
     with pytest.raises(ValueError, match="top_k has shape"):
-        sample(logits[:5], top_k=there, bitmask=device.put(mask))
+        sample(logits[:5], top_k=device_k, bitmask=device.put(mask))
 
 
 @pytest.mark.parametrize(
@@ -200,7 +200,7 @@ def test_one_plan_serves_every_batch_size_and_number(device, inner):
     ],
     ids=str,
 )
-def test_a_call_like_an_earlier_one_is_still_checked(device, bad, error):
+def test_a_call_with_a_cached_plan_is_still_checked(device, bad, error):
     logits, good = device.put(LOGITS), {"temperature": 1.0, "top_k": 2, "seed": 0}
     sample(logits, **good)
     with pytest.raises(error, match=next(iter(bad))):

@@ -57,8 +57,8 @@ def test_kept_sets(backend, row, options, expected):
         ([500, 300] + [1] * 200, {"top_k": 129, "top_p": 0.53}, {0}),
     ],
 )
-def test_draws_at_the_edge_of_a_filter(backend, weights, options, expected):
-    """A heavy token is kept without a look at the others, unless it is too near the edge."""
+def test_draws_near_the_cutoff_of_a_filter(backend, weights, options, expected):
+    """The kernel accepts a probable token without finding the cutoff, unless it is close to it."""
     rows = np.tile(np.log(weights, dtype=np.float32), (max(50, 8 * len(expected)), 1))
     assert set(backend.get(sample(backend.put(rows), seed=0, **options).tokens)) == expected
 
@@ -81,7 +81,7 @@ def test_top_k_out_of_range_is_off(backend, top_k):
         assert kept(backend, [1, 2, 3, 4], top_k=given) == [0, 1, 2, 3]
 
 
-def test_greedy_beside_sampled(backend):
+def test_greedy_and_sampled_rows_in_one_batch(backend):
     logits = backend.put([[1, -inf, 0]] * 2, "float32")
     tokens = [backend.get(sample(logits, temperature=[0, 0.8], seed=s).tokens) for s in range(30)]
     assert {tuple(pair) for pair in tokens} == {(0, 0), (0, 2)}
@@ -112,8 +112,8 @@ def test_masks(backend):
         return backend.get(result.tokens).tolist(), backend.get(result.status).tolist()
 
     assert greedy(pack_mask(np.arange(70) == [[31], [64]])) == ([31, 64], [0, 0])
-    assert greedy(np.full(5, -1, np.int32))[0] == [69, 69]  # one row, longer than needed
-    assert greedy(np.full((1, 1), 2**32 - 1, np.uint32))[0] == [31, 31]  # too short
+    assert greedy(np.full(5, -1, np.int32))[0] == [69, 69]  # One over-long row serves both.
+    assert greedy(np.full((1, 1), 2**32 - 1, np.uint32))[0] == [31, 31]  # It bans ids 32 to 69.
     for nothing in (np.zeros((2, 3), np.int32), np.zeros((2, 0), np.int32)):
         assert greedy(nothing) == ([-1, -1], [Status.NO_CANDIDATE] * 2)
 
@@ -130,7 +130,7 @@ def test_odd_sizes_and_views(backend, size):
 
 @pytest.mark.parametrize(("centre", "spread"), [(0, 1e-2), (0, 1e-33), (1e4, 1e-2), (-7, 1)])
 def test_a_large_top_k_of_flat_rows(backend, centre, spread):
-    """A row with many tiles gets bins as narrow as its peaks, and a fifth of it lies far below."""
+    """The histogram's bins fit the highest logits, and a fifth of the row is far lower."""
     rng = np.random.default_rng(0)
     row = np.float32(centre + spread * (rng.normal(size=40001) - 99 * (rng.random(40001) < 0.2)))
     order, logits = np.argsort(-row, kind="stable"), backend.put(row)

@@ -9,9 +9,9 @@ import cupydecode as cd
 from cupydecode import Score, Status
 
 from ..support.graphs import capture
-from ..support.layouts import INTEGERS, Laid, assert_same_bits, layouts
+from ..support.layouts import INTEGERS, StridedArray, assert_same_bits, layouts
 from ..support.logits import batches, make_rows, pack_mask
-from ..support.scoring import assert_matches, definition, jobs, on
+from ..support.scoring import assert_matches, definition, put_arrays, score_cases
 
 EVERYTHING = {"ranks": True, "entropy": True, "top_logprobs": 2}
 INF, NAN = np.inf, np.nan
@@ -21,21 +21,21 @@ def fields(backend, result):
     return {name: backend.get(array) for name, array in vars(result).items() if array is not None}
 
 
-@given(jobs(), layouts, st.booleans(), st.booleans(), st.sampled_from([0, 0, 1, 5, 128]))
-def test_equals_the_definition(backend, job, layout, ranks, entropy, top):
-    logits, tokens, options, _ = job
-    laid = Laid(backend, logits, layout)
+@given(score_cases(), layouts, st.booleans(), st.booleans(), st.sampled_from([0, 0, 1, 5, 128]))
+def test_equals_the_definition(backend, case, layout, ranks, entropy, top):
+    logits, tokens, options, _ = case
+    strided = StridedArray(backend, logits, layout)
     asked = {"ranks": ranks, "entropy": entropy, "top_logprobs": top}
-    ids = Laid(backend, tokens, layout).array
-    result = cd.score(laid.array, ids, **on(backend, options), **asked)
-    assert_matches(backend, result, definition(*job, top))
+    ids = StridedArray(backend, tokens, layout).array
+    result = cd.score(strided.array, ids, **put_arrays(backend, options), **asked)
+    assert_matches(backend, result, definition(*case, top))
     assert [result.ranks is not None, result.entropy is not None] == [ranks, entropy]
     assert (result.top_tokens is not None) == (result.top_logprobs is not None) == bool(top)
-    laid.assert_unchanged()
+    strided.assert_unchanged()
 
 
 @given(batches(), st.booleans())
-def test_gives_the_very_numbers_that_sample_reports(backend, logits, entropy):
+def test_is_bitwise_equal_to_what_sample_reports(backend, logits, entropy):
     logits = backend.put(logits)
     drawn = cd.sample(logits, temperature=2, seed=0, logprobs="raw", top_logprobs=3)
     scored = fields(
@@ -45,7 +45,7 @@ def test_gives_the_very_numbers_that_sample_reports(backend, logits, entropy):
         assert_same_bits(scored[name], backend.get(getattr(drawn, name)))
 
 
-def test_gives_the_very_numbers_that_a_decoder_records(backend):
+def test_is_bitwise_equal_to_what_a_decoder_records(backend):
     logits = make_rows(np.random.default_rng(0), 4, 5000, "peaked")
     decoder = cd.Decoder(1, vocab_size=5000, max_length=5, like=backend.like)
     params = cd.SamplingParams(top_p=0.9, repetition_penalty=1.3, logprobs="raw", seed=0)
@@ -78,10 +78,10 @@ def test_a_row_does_not_depend_on_its_batch(device, size):
         ([-INF] * 1024 + [1, 1, 1], np.log(3)),
         ([INF, 5, INF], np.log(2)),
         ([3e38, -3e38], 0),
-        ([0] + [-INF] * 131071 + [0], np.log(2)),  # one tile's two slabs
+        ([0] + [-INF] * 131071 + [0], np.log(2)),  # One lane loads both zeros.
     ],
 )
-def test_entropy_beside_infinities(backend, logits, entropy):
+def test_entropy_with_infinite_logits(backend, logits, entropy):
     result = cd.score(backend.put(logits, "float32"), entropy=True)
     assert backend.get(result.entropy) == pytest.approx(entropy, abs=1e-6)
     assert result.logprobs is None
@@ -92,7 +92,7 @@ def test_temperature_without_truncation(backend):
     assert backend.get(result.logprobs) == pytest.approx(-0.4187, abs=1e-4)
 
 
-def test_ranks_tell_subnormals_apart_and_not_zeros(backend):
+def test_ranks_distinguish_subnormals_but_not_signed_zeros(backend):
     logits = backend.put([[-0.0, 1e-42, 0.0, -1e-42, 2e-42, -INF, -INF]] * 7, "float32")
     expected = [3, 2, 4, 5, 1, 6, 6]
     assert backend.get(cd.score(logits, list(range(7)), ranks=True).ranks).tolist() == expected
@@ -104,7 +104,7 @@ def test_bad_rows_and_padding(backend, size):
     logits = np.zeros((5, size), np.float32)
     logits[[0, 3, 4], -1], logits[1] = NAN, -INF
     allowed = np.ones(logits.shape, bool)
-    allowed[2], allowed[4, 2:] = False, False  # the second mask hides a NaN
+    allowed[2], allowed[4, 2:] = False, False  # Row 4's mask hides its NaN.
     tokens, mask = [[0, -1], [0, 1], [0, 1], [-100, -100], [0, 2]], backend.put(pack_mask(allowed))
     result = cd.score(backend.put(logits), tokens, bitmask=mask, **EVERYTHING)
     half = -np.log(2)
@@ -123,7 +123,7 @@ def test_bad_rows_and_padding(backend, size):
 
 
 @pytest.mark.parametrize("size", [4, 40000])
-def test_bad_values_on_the_device_spoil_only_their_rows(device, size):
+def test_bad_values_on_the_device_fail_only_their_rows(device, size):
     logits = device.put(np.zeros((9, size), np.float32))
     tokens = device.put([3, 4, 2**40, 2**63 + 1, 0, 0, 0, 0, 0], np.uint64)
     temperature = device.put([1, 1, 1, 1, 0, -1, NAN, INF, 1e-42], np.float32)
@@ -160,7 +160,7 @@ def test_leading_axes_shifted_labels_and_no_rows(backend):
 
 
 def test_out(backend):
-    logprobs = Laid(backend, np.zeros((2, 1), np.float32), "spaced")
+    logprobs = StridedArray(backend, np.zeros((2, 1), np.float32), "spaced")
     out = Score(logprobs.array, entropy=backend.put([9, 9], np.float32))
     logits = backend.put([[0, -INF], [0, -INF]], np.float32)
     assert cd.score(logits, [0, 1], entropy=True, out=out) is out

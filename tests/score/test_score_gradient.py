@@ -12,15 +12,15 @@ from cupydecode._score.gradient import gradient
 from cupydecode._score.results import result_arrays, result_shapes
 from cupydecode._score.rows import Rows
 
-from ..support.layouts import Laid, generators, layouts
-from ..support.scoring import assert_gradient, expected_gradient, jobs, on
+from ..support.layouts import StridedArray, generators, layouts
+from ..support.scoring import assert_gradient, expected_gradient, put_arrays, score_cases
 
 torch = pytest.importorskip("torch")
 
 
 def our_gradient(backend, logits, tokens, options, weights, entropy_weights):
-    """Through autograd on torch, and by the steps that autograd takes on the other backends."""
-    tokens, options = backend.put(tokens), on(backend, options)
+    """Uses autograd on torch. On the other backends, it makes the calls that autograd would."""
+    tokens, options = backend.put(tokens), put_arrays(backend, options)
     weights = [None if w is None else backend.put(w) for w in (weights, entropy_weights)]
     entropy = entropy_weights is not None
     if backend.name.startswith("torch"):
@@ -37,16 +37,18 @@ def our_gradient(backend, logits, tokens, options, weights, entropy_weights):
 
 
 @settings(max_examples=settings().max_examples * 2 // 3)
-@given(jobs(), layouts, generators, st.sampled_from(["logprobs", "entropy", "both"]))
-def test_equals_autograd(backend, job, layout, rng, of):
-    logits, tokens, options, _ = job
-    logits[logits == np.inf] = 9  # where torch gives NaN
-    weights = None if of == "entropy" else rng.standard_normal(tokens.shape, np.float32)
-    of_entropy = None if of == "logprobs" else rng.standard_normal(len(logits), np.float32)
-    laid = Laid(backend, logits, layout).array
-    got = backend.get(our_gradient(backend, laid, tokens, options, weights, of_entropy))
+@given(score_cases(), layouts, generators, st.sampled_from(["logprobs", "entropy", "both"]))
+def test_equals_autograd(backend, case, layout, rng, loss_terms):
+    logits, tokens, options, _ = case
+    logits[logits == np.inf] = 9  # torch gives NaN for +inf.
+    weights = None if loss_terms == "entropy" else rng.standard_normal(tokens.shape, np.float32)
+    entropy_grads = (
+        None if loss_terms == "logprobs" else rng.standard_normal(len(logits), np.float32)
+    )
+    strided = StridedArray(backend, logits, layout).array
+    got = backend.get(our_gradient(backend, strided, tokens, options, weights, entropy_grads))
     assert got.dtype == logits.dtype
-    assert_gradient(got, *expected_gradient(*job, weights, of_entropy))
+    assert_gradient(got, *expected_gradient(*case, weights, entropy_grads))
 
 
 def test_infinities_bad_rows_and_padding(backend):
@@ -82,7 +84,7 @@ def test_only_logprobs_and_entropy_have_gradients(torch_device):
         ).logprobs.requires_grad
     with pytest.raises(ValueError, match="no gradient flows through out="):
         cd.score(logits, [0, 1], out=cd.Score(logits.new_empty(2)))
-    for scored in (logits, logits.detach()):  # the second, as in calibrating a frozen model
+    for scored in (logits, logits.detach()):  # The second is as in calibrating a frozen model.
         with pytest.raises(ValueError, match="no gradient flows to temperature"):
             cd.score(scored, [0, 1], temperature=logits.sum() + 1)
 
@@ -96,7 +98,7 @@ def test_logits_changed_before_the_backward_pass(torch_device):
 
 
 @pytest.mark.parametrize("torch_device", ["cuda"], indirect=True)
-def test_past_32_bits_with_no_large_array_but_the_gradient(torch_device):
+def test_past_32_bits_and_only_the_gradient_is_a_large_allocation(torch_device):
     logits = torch.zeros(2, 8400, 128256, dtype=torch.bfloat16, device=torch_device)
     logits[-1, -2] = torch.randn(128256)
     tokens, shifted = torch.full((2, 8399), 7, device=torch_device), logits[:, :-1]

@@ -1,4 +1,4 @@
-"""A rank's steps around an exchange of summaries, with every shard in one process."""
+"""What each rank computes before and after the all-gather, with every shard in one process."""
 
 import numpy as np
 import pytest
@@ -21,17 +21,17 @@ from ..support.scoring import (
     assert_matches,
     definition,
     expected_gradient,
-    jobs,
-    on,
+    put_arrays,
+    score_cases,
 )
 
 SIZES = [1, 2, 7, 100, 1025, 5000, 40001]
-counts = st.sampled_from([1, 2, 3, 8, 13])  # 13 lists of 128 take two merges
-fewer = settings(max_examples=settings().max_examples // 2)
+shard_counts = st.sampled_from([1, 2, 3, 8, 13])  # 13 shards' top-128 lists take two merge passes.
+fewer_examples = settings(max_examples=settings().max_examples // 2)
 
 
 def split(backend, logits, count):
-    """Shards of one width. The padding is NaN, which must not be read."""
+    """Splits `logits` into shards of equal width. The padding is NaN, which must not be read."""
     padded = np.pad(logits, [(0, 0), (0, -logits.shape[1] % count)], constant_values=np.nan)
     return [view(backend.put(each), "logits") for each in np.split(padded, count, axis=1)]
 
@@ -53,8 +53,8 @@ def sample(backend, shards, size, seed=0, step=0, bitmask=None, **given):
 
 
 def score(backend, shards, tokens, options, top):
-    """Each shard's rows, the Score and its softmax."""
-    given = backend.put(tokens), *map(on(backend, options).get, ["temperature", "bitmask"])
+    """Returns each shard's `Rows`, the merged Score, and the softmax saved for the gradient."""
+    given = backend.put(tokens), *map(put_arrays(backend, options).get, ["temperature", "bitmask"])
     size, count = options["vocab_size"], len(shards)
     parts = [Rows.read(each, *given, size, i, count) for i, each in enumerate(shards)]
     arrays = result_arrays(parts[0], result_shapes(parts[0].shape, tokens.shape, True, True, top))
@@ -67,8 +67,8 @@ def score(backend, shards, tokens, options, top):
     return parts, result, softmax
 
 
-@fewer
-@given(batches(SIZES), counts, filters, st.sampled_from([1, 2, 50, 128]), generators)
+@fewer_examples
+@given(batches(SIZES), shard_counts, filters, st.sampled_from([1, 2, 50, 128]), generators)
 def test_draws_what_sample_draws(backend, logits, count, options, top_k, rng):
     rows, size = logits.shape
     options |= {"top_k": max(min(top_k, size - 1), 1), "seed": 2**64 - 3, "step": 5}
@@ -78,29 +78,29 @@ def test_draws_what_sample_draws(backend, logits, count, options, top_k, rng):
     if rng.random() < 0.5:
         flags = rng.random(logits.shape) < rng.choice([0.002, 0.5])
         options["bitmask"] = pack_mask(flags) if rng.random() < 0.5 else flags
-    options = on(backend, options)
+    options = put_arrays(backend, options)
     expected = cd.sample(backend.put(logits), **options)
     got = sample(backend, split(backend, logits, count), size, **options)
     assert got == [backend.get(each).tolist() for each in (expected.tokens, expected.status)]
 
 
-@fewer
-@given(jobs(SIZES), counts, st.sampled_from([0, 3, 128]), generators)
-def test_scores_and_gradients_equal_the_definition(backend, job, count, top, rng):
-    logits, tokens, options, _ = job
+@fewer_examples
+@given(score_cases(SIZES), shard_counts, st.sampled_from([0, 3, 128]), generators)
+def test_scores_and_gradients_equal_the_definition(backend, case, count, top, rng):
+    logits, tokens, options, _ = case
     options = {"vocab_size": logits.shape[1]} | options
     parts, result, softmax = score(backend, split(backend, logits, count), tokens, options, top)
-    assert_matches(backend, result, definition(*job, top))
+    assert_matches(backend, result, definition(*case, top))
 
     pytest.importorskip("torch")
-    if not (logits == np.inf).any():  # where torch gives NaN
+    if not (logits == np.inf).any():  # torch gives NaN for +inf.
         weights = [rng.standard_normal(shape, np.float32) for shape in (tokens.shape, len(logits))]
         views = [view(backend.put(each), "weights") for each in weights]
         got = np.hstack([backend.get(gradient(rows, softmax, *views)) for rows in parts])
-        assert_gradient(got[:, : logits.shape[1]], *expected_gradient(*job, *weights))
+        assert_gradient(got[:, : logits.shape[1]], *expected_gradient(*case, *weights))
 
 
-def test_a_row_has_one_status_whichever_shard_spoils_it(backend):
+def test_a_row_has_one_status_whichever_shard_is_bad(backend):
     inf, nan = np.inf, np.nan
     logits = np.float32([[0, 1, 2, nan], [-inf, -inf, nan, 0], [-inf] * 4, [-inf, -inf, 0, -inf]])
     shards = split(backend, logits, 2)
@@ -118,7 +118,7 @@ def test_shards_of_unequal_width_are_a_bad_parameter(backend):
     assert sample(backend, shards, 7, top_k=2) == [[-1], [Status.BAD_PARAMETER]]
 
 
-def test_bad_values_on_the_device_spoil_only_their_rows(device):
+def test_bad_values_on_the_device_fail_only_their_rows(device):
     shards, bad = split(device, np.eye(3, 4, dtype=np.float32), 2), Status.BAD_PARAMETER
     options = {"top_p": device.put([1.0, 2, 1]), "step": device.put([0, 0, -1]), "top_k": 1}
     assert sample(device, shards, 4, **options) == [[0, -1, -1], [0, bad, bad]]

@@ -1,4 +1,4 @@
-"""The places that one test body runs on."""
+"""The array libraries and devices that one test body runs on."""
 
 import functools
 import importlib.util
@@ -49,7 +49,7 @@ class Backend:
         return torch.from_numpy(values).to(device)
 
     def get(self, array):
-        """Also checks that `array` is of this backend's library and device."""
+        """Copies `array` to NumPy, and checks that it is of this backend's library and device."""
         seen = view(array, "array")
         assert seen.array is array and seen.place is self.place
         assert isinstance(array, EmulatedArray) == (self.name == "emulator")
@@ -58,7 +58,7 @@ class Backend:
 
 @functools.cache
 def obstacle(name):
-    """Why a backend cannot run here, or None."""
+    """Says why a backend cannot run here, or returns None if it can."""
     if name == "emulator":
         return build.obstacle()
     if name in ("cupy", "torch_cuda"):
@@ -74,7 +74,7 @@ def obstacle(name):
 
 
 def require(name):
-    """The backend, or a skip that says why not. CI must have the emulator."""
+    """Returns the backend, or skips the test. In CI, a missing emulator fails it instead."""
     if reason := obstacle(name):
         if name == "emulator" and os.environ.get("CI"):
             pytest.fail(reason)

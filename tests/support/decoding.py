@@ -15,7 +15,8 @@ from .graphs import capture
 HOST = Backend("numpy")
 DTYPES = [np.float32, np.float16, ml_dtypes.bfloat16, np.float64]
 LAYOUTS = ["dense", "wider", "offset", "last_position", "one_position", "every_other"]
-# Around a mask word, a 16-byte load and a block's reach; 40,001 is split over several blocks.
+# These sizes lie around the 32 ids of a mask word, a 16-byte load, and the 1,024 ids that a warp
+# loads at once. A row of 40,001 is split over several blocks.
 VOCAB_SIZES = st.sampled_from([33, 2, 3, 7, 31, 64, 257, 1024, 1025, 3001, 40_001])
 
 
@@ -40,13 +41,13 @@ def complete(backend, rows, params, prompt=(), *, bitmask=None, output_ids=(), *
     return decoder.result(0)
 
 
-def spelling(tokens, vocab_size=10):
+def one_hot_logits(tokens, vocab_size=10):
     """Rows of logits whose best ids are `tokens`."""
     return np.eye(vocab_size)[tokens]
 
 
-def laid_out(backend, logits, layout):
-    """`logits` as `step` gets them, and the larger array, otherwise NaN, that they lie in."""
+def logits_in_layout(backend, logits, layout):
+    """Returns `logits` in a memory layout, and the NaN-filled buffer that they are a view of."""
     rows, size = logits.shape
     shape, index = {
         "dense": ((rows, size), np.s_[:, :]),
@@ -62,15 +63,8 @@ def laid_out(backend, logits, layout):
     return whole if layout in ("wider", "one_position") else whole[index], whole
 
 
-def bitmask_of(allowed):
-    """int32 [rows, words] from bool [rows, V]."""
-    allowed = np.asarray(allowed, bool)
-    padded = np.pad(allowed, [(0, 0), (0, -allowed.shape[1] % 32)])
-    return np.packbits(padded, axis=1, bitorder="little").view("<i4")
-
-
 def unpack_bitmask(words, vocab_size):
-    """bool [V] from one row of int32 words."""
+    """Unpacks one row of int32 words into bool [V]."""
     ids = np.arange(vocab_size)
     return (words[ids // 32] >> ids % 32 & 1).astype(bool)
 
@@ -106,12 +100,12 @@ def banned_tokens(vocab_size, params, history, bitmask):
 
 
 def log_softmax(row):
-    """In float64, for a row with a finite maximum."""
+    """The float64 log-softmax of a row whose maximum is finite."""
     shifted = row.astype(np.float64) - row.max()
     return shifted - np.log(np.exp(shifted).sum())
 
 
-def favourites(rng, vocab_size):
+def frequent_ids(rng, vocab_size):
     """A few ids for prompts, bans and high logits to share, so that the rules come into play."""
     return sorted({0, vocab_size - 1, *rng.integers(vocab_size, size=4).tolist()})
 
@@ -121,7 +115,7 @@ def phrases(ids):
 
 
 def prompts(ids, vocab_size, max_size):
-    """With some placeholders."""
+    """A strategy for prompts, some of whose ids are placeholders outside the vocabulary."""
     return st.lists(ids | ids | st.sampled_from([-200, vocab_size, 2**31 - 1]), max_size=max_size)
 
 
@@ -151,14 +145,14 @@ def while_capturing(device, fn):
         device.place.in_capture = False
 
 
-def assert_not_capturable(slots, *others):
-    """During capture: what `Decoder` and `BeamSearch` both refuse, and `others`."""
+def assert_not_capturable(decoder_or_search, *others):
+    """Call this during graph capture. `others` and the methods that wait or upload must raise."""
     for call in [
-        slots.done,
-        slots.finished,
-        lambda: slots.result(0),
-        lambda: slots.start(0, [0]),
-        lambda: slots.cancel(0),
+        decoder_or_search.done,
+        decoder_or_search.finished,
+        lambda: decoder_or_search.result(0),
+        lambda: decoder_or_search.start(0, [0]),
+        lambda: decoder_or_search.cancel(0),
         *others,
     ]:
         with pytest.raises(RuntimeError, match="capture"):
@@ -224,7 +218,7 @@ def _transformers_model(vocab_size):
 
         def __init__(self):
             super().__init__(transformers.PretrainedConfig(vocab_size=vocab_size))
-            self.unused = torch.nn.Parameter(torch.zeros(1))  # gives the model a device
+            self.unused = torch.nn.Parameter(torch.zeros(1))  # This gives the model a device.
 
         def forward(self, input_ids, attention_mask=None, **_):
             logits = torch.from_numpy(self.lookup(input_ids.tolist()))

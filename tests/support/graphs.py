@@ -16,8 +16,8 @@ def _capture_stream():
 def capture(backend, fn):
     """Record `fn` without running it. Returns its result and a function that replays it.
 
-    Replays go to the current stream. Kernels load on first use, so call `fn` or its like once
-    before.
+    Replays go to the current stream. Kernels load on first use, so run `fn`, or a call with the
+    same kernels, once before.
     """
     if backend.name == "cupy":
         with _capture_stream() as stream:
@@ -55,7 +55,7 @@ def is_busy(backend):
 
 
 def other_stream(backend):
-    """A function that gives a context, in which one new stream is current."""
+    """Creates a stream. Returns a function whose result is a context that makes it current."""
     if backend.name == "cupy":
         import cupy
 
@@ -69,7 +69,7 @@ def other_stream(backend):
 
 @contextlib.contextmanager
 def side_stream(backend):
-    """Make current a stream that the default stream does not order."""
+    """Makes a new stream current, which does not synchronize with the default stream."""
     context = other_stream(backend)()
     synchronize()
     with context:
@@ -78,7 +78,7 @@ def side_stream(backend):
 
 
 def allocated_bytes(backend):
-    """What live arrays hold in CuPy's pool and, for that backend, in torch's."""
+    """The bytes in use in CuPy's memory pool, plus torch's if the backend is torch_cuda."""
     import cupy
 
     used = cupy.get_default_memory_pool().used_bytes()
@@ -89,22 +89,22 @@ def allocated_bytes(backend):
     return used
 
 
-def written_late(gpu, values):
+def delayed_array(gpu, values):
     """An array that is NaN until the current stream has done a millisecond or more of work."""
     array, ready = gpu.put(np.full_like(values, np.nan)), gpu.put(values)
-    ballast = gpu.place.zeros((2**25,), "float32")
+    filler = gpu.place.zeros((2**25,), "float32")
     for _ in range(20):
-        ballast += 1
+        filler += 1
     array[...] = ready
     return array
 
 
 def bystanders(gpu):
-    """Arrays of many sizes, which take over any memory that was just freed. All hold 7."""
+    """Canary arrays of many sizes, filled with 7, which reuse any memory that was just freed."""
     sizes = [4**power for power in range(3, 10) for _ in range(4)] + [1] * 64
     arrays = [gpu.put(np.full(size, 7, np.int32)) for size in sizes]
     if gpu.name == "cupy":
-        with _capture_stream():  # CuPy's pool keeps each stream's free memory apart
+        with _capture_stream():  # CuPy's pool has a separate free list for each stream.
             arrays += [gpu.put(np.full(size, 7, np.int32)) for size in sizes]
     synchronize()
     return arrays

@@ -15,7 +15,7 @@ generators = st.integers(0, 2**32 - 1).map(np.random.default_rng)
 
 
 def random_bits(rng, shape, dtype):
-    """Every bit pattern, NaN payloads and subnormals included, for calls that only move data."""
+    """Random bit patterns, with NaN payloads and subnormals, for calls that only move data."""
     if dtype == "bool":
         return rng.random(shape) < 0.5
     size = int(np.prod(shape)) * np.dtype(dtype).itemsize
@@ -29,14 +29,14 @@ def assert_same_bits(actual, expected):
     )
 
 
-class Laid:
-    """`values` on a backend as `array`, a view into a buffer whose other cells are watched."""
+class StridedArray:
+    """`array` holds `values` on a backend, as a view into a buffer that shows stray writes."""
 
     def __init__(self, backend, values, layout="dense"):
-        if layout == "reversed" and backend.name.startswith("torch"):  # has no negative strides
-            layout = "spaced"
+        if layout == "reversed" and backend.name.startswith("torch"):
+            layout = "spaced"  # torch has no negative strides.
         shape, axes = values.shape, range(values.ndim)
-        shape, self._cut = {
+        shape, self._view_of = {
             "dense": (shape, lambda a: a),
             "offset": ([n + 1 for n in shape], lambda a: a[(np.s_[1:],) * len(axes)]),
             "spaced": ([2 * n + 1 for n in shape], lambda a: a[(np.s_[1::2],) * len(axes)]),
@@ -48,18 +48,21 @@ class Laid:
         }[layout]
         self._backend = backend
         self._before = np.ones(shape, values.dtype)
-        self._cut(self._before)[...] = values
+        self._view_of(self._before)[...] = values
         self._buffer = backend.put(self._before)
-        self.array = self._cut(self._buffer)
+        self.array = self._view_of(self._buffer)
 
     def assert_holds(self, values):
-        """`array` holds `values`, and nothing around it has changed."""
+        """Asserts that `array` holds `values`, and that nothing around it has changed."""
         expected = self._before.copy()
-        self._cut(expected)[...] = values
+        self._view_of(expected)[...] = values
         assert_same_bits(self._backend.get(self._buffer), expected)
 
     def assert_unchanged(self):
         assert_same_bits(self._backend.get(self._buffer), self._before)
+
+
+Laid = StridedArray  # tests/arguments/test_masks.py imports this name.
 
 
 def _padded(shape):
@@ -71,7 +74,7 @@ def _padded(shape):
 class Argument:
     """An array argument, before it is copied to a backend.
 
-    The layout is one of `Laid`'s, or "broadcast", which repeats the first row with a stride of 0.
+    The layout is one that `StridedArray` takes, or "broadcast": the first row with a stride of 0.
     """
 
     values: np.ndarray
@@ -86,18 +89,18 @@ class Argument:
         return np.broadcast_to(values, self.values.shape).copy()
 
     def on(self, backend):
-        """The backend's array, and the `Laid` that holds its memory."""
+        """The backend's array, and the `StridedArray` that holds its memory."""
         if self.layout != "broadcast":
-            laid = Laid(backend, self.values, self.layout)
-            return laid.array, laid
-        laid, shape = Laid(backend, self.values[:1]), self.values.shape
+            strided = StridedArray(backend, self.values, self.layout)
+            return strided.array, strided
+        strided, shape = StridedArray(backend, self.values[:1]), self.values.shape
         if backend.name.startswith("torch"):
-            return laid.array.expand(shape), laid
+            return strided.array.expand(shape), strided
         if backend.name == "cupy":
             import cupy
 
-            return cupy.broadcast_to(laid.array, shape), laid
-        return np.broadcast_to(laid.array, shape, subok=True), laid
+            return cupy.broadcast_to(strided.array, shape), strided
+        return np.broadcast_to(strided.array, shape, subok=True), strided
 
 
 OUTPUT_LAYOUTS = ["dense", "last_position", "spaced", "transposed", "reversed", "padded", "offset"]
@@ -145,8 +148,8 @@ def assert_call_matches_numpy(backend, call, host_call, arguments):
     placed = []
 
     def on_backend(argument):
-        array, laid = argument.on(backend)
-        placed.append(laid)
+        array, strided = argument.on(backend)
+        placed.append(strided)
         return array
 
     inputs = {name: _map(on_backend, value) for name, value in arguments.items() if name != "out"}
@@ -162,11 +165,11 @@ def assert_call_matches_numpy(backend, call, host_call, arguments):
             assert (got.shape, got.dtype) == (want.shape, want.dtype), arguments
             tolerance = 1e-5 if want.dtype.kind == "f" else 0
             np.testing.assert_allclose(got, want, tolerance, tolerance, err_msg=str(arguments))
-    for laid in placed[:input_count]:
-        laid.assert_unchanged()
-    for laid in placed[input_count:]:
-        assert any(laid.array is each for each in actual), arguments
-        laid.assert_holds(backend.get(laid.array))
+    for strided in placed[:input_count]:
+        strided.assert_unchanged()
+    for strided in placed[input_count:]:
+        assert any(strided.array is each for each in actual), arguments
+        strided.assert_holds(backend.get(strided.array))
 
 
 def _map(function, value):

@@ -5,9 +5,20 @@ from hypothesis import strategies as st
 
 from .layouts import FLOATS, generators
 
-# One chunk, a ragged slab, several tiles, a cluster's worth, GPT-2's odd size, and folded tiles.
+# The sizes lie around a thread's load of 8 ids and a warp's of 1,024. The large ones are split over
+# a cluster of blocks. 50,257 is GPT-2's odd size, and above 131,072 ids a tile takes several loads.
 SIZES = [1, 2, 7, 8, 100, 1024, 1025, 5000, 16384, 40001, 50257, 140000]
-SHAPES = ["gaussian", "peaked", "ties", "equal", "sparse", "wide", "ascending", "infinite", "sunk"]
+SHAPES = [
+    "gaussian",
+    "peaked",
+    "ties",
+    "equal",
+    "sparse",
+    "wide",
+    "ascending",
+    "infinite",
+    "masked",
+]
 
 
 def make_rows(rng, rows, size, shape, dtype="float32"):
@@ -26,7 +37,7 @@ def make_rows(rng, rows, size, shape, dtype="float32"):
         x = np.sort(3 * x)
     elif shape == "infinite":
         x[rng.random(x.shape) < 3 / size] = np.inf
-    elif shape == "sunk":  # masked with a large finite number, as many callers do
+    elif shape == "masked":  # Many callers mask with a large finite number.
         x[rng.random(x.shape) > 30 / size] = -6e4
     return x.astype(dtype)
 
@@ -49,12 +60,14 @@ filters = st.fixed_dictionaries(
 
 
 def pack_mask(allowed):
+    """Packs flags [..., V] into int32 words [..., ceil(V / 32)]."""
+    allowed = np.asarray(allowed, bool)
     padded = np.pad(allowed, [(0, 0)] * (allowed.ndim - 1) + [(0, -allowed.shape[-1] % 32)])
     return np.packbits(padded, axis=-1, bitorder="little").view(np.int32)
 
 
 def definition(row, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, slack=0.0):
-    """The distribution in float64, by a full sort. `slack` moves the top-p and min-p edges out."""
+    """The distribution in float64, by a full sort. `slack` loosens top-p and min-p."""
     row = np.asarray(row).astype(np.float32).astype(np.float64)
     order = np.lexsort((np.arange(len(row)), -row))
     order = order[: 1 if temperature == 0 else top_k if top_k > 0 else None]

@@ -8,22 +8,24 @@ import traceback
 import torch
 import torch.distributed as dist
 
-PATIENCE = 90  # seconds; a first call on a GPU compiles its kernels
+TIMEOUT_SECONDS = 90  # A first call on a GPU compiles its kernels.
 
 
 class Ranks:
-    """`run(n, function, ...)` calls `function(group, ...)` on the first n, and returns a list."""
+    """`run(n, function, ...)` calls `function(group, ...)` on n ranks, and lists their results."""
 
     def __init__(self, sizes, store, preload):
-        context = multiprocessing.get_context("forkserver")  # so that torch is imported once
+        context = multiprocessing.get_context("forkserver")  # This imports torch only once.
         context.set_forkserver_preload(preload)
         self._pipes, self._processes = [], []
         for rank in range(max(sizes)):
-            ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(rank, sizes, store, theirs), daemon=True)
+            parent_end, child_end = context.Pipe()
+            process = context.Process(
+                target=_serve, args=(rank, sizes, store, child_end), daemon=True
+            )
             process.start()
-            theirs.close()
-            self._pipes.append(ours)
+            child_end.close()
+            self._pipes.append(parent_end)
             self._processes.append(process)
 
     def run(self, size, function, *arguments):
@@ -43,12 +45,12 @@ class Ranks:
 def _serve(rank, sizes, store, pipe):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
-    timeout = datetime.timedelta(seconds=PATIENCE)
+    timeout = datetime.timedelta(seconds=TIMEOUT_SECONDS)
     dist.init_process_group("gloo", f"file://{store}", timeout, max(sizes), rank)
     groups = {size: dist.new_group(list(range(size)), timeout) for size in sizes}
     while True:
         size, function, arguments = pipe.recv()
         try:
             pipe.send((function(groups[size], *arguments), None))
-        except BaseException:  # pytest's failures are no Exceptions
+        except BaseException:  # pytest's failures do not derive from Exception.
             pipe.send((None, traceback.format_exc()))

@@ -9,8 +9,8 @@ from .logits import SIZES, batches, pack_mask
 
 
 @st.composite
-def jobs(draw, sizes=SIZES):
-    """Logits, tokens, the other arguments, and which ids the mask and `vocab_size` leave."""
+def score_cases(draw, sizes=SIZES):
+    """Draws logits, tokens, the other arguments, and the ids that the mask and vocab_size allow."""
     logits, rng = draw(batches(sizes)), draw(generators)
     rows, size = logits.shape
     options = {"temperature": draw(st.sampled_from([1.0, 1.0, 0.6, 30.0, 0.01, None]))}
@@ -19,12 +19,12 @@ def jobs(draw, sizes=SIZES):
     if draw(st.booleans()):
         size = options["vocab_size"] = int(rng.integers(1, size + 1))
     allowed = np.ones((rows, size), bool)
-    if share := draw(st.sampled_from([0, 0, 0.5, 0.99])):
-        allowed[:, 1:] = rng.random((rows, size - 1)) > share
+    if masked_fraction := draw(st.sampled_from([0, 0, 0.5, 0.99])):
+        allowed[:, 1:] = rng.random((rows, size - 1)) > masked_fraction
         options["bitmask"] = pack_mask(allowed)
 
-    several = draw(st.sampled_from([(), (), (1,), (3,), (40,), (600,)]))
-    tokens = rng.integers(0, size, (rows, *several))
+    ids_shape = draw(st.sampled_from([(), (), (1,), (3,), (40,), (600,)]))
+    tokens = rng.integers(0, size, (rows, *ids_shape))
     likely = np.argsort(-logits[:, :size].astype(np.float32))[:, :4]
     picks = np.take_along_axis(likely, tokens.reshape(rows, -1) % likely.shape[1], 1)
     tokens = np.where(rng.random(tokens.shape) < 0.3, picks.reshape(tokens.shape), tokens)
@@ -32,12 +32,12 @@ def jobs(draw, sizes=SIZES):
     return logits, tokens, options, allowed
 
 
-def on(backend, options):
+def put_arrays(backend, options):
     return {k: backend.put(v) if isinstance(v, np.ndarray) else v for k, v in options.items()}
 
 
 def definition(logits, tokens, options, allowed, top=0):
-    """Each field of a Score, by a full sort."""
+    """Computes each field of a Score by a full sort."""
     x = logits[:, : allowed.shape[1]].astype(np.float32).astype(np.float64)
     x = np.where(allowed, x, -np.inf)
     best, temperature = x.max(1, keepdims=True), np.reshape(options["temperature"], (-1, 1))
@@ -50,9 +50,9 @@ def definition(logits, tokens, options, allowed, top=0):
     np.put_along_axis(ranks, order, 1 + np.minimum(np.arange(x.shape[1]), possible), 1)
 
     ids = tokens.reshape(len(x), -1)
-    read = (ids >= 0).any(1)
+    is_scored = (ids >= 0).any(1)
     top_tokens = np.pad(order, [(0, 0), (0, top)])[:, :top]
-    listed = (np.arange(top) < possible) & read[:, None]
+    listed = (np.arange(top) < possible) & is_scored[:, None]
 
     def pick(values):
         return np.where(ids < 0, 0, np.take_along_axis(values, ids.clip(0), 1)).reshape(
@@ -63,7 +63,7 @@ def definition(logits, tokens, options, allowed, top=0):
         "logprobs": pick(logs),
         "status": np.zeros(len(x), int),
         "ranks": pick(ranks),
-        "entropy": -(np.exp(logs) * np.where(logs > -np.inf, logs, 0)).sum(1) * read,
+        "entropy": -(np.exp(logs) * np.where(logs > -np.inf, logs, 0)).sum(1) * is_scored,
         "top_tokens": np.where(listed, top_tokens, -1),
         "top_logprobs": np.where(listed, np.take_along_axis(logs, top_tokens, 1), -np.inf),
     }
@@ -81,7 +81,7 @@ def assert_matches(backend, result, expected):
 
 
 def expected_gradient(logits, tokens, options, allowed, weights, entropy_weights):
-    """By torch's autograd in float64, and the size of the terms that make up each row of it."""
+    """The gradient by torch's autograd in float64, and the magnitude of each row's terms."""
     import torch
 
     given = torch.from_numpy(logits.astype(np.float32)).double().requires_grad_()
@@ -98,7 +98,7 @@ def expected_gradient(logits, tokens, options, allowed, weights, entropy_weights
 
 
 def assert_gradient(got, expected, size):
-    """Within the dtype's rounding, and float32's error where the terms cancel."""
+    """Allows for the dtype's rounding, and for float32's error where terms of `size` cancel."""
     info = ml_dtypes.finfo(got.dtype)
     allowed = max(float(info.eps), 2e-5) * np.abs(expected) + float(info.smallest_subnormal)
     wrong = ~(np.abs(got.astype(float) - expected) <= allowed + 2e-6 * size)

@@ -14,7 +14,7 @@ torch = pytest.importorskip("torch")
 
 
 @pytest.fixture(autouse=True)
-def _fresh():
+def _reset_compiler():
     torch.compiler.reset()
     torch.manual_seed(0)
     counters = torch._dynamo.utils.counters
@@ -24,9 +24,9 @@ def _fresh():
 
 
 def compiled(function, device):
-    """On the CPU without Inductor, whose C++ takes many seconds to build."""
-    how = {"mode": "reduce-overhead"} if device == "cuda" else {"backend": "aot_eager"}
-    return torch.compile(function, fullgraph=True, dynamic=True, **how)
+    """Compiles `function`. On the CPU it skips Inductor, whose C++ takes many seconds to build."""
+    options = {"mode": "reduce-overhead"} if device == "cuda" else {"backend": "aot_eager"}
+    return torch.compile(function, fullgraph=True, dynamic=True, **options)
 
 
 def assert_equal(got, expected):
@@ -46,9 +46,11 @@ def test_functions_give_what_they_give_eagerly(torch_device):
     for call, (rows, step) in enumerate([(3, 2)] * 3 + [(7, 2), (7, 5), (3, 2)]):
         inputs = torch.randn(rows, 50).to(torch_device), torch.rand(rows).to(torch_device)
         with torch.compiler.set_stance("fail_on_recompile" if call else "default"):
-            *results, shares = function(*inputs, mask, step)
-        *expected, eager_shares = calls(*inputs, mask, step)
-        assert_equal([*map(vars, results), shares], [*map(vars, expected), eager_shares])
+            *results, probabilities = function(*inputs, mask, step)
+        *expected, eager_probabilities = calls(*inputs, mask, step)
+        assert_equal(
+            [*map(vars, results), probabilities], [*map(vars, expected), eager_probabilities]
+        )
 
 
 def test_lists_and_out(torch_device):
@@ -65,7 +67,7 @@ def test_lists_and_out(torch_device):
 
 
 def test_tracing_leaves_lazy_modules_alone(monkeypatch, tmp_path):
-    """CuPy has such modules, and torch fails if one imports another while a call is traced."""
+    """CuPy has lazy modules, and torch fails if one imports another while a call is traced."""
     (path := tmp_path / "lazy.py").write_text("raise AssertionError('the module was loaded')")
     spec = importlib.util.spec_from_file_location("lazy", path)
     module = importlib.util.module_from_spec(spec)
@@ -73,8 +75,8 @@ def test_tracing_leaves_lazy_modules_alone(monkeypatch, tmp_path):
     function = compiled(cd.probabilities, "cpu")
     with monkeypatch.context() as patch:
         patch.setitem(sys.modules, "lazy", module)
-        shares = function(torch.zeros(2))
-    assert shares.tolist() == [0.5, 0.5]
+        probabilities = function(torch.zeros(2))
+    assert probabilities.tolist() == [0.5, 0.5]
 
 
 def test_a_mask_of_booleans(torch_device):
@@ -106,23 +108,23 @@ def test_a_list_of_integer_flags_is_refused():
         function(torch.zeros(4))
 
 
-def test_no_seed_draws_anew_on_each_call(torch_device):
+def test_an_unseeded_draw_differs_on_each_call(torch_device):
     function = compiled(lambda x: [cd.sample(x).tokens for _ in range(2)], torch_device)
     logits = torch.zeros(8, 1000, device=torch_device)
     assert len({tuple(tokens.tolist()) for _ in range(5) for tokens in function(logits)}) == 10
 
 
-def test_no_seed_draws_anew_when_torch_repeats_itself_in_a_replay():
+def test_an_unseeded_draw_differs_on_each_replay_despite_manual_seed():
     require("torch_cuda")
     function = compiled(lambda x: [cd.sample(x).tokens for _ in range(2)], "cuda")
     logits, draws = torch.zeros(8, 1000, device="cuda"), set()
-    for _ in range(6):  # a warm-up, a capture and four replays
+    for _ in range(6):  # These are a warm-up, a capture and four replays.
         torch.manual_seed(0)
         draws |= {tuple(tokens.tolist()) for tokens in function(logits)}
     assert len(draws) == 12
 
 
-def test_no_seed_follows_manual_seed_outside_cuda_graphs(torch_device):
+def test_an_unseeded_draw_follows_manual_seed_outside_cuda_graphs(torch_device):
     function = torch.compile(lambda x: cd.sample(x).tokens, fullgraph=True, backend="aot_eager")
     logits, draws = torch.zeros(8, 1000, device=torch_device), []
     for seed in (1, 1, 2):
@@ -131,7 +133,7 @@ def test_no_seed_follows_manual_seed_outside_cuda_graphs(torch_device):
     assert draws[0] == draws[1] != draws[2]
 
 
-def test_no_seed_draws_anew_in_each_thread(torch_device):
+def test_an_unseeded_draw_differs_in_each_thread(torch_device):
     function = torch.compile(lambda x: cd.sample(x).tokens, fullgraph=True, backend="aot_eager")
     logits = torch.zeros(8, 1000, device=torch_device)
     function(logits)
@@ -207,7 +209,7 @@ def test_the_functions_pass_opcheck(torch_device):
 
 
 def decoders(table, count):
-    """That hold the same requests."""
+    """Makes `count` decoders that hold the same requests."""
     made = [
         cd.Decoder(5, vocab_size=30, max_length=64, max_drafts=2, like=table) for _ in range(count)
     ]
@@ -223,14 +225,14 @@ def test_steps_are_neither_dropped_nor_reordered(torch_device):
     def steps(decoder, slots, drafts):
         state = decoder.state
         before = state.last_tokens + 0
-        decoder.step(table[state.last_tokens])  # whose result is not used
-        decoder.step(table[slots], slots=slots)  # and which does not read the state
+        decoder.step(table[state.last_tokens])  # This step's result is not used.
+        decoder.step(table[slots], slots=slots)  # This step's inputs do not read the state.
         tokens, counts = decoder.verify(table[drafts], drafts[:, 1:], slots=slots)
         last = decoder.step(table[before], out=before.new_empty(5, 1))
         return before, tokens, counts, last, state.lengths * 2
 
     function = compiled(steps, torch_device)
-    for _ in range(2):  # another decoder must not replay the first one's graph
+    for _ in range(2):  # A second decoder must not replay the first one's graph.
         ours, eager = decoders(table, 2)
         for rows in (2, 2, 2, 2, 4, 4):
             slots = torch.randperm(5, device=torch_device)[:rows].clone()

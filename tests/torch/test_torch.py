@@ -1,4 +1,4 @@
-"""Living beside torch: autograd, torch.compile, and tensors that only stand for others."""
+"""Interoperation with torch: autograd, graph breaks, and tensor subclasses without storage."""
 
 import contextlib
 
@@ -9,7 +9,7 @@ import cupydecode as cd
 torch = pytest.importorskip("torch")
 
 
-def write_with(call, device):
+def written_arrays_and_call(call, device):
     """The arrays that `call` writes, and a function that makes the call."""
     ids = [torch.ones(2, dtype=torch.int64, device=device) for _ in range(3)]
     table, out = torch.ones(2, 2, device=device), torch.ones(2, 2, device=device)
@@ -72,7 +72,7 @@ CALLS = [
 
 @pytest.mark.parametrize("call", CALLS)
 def test_autograd_sees_every_write(torch_device, call):
-    written, write = write_with(call, torch_device)
+    written, write = written_arrays_and_call(call, torch_device)
     weight = torch.ones((), device=torch_device, requires_grad=True)
     losses = [(weight * array).sum() for array in written]
     write()
@@ -89,7 +89,7 @@ def test_inference_tensors_can_be_written(torch_device):
 
 
 @contextlib.contextmanager
-def stand_in(kind, tensor):
+def tensor_subclass(kind, tensor):
     if kind == "AsyncCollectiveTensor":
         from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
@@ -117,7 +117,7 @@ def test_a_tensor_without_memory_is_refused(torch_device, kind, advice, name):
     arguments = {"logits": torch.zeros(3, 4), "top_k": torch.ones(3, dtype=torch.int64)}
     arguments = {key: each.to(torch_device)[1:] for key, each in arguments.items()}
     with (
-        stand_in(kind, arguments[name]) as tensor,
+        tensor_subclass(kind, arguments[name]) as tensor,
         pytest.raises(TypeError, match=rf"^{name} \({kind}\).*{advice}"),
     ):
         cd.sample(**arguments | {name: tensor})
@@ -137,7 +137,7 @@ def compiled(function):
 
 @pytest.mark.parametrize("call", CALLS)
 def test_a_call_is_at_most_one_graph_break(torch_device, call):
-    _, write = write_with(call, torch_device)
+    _, write = written_arrays_and_call(call, torch_device)
 
     def around(x):
         x = x * 2
