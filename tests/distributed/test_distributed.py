@@ -1,5 +1,6 @@
 """`cupydecode.distributed` in real processes. The functions that take a group run on each rank."""
 
+import functools
 import itertools
 import re
 import sys
@@ -10,7 +11,16 @@ import pytest
 
 import cupydecode as cd
 
-from ..support.backends import require
+from ..support.backends import Backend, require
+from ..support.layouts import (
+    FLOATS,
+    Argument,
+    assert_call_matches_numpy,
+    both_orders,
+    input_variants,
+    mask_variants,
+    output,
+)
 from ..support.logits import make_rows, pack_mask
 
 torch = pytest.importorskip("torch")
@@ -158,6 +168,37 @@ def check_out(group, device):
 
 def test_out(ranks, torch_device):
     ranks.run(2, check_out, torch_device)
+
+
+def check_plan_cache(group, device, order, size):
+    """Every rank holds the same shard, so the whole row is that shard repeated."""
+    backend, rng = Backend(f"torch_{device}"), np.random.default_rng(size)
+    shard, per_row = rng.standard_normal((4, size)), np.array([3, 1, 2, 4])
+    common = [{"shard": each} for each in input_variants(shard, FLOATS)]
+    common += [{"temperature": each} for each in input_variants(per_row, ["float32", "float64"])]
+    common += [{"bitmask": each} for each in mask_variants(rng, [4], size * group.size())]
+    integers = input_variants(per_row, ["int64", "int32"])
+    draws = [{name: each} for name in ("seed", "step") for each in integers]
+    draws += [{"top_k": 5}, {"shard": Argument(shard[:2].astype(np.float32))}]
+    draws += [{"out": cd.Sample(output(4, "int64", layout))} for layout in ("dense", "spaced")]
+    for name, base, changes in [
+        ("sample", {"top_k": 20, "seed": 1}, draws),
+        ("score", {"tokens": integers[0], "ranks": True}, [{"tokens": each} for each in integers]),
+    ]:
+
+        def on_whole_rows(shard, name=name, **options):
+            return getattr(cd, name)(np.tile(shard, group.size()), **options)
+
+        call = functools.partial(getattr(distributed, name), group=group)
+        for change in [*common, *changes][::order]:
+            arguments = {"shard": Argument(shard.astype(np.float32))} | base | change
+            assert_call_matches_numpy(backend, call, on_whole_rows, arguments)
+
+
+@pytest.mark.parametrize("torch_device", ["cuda"], indirect=True)  # The CPU path has no plans.
+@both_orders(45)
+def test_no_call_reuses_the_launch_plan_of_other_arguments(ranks, torch_device, order, size):
+    ranks.run(2, check_plan_cache, torch_device, order, size)
 
 
 def check_dtensors(group, device):
