@@ -15,7 +15,8 @@ from .graphs import capture
 HOST = Backend("numpy")
 DTYPES = [np.float32, np.float16, ml_dtypes.bfloat16, np.float64]
 LAYOUTS = ["dense", "wider", "offset", "last_position", "one_position", "every_other"]
-# Around a mask word, a 16-byte load and a block's reach; 40,001 is split over several blocks.
+# These sizes lie around the 32 ids of a mask word, a 16-byte load, and the 1,024 ids that a warp
+# loads at once. A row of 40,001 is split over several blocks.
 VOCAB_SIZES = st.sampled_from([33, 2, 3, 7, 31, 64, 257, 1024, 1025, 3001, 40_001])
 
 
@@ -40,13 +41,13 @@ def complete(backend, rows, params, prompt=(), *, bitmask=None, output_ids=(), *
     return decoder.result(0)
 
 
-def spelling(tokens, vocab_size=10):
+def one_hot_logits(tokens, vocab_size=10):
     """Rows of logits whose best ids are `tokens`."""
     return np.eye(vocab_size)[tokens]
 
 
-def laid_out(backend, logits, layout):
-    """`logits` as `step` gets them, and the larger array, otherwise NaN, that they lie in."""
+def logits_in_layout(backend, logits, layout):
+    """Returns `logits` in a memory layout, and the NaN-filled buffer that they are a view of."""
     rows, size = logits.shape
     shape, index = {
         "dense": ((rows, size), np.s_[:, :]),
@@ -62,14 +63,49 @@ def laid_out(backend, logits, layout):
     return whole if layout in ("wider", "one_position") else whole[index], whole
 
 
-def bitmask_of(allowed):
-    """int32 [rows, words] from bool [rows, V]."""
-    allowed = np.asarray(allowed, bool)
-    padded = np.pad(allowed, [(0, 0), (0, -allowed.shape[1] % 32)])
-    return np.packbits(padded, axis=1, bitorder="little").view("<i4")
+def unpack_bitmask(words, vocab_size):
+    """Unpacks one row of int32 words into bool [V]."""
+    ids = np.arange(vocab_size)
+    return (words[ids // 32] >> ids % 32 & 1).astype(bool)
 
 
-def favourites(rng, vocab_size):
+def ends_with(ids, suffix):
+    return not suffix or list(ids[-len(suffix) :]) == list(suffix)
+
+
+def after_bias_and_repetition_penalty(scores, params, history):
+    """A float32 copy of `scores` after the first two rows of the table in docs/decoder.md."""
+    scores, penalty = np.array(scores, np.float32), np.float32(params.repetition_penalty)
+    for token, bias in params.logit_bias.items():
+        scores[token] += np.float32(bias)
+    for token in set(history):
+        if 0 <= token < len(scores):
+            scores[token] = (
+                scores[token] / penalty if scores[token] > 0 else scores[token] * penalty
+            )
+    return scores
+
+
+def banned_tokens(vocab_size, params, history, bitmask):
+    """bool [V]: what `allowed_ids`, `bad_words`, `no_repeat_ngram_size` and the bitmask ban."""
+    banned = np.full(vocab_size, params.allowed_ids is not None)
+    banned[list(params.allowed_ids or ())] = False
+    phrases = list(params.bad_words)
+    if n := params.no_repeat_ngram_size:
+        phrases += [history[start : start + n] for start in range(len(history) - n + 1)]
+    for *prefix, token in phrases:
+        if ends_with(history, prefix) and 0 <= token < vocab_size:
+            banned[token] = True
+    return banned if bitmask is None else banned | ~unpack_bitmask(bitmask, vocab_size)
+
+
+def log_softmax(row):
+    """The float64 log-softmax of a row whose maximum is finite."""
+    shifted = row.astype(np.float64) - row.max()
+    return shifted - np.log(np.exp(shifted).sum())
+
+
+def frequent_ids(rng, vocab_size):
     """A few ids for prompts, bans and high logits to share, so that the rules come into play."""
     return sorted({0, vocab_size - 1, *rng.integers(vocab_size, size=4).tolist()})
 
@@ -79,7 +115,7 @@ def phrases(ids):
 
 
 def prompts(ids, vocab_size, max_size):
-    """With some placeholders."""
+    """A strategy for prompts, some of whose ids are placeholders outside the vocabulary."""
     return st.lists(ids | ids | st.sampled_from([-200, vocab_size, 2**31 - 1]), max_size=max_size)
 
 
@@ -109,14 +145,14 @@ def while_capturing(device, fn):
         device.place.in_capture = False
 
 
-def assert_not_capturable(slots, *others):
-    """During capture: what `Decoder` and `BeamSearch` both refuse, and `others`."""
+def assert_not_capturable(decoder_or_search, *others):
+    """Call this during graph capture. `others` and the methods that wait or upload must raise."""
     for call in [
-        slots.done,
-        slots.finished,
-        lambda: slots.result(0),
-        lambda: slots.start(0, [0]),
-        lambda: slots.cancel(0),
+        decoder_or_search.done,
+        decoder_or_search.finished,
+        lambda: decoder_or_search.result(0),
+        lambda: decoder_or_search.start(0, [0]),
+        lambda: decoder_or_search.cancel(0),
         *others,
     ]:
         with pytest.raises(RuntimeError, match="capture"):
@@ -182,7 +218,7 @@ def _transformers_model(vocab_size):
 
         def __init__(self):
             super().__init__(transformers.PretrainedConfig(vocab_size=vocab_size))
-            self.unused = torch.nn.Parameter(torch.zeros(1))  # gives the model a device
+            self.unused = torch.nn.Parameter(torch.zeros(1))  # This gives the model a device.
 
         def forward(self, input_ids, attention_mask=None, **_):
             logits = torch.from_numpy(self.lookup(input_ids.tolist()))
