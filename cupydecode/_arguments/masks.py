@@ -64,12 +64,10 @@ def as_words(mask: View, place: Place, vocab_size: int) -> View:
 def _pack(constants: tuple[Shape, int], flags: View, words: View) -> Plan:
     rows, vocab_size = constants
     pieces = -(-vocab_size // (SLAB * _WARPS))  # A block packs one piece of a row.
-    return plan_rows(
-        _PACK,
-        words.place,
-        "",
-        rows,
-        lambda count: Grid(count * pieces, 32 * _WARPS),
+    arrays, sizes = (
         [("flags", flags), ("words", words)],
         {"vocab_size": vocab_size, "pieces": pieces},
+    )
+    return plan_rows(
+        _PACK, words.place, "", rows, arrays, sizes, lambda n: Grid(n * pieces, 32 * _WARPS)
     )

@@ -11,7 +11,7 @@ import functools
 import math
 import numbers
 import reprlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -21,13 +21,11 @@ from .._constants import MAX_VOCAB
 from .._params import Parameter, SamplingParams
 from .._params.readers import Number, integer
 from .._params.table import parameters_of
-from .._runtime import PLANS, ROW_AXES, Grid, Kernel, Numbering, Plan, Shape, View, plan_rows, view
-from .._runtime.scan import count_mask_words, scan_grid
+from .._runtime import Numbering, Shape, View, view
 from .._runtime.views import dtypes_of_kind, widen_bfloat16
-from ..reference.filters import Filters
 from ..reference.logits import Row, allowed, as_float32
 from .checks import on_same_device, to_device
-from .masks import as_words, check_mask_width, read_mask
+from .masks import check_mask_width, read_mask
 
 _U64_END = 2**64
 _NUMBER_TYPES = {int, float, bool, type(None)}
@@ -120,69 +118,6 @@ class Rows:
         shared = [1 if seeds[i : i + 1] == (n,) else n for i, n in enumerate(self.shape)]
         return Numbering(tuple(math.prod(shared[i + 1 :]) * (n > 1) for i, n in enumerate(shared)))
 
-    def launch(
-        self,
-        kernel: Kernel,
-        others: dict[str, Any],
-        constants: dict[str, Any],
-        grid_for: Callable[[int], Grid] | None = None,
-    ) -> None:
-        """Queues a kernel on the rows. Each of its fields gets the value that has its name.
-
-        Parameters
-        ----------
-        others
-            More arrays, which start with the axes of the rows. Each is a View, or a new array from
-            `result_arrays`, whose shape follows from the other arguments.
-        constants
-            A new value of any of these makes a new plan. A kernel always gets the same names.
-        grid_for
-            Gives the grid for a number of rows. The default is that of a scan.
-        """
-        logits, shape, arrays = self.logits, self.shape, self.arrays
-        place = logits.place
-        # A server's batch size keeps changing, so it is left out of the key where it can be.
-        batch = shape[0] if 0 < len(shape) <= ROW_AXES and shape[0] > 1 else None
-        axes = logits.shape[1:] if batch else logits.shape
-        key = [
-            kernel,
-            place,
-            logits.dtype,
-            logits.strides,
-            axes,
-            self.vocab_size,
-            self.first,
-            self.shards,
-            *constants.values(),
-            *others,
-        ]
-        values = [*self.numbers.values(), logits.pointer]
-        if mask := arrays.get("bitmask"):
-            if mask.dtype == "bool":
-                mask = arrays["bitmask"] = as_words(
-                    self.aligned()["bitmask"], place, self.vocab_size
-                )
-            key.append(mask.shape[-1])
-        for each in (*arrays.values(), *others.values()) if arrays else others.values():
-            if type(each) is View:
-                axes = each.shape
-                key += (
-                    each.name,
-                    each.dtype,
-                    each.strides,
-                    axes[1:] if axes and axes[0] == batch else axes,
-                )
-                values.append(each.pointer)
-            else:
-                values.append(place.address(each))
-        frozen = tuple(key)
-        if plan := PLANS.get(frozen) or PLANS.keep(frozen, self._plan(kernel, others, constants)):
-            rows = math.prod(shape) // len(plan)
-            grid = grid_for(rows) if grid_for else scan_grid(place, rows, self.size)
-            values.append(grid.cluster)
-            for launch in plan:
-                launch.queue(grid, values)
-
     def host_parameters(self) -> Iterator[tuple[tuple[int, ...], dict[str, Any]]]:
         """Each row's index, and its parameters as Python numbers."""
         arrays = {name: each.values() for name, each in self.aligned().items() if name != "bitmask"}
@@ -216,26 +151,6 @@ class Rows:
         self.arrays[name] = array
         self.numbers[name] = default or 0
 
-    def _plan(self, kernel: Kernel, others: dict[str, Any], constants: dict[str, Any]) -> Plan:
-        logits, arrays = self.logits, self.aligned()
-        varying = [*self.numbers.items(), ("logits", logits), *arrays.items()]
-        varying += [(name, view(each, name)) for name, each in others.items()]
-        derived = {
-            "vocab_size": self.vocab_size,
-            "mask_words": count_mask_words(arrays.get("bitmask")),
-            "uniform": arrays.keys().isdisjoint(Filters._fields),  # All rows share their filters.
-            "stream": self.streams(),
-        }
-        instance = "" if "" in kernel.entries else logits.dtype
-        return plan_rows(
-            kernel, logits.place, instance, self.shape, _no_grid, varying, derived | constants
-        )
-
-
-def _no_grid(rows: int) -> Grid:
-    """A plan of `Rows.launch` has no grid of its own, since each call works one out."""
-    return Grid(0, 0)
-
 
 def _aligned(array: View, shape: Shape) -> View:
     """`array` broadcast to rows of this shape, with axes matched from the left.
@@ -266,12 +181,10 @@ def _read_from_host(value: Any, array: View, parameter: Parameter) -> Any:
     name, kind = array.name, parameter.reader.kind
     if array.dtype not in _DTYPES[kind]:
         if not isinstance(value, (list, tuple, numbers.Number)):
-            expected = (
-                "an integer or an array of integers"
-                if kind is int
-                else "a number or an array of numbers"
+            expected = "an integer" if kind is int else "a number"
+            raise TypeError(
+                f"{name} must be {expected} or an array of them, got {reprlib.repr(value)}"
             )
-            raise TypeError(f"{name} must be {expected}, got {reprlib.repr(value)}")
         # A list may hold None or whole floats, and NumPy also makes floats of a mix of small seeds
         # and seeds past 2^63.
         read = functools.partial(_read_number, name=name, parameter=parameter)

@@ -59,24 +59,25 @@ def plan_rows(
     place: Place,
     instance: str,
     shape: Shape,
-    grid_for: Callable[[int], Grid],
     varying: list[tuple[str, Any]],
     constants: Mapping[str, Any],
+    grid_for: Callable[[int], Grid] = lambda rows: Grid(0, 0),
 ) -> Plan:
     """Plans a kernel that works on rows, which the axes `shape` count.
 
     Each array starts with those axes, and one that is left out is null in the kernel. Fields are
-    found by name, as `StructLayout.find` says. Values that the kernel has no field for are ignored.
+    found by name, as `StructLayout.find` says. A value with an empty name is ignored.
 
     The launches leave open the fields in `varying`, which hold arrays, numbers or the bytes of a
     struct, and after those the field `blocks`, for the size of a cluster. Unless the first axis has
-    one row, or there are more than ROW_AXES axes, nothing else depends on the first axis' size.
+    one row, or there are more than ROW_AXES axes, only the grid depends on the first axis' size.
+    Without `grid_for`, which gives the grid for a number of rows, each call must bring its own.
     """
     struct = kernel.arguments
-    fields = {path: value for name, value in constants.items() if (path := struct.find(name))}
+    fields = {struct.find(name): value for name, value in constants.items()}
     open_paths = []
-    for name, value in [*varying, ("blocks", 0)]:
-        if path := struct.find(name):
+    for name, value in [*varying, ("blocks" if struct.paths("blocks") else "", 0)]:
+        if path := name and struct.find(name):
             c_type = struct.locate(path)[1]
             if c_type in ("Real", "Integer"):  # These hold a value for each row, and one for all.
                 path += ".rows" if isinstance(value, View) else ".scalar"

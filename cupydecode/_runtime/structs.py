@@ -131,15 +131,12 @@ class StructLayout:
         return found
 
     def find(self, name: str) -> str:
-        """The path of the least deeply nested field with this name, or "" if there is none.
-
-        A name that has a dot is a path already.
-        """
+        """The path of the least deeply nested field with this name. A path stands for itself."""
         paths = [name] if "." in name else self.paths(name)
         least = min((path.count(".") for path in paths), default=0)
-        first, *others = [path for path in paths if path.count(".") == least] or [""]
-        assert not others, f"{name} is ambiguous in struct {self.name}"
-        return first
+        if len(found := [path for path in paths if path.count(".") == least]) != 1:
+            raise TypeError(f"struct {self.name} must have one field named {name}, not {found}")
+        return found[0]
 
     def _name_the_bad_number(self, fields: Mapping[str, Any]) -> None:
         """The struct module's own errors do not say which field they are about."""

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from .._arguments.launch import launch
 from .._arguments.results import Arrays, write_row
 from .._arguments.rows import Rows
 from .._constants import LOGPROB_MODES
@@ -35,7 +36,7 @@ def draw(rows: Rows, outputs: Outputs, arrays: Arrays, first_stream: int = 0) ->
             "first_stream": first_stream,
         }
         add_normalised_filters(rows)
-        rows.launch(_SAMPLE, arrays, constants)
+        launch(_SAMPLE, rows, arrays, constants)
         return
     streams = rows.streams()
     for at, logits, scores, _, parameters in rows.on_host():

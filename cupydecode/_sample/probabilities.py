@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from .._arguments.checks import logit_array
+from .._arguments.launch import launch
 from .._arguments.rows import Rows
 from .._runtime import Kernel, compilable
 from .._runtime.scan import LOGIT_TYPES
@@ -44,7 +45,7 @@ def probabilities(
     out = source.place.new_array(source.shape, "float32", "out")
     if source.place.on_gpu:
         add_normalised_filters(rows)
-        rows.launch(_KERNEL, {"out": out}, {"columns": source.shape[-1]})
+        launch(_KERNEL, rows, {"out": out}, {"columns": source.shape[-1]})
     else:
         values = out.numpy()
         values[..., rows.size :] = 0

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from .._arguments.checks import integers, on_same_device
+from .._arguments.launch import launch
 from .._arguments.rows import HostRow, Rows
 from .._constants import MAX_TEMPERATURE
 from .._params import Parameter
@@ -59,10 +60,9 @@ class ScoredRows(Rows):
         constants: dict[str, Any],
         grid_for: Callable[[int], Grid] | None = None,
     ) -> None:
-        """Queues a kernel that takes `ScoredRows` (kernels/scoring/rows.cuh)."""
-        others = others | present(tokens=self.tokens)
+        """`launch`, for a kernel that takes `ScoredRows` (kernels/scoring/rows.cuh)."""
         own = {"rows.first": self.first, "rows.size": self.size, "rows.count": self.ids_per_row}
-        super().launch(kernel, others, constants | own, grid_for)
+        launch(kernel, self, others | present(tokens=self.tokens), constants | own, grid_for)
 
     def with_ids_on_host(self) -> Iterator[tuple[HostRow, float, Ids]]:
         """Each row on the CPU, with its temperature and its ids."""

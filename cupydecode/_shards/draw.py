@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from .._arguments.launch import launch
 from .._arguments.results import Arrays, write_row
 from .._arguments.rows import Rows
 from .._constants import SHORT_LIST
@@ -45,9 +46,12 @@ def draw_from_lists(rows: Rows, gathered: RowBuffer, arrays: Arrays, invalid_tok
         # All rows have the same seed, so the first row's serves as a seed for all.
         rows.arrays["seed"] = gathered.at(0).views()["seed"].restrided((), ())
     if rows.logits.place.on_gpu:
+        # The lists already hold the mask's effect, and their length stands for top_k.
+        rows.arrays = {k: each for k, each in rows.arrays.items() if k not in ("bitmask", "top_k")}
+        del rows.numbers["top_k"]
         others, constants = summaries_struct(gathered)
         constants["invalid_token"] = invalid_token
-        rows.launch(_KERNEL, others | arrays, constants, lambda count: Grid(count, 512))
+        launch(_KERNEL, rows, others | arrays, constants, lambda count: Grid(count, 512))
         return
     streams = rows.streams()
     summaries = np.moveaxis(gathered.numpy(), 0, -1)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import cupydecode as cd
 
 from ..support.graphs import bystanders, capture, is_busy, side_stream, synchronize
-from ..support.layouts import Laid, generators, layouts
+from ..support.layouts import StridedArray, generators, layouts
 from ..support.logits import pack_mask
 
 
@@ -73,7 +73,7 @@ def test_every_boolean_reaches_its_own_token(backend, rng, size, data):
     size = min(size, 33) if len(shape) > 3 else size
     own = [data.draw(st.sampled_from([n, 1])) for n in shape]
     flags = rng.random((*own, size + data.draw(st.sampled_from([0, 1, 40])))) < 0.5
-    mask = Laid(backend, flags, data.draw(layouts))
+    mask = StridedArray(backend, flags, data.draw(layouts))
     logits = backend.put(np.zeros((*shape, size), np.float32))
     shares = backend.get(cd.probabilities(logits, bitmask=mask.array))
     np.testing.assert_array_equal(shares > 0, np.broadcast_to(flags[..., :size], shares.shape))
@@ -87,7 +87,7 @@ def test_booleans_do_what_words_do(backend, call, rng, size, rows, layout):
     logits = backend.put(rng.normal(size=(3, size + 2)), np.float32)
     flags = rng.random((*rows, size + rng.choice([0, 2, 50]))) < 0.3
     expected = backend.get(call(backend, logits, size)(backend.put(pack_mask(flags[..., :size]))))
-    for mask in (Laid(backend, flags, layout).array, flags.tolist()):
+    for mask in (StridedArray(backend, flags, layout).array, flags.tolist()):
         np.testing.assert_array_equal(backend.get(call(backend, logits, size)(mask)), expected)
 
 

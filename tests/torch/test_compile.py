@@ -280,3 +280,14 @@ def test_the_steps_pass_opcheck(torch_device):
     assert len(ops) == 3
     for op, arguments in ops:
         torch.library.opcheck(op, arguments)
+
+
+def test_values_as_clients_send_them(torch_device):
+    def calls(logits):
+        options = {"temperature": None, "top_k": 5.0, "top_p": [None, 0.5], "min_p": None}
+        drawn = cd.sample(logits, seed=3.0, step=None, logprobs=True, **options)
+        scored = cd.score(logits, drawn.tokens, temperature=None)
+        return drawn.tokens, drawn.logprobs, scored.logprobs, cd.probabilities(logits, **options)
+
+    logits = torch.randn(2, 20, device=torch_device)
+    assert_equal(compiled(calls, torch_device)(logits), calls(logits))
