@@ -80,7 +80,7 @@ class Kernel:
         )
 
     def options(self) -> tuple[str, ...]:
-        return "-std=c++17", f"-I{DIRECTORY}"
+        return "-std=c++20", f"-I{DIRECTORY}"
 
     def launch(
         self, gpu: Place, blocks: int, threads: int, /, *, instance: str = "", **fields: Any

@@ -12,7 +12,7 @@ from pathlib import Path
 HERE = Path(__file__).parent
 CACHE = HERE.parents[2] / "build" / "emulator"
 COMPILER = shutil.which("g++")
-FLAGS = ["-std=c++17", "-O1", "-shared", "-fPIC", "-ffp-contract=off", "-fno-strict-aliasing"]
+FLAGS = ["-std=c++20", "-O1", "-shared", "-fPIC", "-ffp-contract=off", "-fno-strict-aliasing"]
 # Misaligned vector loads and overruns of shared arrays stop the process.
 CHECKS = ["-fsanitize=alignment,bounds", "-fsanitize-undefined-trap-on-error"]
 
