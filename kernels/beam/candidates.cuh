@@ -1,4 +1,4 @@
-// One request's candidates as a Source (core/select.cuh), through the peaks that beam_scan left.
+// One request's candidates as a KeySource (core/select.cuh), through the peaks that beam_scan left.
 // A key's id is the beam above ID_BITS and the token below, so ties go to the lower beam.
 #pragma once
 #include "beam/rows.cuh"
@@ -9,39 +9,41 @@ __device__ __forceinline__ int token_of(Key key) { return id_of(key) % (1u << ID
 
 // The peaks of the live beams' tiles or shares, each with the highest id that it covers.
 struct CandidatePeaks {
-  const u32* levels;
+  const u32* peaks;
   int live, vocab_size;
   int shares;  // under one peak: 32 or 1
 
-  __device__ u32 each_beam() const { return count_tiles(vocab_size) * (shares == 1 ? 32 : 1); }
-  __device__ int count() const { return live * each_beam(); }
-  __device__ u32 level(u32 i) const { return levels[i]; }
+  __device__ u32 per_beam() const { return count_tiles(vocab_size) * (shares == 1 ? 32 : 1); }
+  __device__ int count() const { return live * per_beam(); }
+  __device__ u32 ordered(u32 i) const { return peaks[i]; }
 
   __device__ Key key(u32 i) const {
-    const u32 last_share = (i % each_beam() + 1) * shares - 1;
-    return make_key(levels[i], (i / each_beam() << ID_BITS) + last_id(last_share, vocab_size));
+    const u32 last_share = (i % per_beam() + 1) * shares - 1;
+    return make_key(peaks[i], (i / per_beam() << ID_BITS) + last_id(last_share, vocab_size));
   }
 };
 
-// Those of the shares in a list, where each is its beam times SHARES plus its own number.
+// Those of the shares in a list, where each is its beam times MAX_SHARES plus its own number.
 struct ListedPeaks {
   CandidatePeaks all;
   const u32* list;
   int listed;
 
   __device__ int count() const { return listed; }
-  __device__ u32 index(u32 i) const { return list[i] / SHARES * all.each_beam() + list[i] % SHARES; }
-  __device__ u32 level(u32 i) const { return all.level(index(i)); }
+  __device__ u32 index(u32 i) const {
+    return list[i] / MAX_SHARES * all.per_beam() + list[i] % MAX_SHARES;
+  }
+  __device__ u32 ordered(u32 i) const { return all.ordered(index(i)); }
   __device__ Key key(u32 i) const { return all.key(index(i)); }
 };
 
 // Where the request's part of the peaks and of the list of shares starts. One thread works that out.
-struct OwnPeaks {
-  Peaks levels;
+struct RequestPeaks {
+  Peaks peaks;
   u32* list;
   int tiles;  // of each beam
 
-  __device__ static OwnPeaks of(const BeamState& s, Peaks all) {
+  __device__ static RequestPeaks of(const BeamState& s, Peaks all) {
     const int tiles = count_tiles(s.vocab_size);
     const i64 first = i64(blockIdx.x) * s.width * tiles;
     return {{all.shares + first * 32, all.tiles + first}, s.picked + first * 32, tiles};
@@ -50,13 +52,13 @@ struct OwnPeaks {
 
 constexpr int TILE_BATCH = 4096;
 
-struct Picked {
+struct ListedShares {
   Key bound;             // that they were picked for
   u32 shares, tiles;     // how many
   u16 list[TILE_BATCH];  // of tiles
 };
 
-// The block's request is `shared<Search>()` with `shared<OwnPeaks>()`, and its slot is the block's
+// The block's request is `shared<Search>()` with `shared<RequestPeaks>()`, and its slot is the block's
 // number.
 template <class T>
 struct Candidates {
@@ -65,39 +67,42 @@ struct Candidates {
 
   __device__ int first_row() const { return blockIdx.x * args.state.width; }
   __device__ const Beam& beam(int i) const { return args.state.beams[first_row() + i]; }
-  __device__ RuledRow ruled() const {
+  __device__ RowRules row_rules() const {
     return {shared<Search>().rules, args.state.store, blockIdx.x, 0};
   }
 
-  __device__ Row<T, Scores> row(int i) const {
+  __device__ Row<T, ScoreEdits> row(int i) const {
     return beam_row<T>(args, shared<Search>(), blockIdx.x, first_row() + i,
                        args.state.normalisers[first_row() + i], beam(i).cum_logprob);
   }
 
-  __device__ static Peaks levels() { return shared<OwnPeaks>().levels; }
-  __device__ static u32* list() { return shared<OwnPeaks>().list; }
+  __device__ static Peaks request_peaks() { return shared<RequestPeaks>().peaks; }
+  __device__ static u32* list() { return shared<RequestPeaks>().list; }
 
   // Tiles are quicker to go through, but bound the kth candidate well only if there are many.
   __device__ CandidatePeaks peaks(int k) const {
     const int live = shared<Search>().live, size = args.state.vocab_size;
-    if (live * shared<OwnPeaks>().tiles >= 4 * k) return {levels().tiles, live, size, 32};
-    return {levels().shares, live, size, 1};
+    if (live * shared<RequestPeaks>().tiles >= 4 * k)
+      return {request_peaks().tiles, live, size, 32};
+    return {request_peaks().shares, live, size, 1};
   }
 
-  __device__ ListedPeaks picked_peaks() const {
-    return {{levels().shares, 0, args.state.vocab_size, 1}, list(), int(shared<Picked>().shares)};
+  __device__ ListedPeaks listed_peaks() const {
+    return {{request_peaks().shares, 0, args.state.vocab_size, 1},
+            list(),
+            int(shared<ListedShares>().shares)};
   }
 
   // Whether it is an end id or, with a trie, a leaf.
-  __device__ __noinline__ bool closes(Key key) const {
+  __device__ __noinline__ bool finishes_beam(Key key) const {
     const Trie& trie = args.state.trie;
-    if (!trie.tokens) return ruled().ends(token_of(key));
+    if (!trie.tokens) return row_rules().is_end_id(token_of(key));
     return is_leaf(trie, child_of(trie, beam(beam_of(key)).node, token_of(key)));
   }
 
   __device__ Beam extended(Key key) const {
     const int parent = beam_of(key), token = token_of(key);
-    Row<T, Scores> logprobs = row(parent);
+    Row<T, ScoreEdits> logprobs = row(parent);
     logprobs.edits.cum_logprob = 0;
     const Trie& trie = args.state.trie;
     const int node = trie.tokens ? child_of(trie, beam(parent).node, token) : 0;
@@ -105,46 +110,46 @@ struct Candidates {
   }
 
   // Adds to the list the shares of the request's ith tile that may reach the bound.
-  __device__ __forceinline__ static void pick_shares(u32 i, Key bound) {
-    const u32 tiles = shared<OwnPeaks>().tiles, beam = i / tiles, first = i % tiles * 32;
-    const u32* levels = Candidates::levels().shares + i * 32;
+  __device__ __forceinline__ static void list_tile_shares(u32 i, Key bound) {
+    const u32 tiles = shared<RequestPeaks>().tiles, beam = i / tiles, first = i % tiles * 32;
+    const u32* peaks = Candidates::request_peaks().shares + i * 32;
     u32 hits = 0;
 #pragma unroll
     for (int n = 0; n < 32; n += 4) {
-      const uint4 four = load_global(reinterpret_cast<const uint4*>(levels + n));
+      const uint4 four = load_global(reinterpret_cast<const uint4*>(peaks + n));
       const u32 least = bound >> 32;
       hits |= ((four.x >= least) | (four.y >= least) << 1 | (four.z >= least) << 2 |
                (four.w >= least) << 3) << n;
     }
     for (; hits; hits &= hits - 1) {
       const u32 n = __ffs(hits) - 1;
-      if (make_key(levels[n], (beam << ID_BITS) + first_id(first + n)) < bound) continue;
-      list()[take_number(&shared<Picked>().shares)] = beam * SHARES + first + n;
+      if (make_key(peaks[n], (beam << ID_BITS) + first_id(first + n)) < bound) continue;
+      list()[atomic_next_index(&shared<ListedShares>().shares)] = beam * MAX_SHARES + first + n;
     }
   }
 
   // Lists the shares that may reach the bound. Their tiles are few and bunched, so those are listed
   // first, a batch at a time, and then dealt out evenly.
-  __device__ __noinline__ static void pick(Key bound) {
-    const u32 tiles = shared<OwnPeaks>().tiles, count = shared<Search>().live * tiles;
-    const u32* levels = Candidates::levels().tiles;
-    Picked& picked = shared<Picked>();
+  __device__ __noinline__ static void list_shares(Key bound) {
+    const u32 tiles = shared<RequestPeaks>().tiles, count = shared<Search>().live * tiles;
+    const u32* peaks = Candidates::request_peaks().tiles;
+    ListedShares& listed = shared<ListedShares>();
     __syncthreads();
-    if (threadIdx.x == 0) picked.bound = bound, picked.shares = 0;
+    if (threadIdx.x == 0) listed.bound = bound, listed.shares = 0;
 #pragma unroll 1
     for (u32 first = 0; first < count; first += TILE_BATCH) {
-      if (threadIdx.x == 0) picked.tiles = 0;
+      if (threadIdx.x == 0) listed.tiles = 0;
       __syncthreads();
 #pragma unroll 1
       for (u32 n = threadIdx.x, i = first + n; n < TILE_BATCH && i < count;
            n += blockDim.x, i += blockDim.x)
-        if (levels[i] >= bound >> 32 &&
-            make_key(levels[i], (i / tiles << ID_BITS) + i % tiles * SLAB) >= bound)
-          picked.list[take_number(&picked.tiles)] = n;
+        if (peaks[i] >= bound >> 32 &&
+            make_key(peaks[i], (i / tiles << ID_BITS) + i % tiles * SLAB) >= bound)
+          listed.list[atomic_next_index(&listed.tiles)] = n;
       __syncthreads();
 #pragma unroll 1
-      for (u32 n = threadIdx.x; n < picked.tiles; n += blockDim.x)
-        pick_shares(first + picked.list[n], bound);
+      for (u32 n = threadIdx.x; n < listed.tiles; n += blockDim.x)
+        list_tile_shares(first + listed.list[n], bound);
       __syncthreads();
     }
   }
@@ -152,15 +157,19 @@ struct Candidates {
   // These candidates must have been picked before, for any bound.
   template <class F>
   __device__ __forceinline__ void for_each(Key bound, F visit) const {
-    if (bound == shared<Picked>().bound) __syncthreads();
-    else pick(bound);
+    if (bound == shared<ListedShares>().bound) __syncthreads();
+    else list_shares(bound);
     const u32* list = this->list();
-    const u32 chunks = CHUNKS * shared<Picked>().shares;
-    const auto if_wanted = [&](Key key) { if (!unfinished_only || !closes(key)) visit(key); };
+    const u32 chunks = LANE_CHUNKS * shared<ListedShares>().shares;
+    const auto if_wanted = [&](Key key) {
+      if (!unfinished_only || !finishes_beam(key)) visit(key);
+    };
 #pragma unroll 1
     for (u32 i = threadIdx.x; i < chunks; i += blockDim.x) {
-      const u32 beam = list[i / CHUNKS] / SHARES, share = list[i / CHUNKS] % SHARES;
-      row(beam).visit_chunks(nth_id(share, i % CHUNKS * CHUNK), beam << ID_BITS, bound, if_wanted);
+      const u32 beam = list[i / LANE_CHUNKS] / MAX_SHARES,
+                share = list[i / LANE_CHUNKS] % MAX_SHARES;
+      row(beam).visit_chunks(nth_id(share, i % LANE_CHUNKS * CHUNK), beam << ID_BITS, bound,
+                             if_wanted);
     }
     __syncthreads();
   }

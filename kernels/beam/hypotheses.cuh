@@ -2,32 +2,32 @@
 #pragma once
 #include "beam/state.cuh"
 
-// How many of the descending `levels` are `level` or more.
-__device__ __forceinline__ int count_from(const u32* levels, int count, u64 level) {
+// How many of the descending `ordered_scores` are `ordered` or more.
+__device__ __forceinline__ int count_at_least(const u32* ordered_scores, int count, u64 ordered) {
   int low = 0;
   while (low < count) {
     const int middle = (low + count) / 2;
-    if (levels[middle] >= level) low = middle + 1;
+    if (ordered_scores[middle] >= ordered) low = middle + 1;
     else count = middle;
   }
   return low;
 }
 
 // Where the pool's entries and some new beams, each best first, stand among both. On equal scores
-// the pool's come first. Fill in `held` and `fresh`, and pass a barrier, before asking.
-struct Merge {
-  u32 held[MAX_BEAM_WIDTH], fresh[MAX_BEAM_WIDTH];  // levels of scores
+// the pool's come first. Fill in `pooled` and `incoming`, and pass a barrier, before asking.
+struct MergeRanks {
+  u32 pooled[MAX_BEAM_WIDTH], incoming[MAX_BEAM_WIDTH];  // levels of scores
 
-  __device__ int rank_held(int i, int fresh_count) const {
-    return i + count_from(fresh, fresh_count, held[i] + 1ull);
+  __device__ int rank_pooled(int i, int incoming_count) const {
+    return i + count_at_least(incoming, incoming_count, pooled[i] + 1ull);
   }
-  __device__ int rank_fresh(int i, int held_count) const {
-    return i + count_from(held, held_count, fresh[i]);
+  __device__ int rank_incoming(int i, int pooled_count) const {
+    return i + count_at_least(pooled, pooled_count, incoming[i]);
   }
 };
 
 // A request's part of the pool.
-struct Hypotheses {
+struct RequestPool {
   const BeamState& s;
   int slot;
 
@@ -49,33 +49,34 @@ struct Hypotheses {
       const i64 to = index(__shfl_sync(~0u, entry, owner)) * s.max_new;
       const Beam other{__shfl_sync(~0u, beam.parent, owner), __shfl_sync(~0u, beam.token, owner), 0,
                        __shfl_sync(~0u, beam.logprob, owner), 0};
-      spell(s, slot, other, length, pool.output_ids_tgt + to, pool.log_probs + to, lane(), 32);
+      write_history(s, slot, other, length, pool.output_ids_tgt + to, pool.log_probs + to, lane(),
+                    32);
     }
   }
 
   // Adds the beams of the threads that `join`, which are in rank order, and keeps the best K.
   // The whole block calls it.
   __device__ __forceinline__ void add(bool join, const Beam& beam, int length, float score) const {
-    Merge& merge = shared<Merge>();
-    const int held = count(), i = threadIdx.x, width = s.width;
-    const Prefix joining = block_prefix(join);
-    const int fresh = joining.total, n = joining.before;
-    const int old_entry = i < held ? order()[i] : -1;
+    MergeRanks& merge = shared<MergeRanks>();
+    const int pooled = count(), i = threadIdx.x, width = s.width;
+    const PrefixSum joining = block_prefix_sum(join);
+    const int incoming = joining.total, n = joining.before;
+    const int old_entry = i < pooled ? order()[i] : -1;
     // A new beam takes a free entry or else that of the worst one, which it pushes out.
-    const int new_entry = !join ? -1 : held + n < width ? held + n : order()[width - 1 - n];
-    if (i < held) merge.held[i] = level_of(this->score(old_entry));
-    if (join) merge.fresh[n] = level_of(score);
+    const int new_entry = !join ? -1 : pooled + n < width ? pooled + n : order()[width - 1 - n];
+    if (i < pooled) merge.pooled[i] = to_ordered(this->score(old_entry));
+    if (join) merge.incoming[n] = to_ordered(score);
     __syncthreads();
 
-    const int total = min(held + fresh, width);
-    const auto place = [&](int entry, int rank, u32 level) {
+    const int total = min(pooled + incoming, width);
+    const auto place = [&](int entry, int rank, u32 ordered) {
       if (rank < width) order()[rank] = entry;
-      if (rank == total - 1) s.pool.min_normed_scores[slot] = value_at(level);
+      if (rank == total - 1) s.pool.min_normed_scores[slot] = from_ordered(ordered);
       return rank < width ? entry : -1;
     };
-    if (i < held) place(old_entry, merge.rank_held(i, fresh), merge.held[i]);
-    store(join ? place(new_entry, merge.rank_fresh(n, held), merge.fresh[n]) : -1, beam, length,
-          score);
+    if (i < pooled) place(old_entry, merge.rank_pooled(i, incoming), merge.pooled[i]);
+    store(join ? place(new_entry, merge.rank_incoming(n, pooled), merge.incoming[n]) : -1, beam,
+          length, score);
     if (i == 0) s.pool.num_beams[slot] = total;
     __syncthreads();
   }

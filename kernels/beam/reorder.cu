@@ -21,7 +21,7 @@ __global__ void __launch_bounds__(1024) reorder_beams(const GRID_CONSTANT Reorde
   await_earlier_kernels();
   const i64 first_row = i64(blockIdx.x / a.tiles) * a.beam_width;
   const u64 column = u64(blockIdx.x % a.tiles) * a.lanes + threadIdx.x % a.lanes;
-  const RowIndex position = locate(a.shape, u32(column));
+  const RowIndex position = row_index_of(a.shape, u32(column));
   const u32 first_beam = threadIdx.x / a.lanes, beam_step = blockDim.x / a.lanes;
 
   u64 parents[IN_FLIGHT];

@@ -18,34 +18,34 @@ struct Ranking {
 };
 
 // Fills the block's Ranking and returns its size.
-__device__ __forceinline__ int rank_results(const Hypotheses& pool) {
+__device__ __forceinline__ int rank_results(const RequestPool& pool) {
   const BeamState& s = pool.s;
   const Search& search = s.searches[pool.slot];
-  const int i = threadIdx.x, held = pool.count();
+  const int i = threadIdx.x, pooled = pool.count();
   const int live = search.length && !s.trie.tokens ? search.live : 0;
 
-  Merge& merge = shared<Merge>();
+  MergeRanks& merge = shared<MergeRanks>();
   const Beam beam = i < live ? s.beams[pool.slot * s.width + i] : Beam{};
   const float score = i < live ? score_of(s, pool.slot, beam.cum_logprob, search.length) : 0;
   pool.store(i < live ? s.width + i : -1, beam, search.length, score);
-  merge.fresh[i] = level_of(score);
-  if (i < held) merge.held[i] = level_of(pool.score(pool.order()[i]));
+  merge.incoming[i] = to_ordered(score);
+  if (i < pooled) merge.pooled[i] = to_ordered(pool.score(pool.order()[i]));
   __syncthreads();
 
   const auto place = [&](int entry, int rank) {
     if (rank < s.width) shared<Ranking>().entries[rank] = entry;
   };
-  if (i < held) place(pool.order()[i], merge.rank_held(i, live));
-  if (i < live) place(s.width + i, merge.rank_fresh(i, held));
+  if (i < pooled) place(pool.order()[i], merge.rank_pooled(i, live));
+  if (i < live) place(s.width + i, merge.rank_incoming(i, pooled));
   __syncthreads();
-  return min(held + live, s.width);
+  return min(pooled + live, s.width);
 }
 
 __global__ void __launch_bounds__(MAX_BEAM_WIDTH)
     beam_results(const GRID_CONSTANT BeamResultsArgs args) {
   await_earlier_kernels();
   const BeamState& s = args.state;
-  const Hypotheses pool{s, args.first_slot + int(blockIdx.x)};
+  const RequestPool pool{s, args.first_slot + int(blockIdx.x)};
   const int finish = s.finish[pool.slot];
   const int count = finish == FINISH_IDLE || finish == FINISH_ERROR ? 0 : rank_results(pool);
   if (threadIdx.x == 0) args.counts[blockIdx.x] = count;

@@ -11,12 +11,14 @@ struct BeamStepArgs {
 };
 
 // The Edits (row/row.cuh) that turn a logit into a sum of logprobs.
-struct Scores {
-  Penalties penalties;
+struct ScoreEdits {
+  PenaltyEdits penalties;
   float best, log_total, offset, cum_logprob;
 
   template <int Chunks>
-  __device__ __forceinline__ Edit fetch(u32 first) const { return penalties.fetch<Chunks>(first); }
+  __device__ __forceinline__ EditBits fetch(u32 first) const {
+    return penalties.fetch<Chunks>(first);
+  }
 
   __device__ float logprob(float x) const {
     return ieee_add(x == best ? 0 : ieee_add(x, -best), -log_total);
@@ -26,11 +28,11 @@ struct Scores {
     return ieee_add(cum_logprob, ieee_add(edited, offset));
   }
 
-  __device__ float plain(float x) const { return sum_with(logprob(x)); }
+  __device__ float unmarked_value(float x) const { return sum_with(logprob(x)); }
   __device__ bool may_raise() const { return penalties.may_raise(); }
 
-  __device__ float adjusted(float x, u32 mark, int id) const {
-    return sum_with(penalties.adjusted(logprob(x), mark, id));
+  __device__ float marked_value(float x, u32 mark, int id) const {
+    return sum_with(penalties.marked_value(logprob(x), mark, id));
   }
 };
 
@@ -44,16 +46,18 @@ __device__ __forceinline__ Logits<T> beam_logits(const BeamStepArgs& args, int s
 __device__ const double ZERO_LOGIT = 0;
 
 template <class T>
-__device__ __forceinline__ Row<T, Scores> beam_row(const BeamStepArgs& args, const Search& search,
-                                                   int slot, int row, Normaliser normaliser,
-                                                   float cum_logprob) {
+__device__ __forceinline__ Row<T, ScoreEdits> beam_row(const BeamStepArgs& args,
+                                                       const Search& search, int slot, int row,
+                                                       Normaliser normaliser, float cum_logprob) {
   const Rules rules = search.rules;
-  const RuledRow ruled{rules, args.state.store, slot, row};
+  const RowRules row_rules{rules, args.state.store, slot, row};
   const Bitmask mask = row_mask(args.bitmask, args.mask_words, args.row_a_beam ? row : slot);
-  const u32* bans = args.state.trie.tokens ? ruled.allowed().words : ruled.bans(search.length);
-  Scores scores{ruled.penalties(mask, bans), normaliser.best, normaliser.log_total,
-                normaliser.offset, cum_logprob};
-  if (normaliser.forced < 0) return {beam_logits<T>(args, slot, row), scores, scores.penalties.active()};
-  scores.penalties = {{nullptr, 0, -1}, ruled.allowed().words};
+  const u32* bans =
+      args.state.trie.tokens ? row_rules.allowed().words : row_rules.bans(search.length);
+  ScoreEdits scores{row_rules.penalties(mask, bans), normaliser.best, normaliser.log_total,
+                    normaliser.offset, cum_logprob};
+  if (normaliser.forced < 0)
+    return {beam_logits<T>(args, slot, row), scores, scores.penalties.active()};
+  scores.penalties = {{nullptr, 0, -1}, row_rules.allowed().words};
   return {{(const char*)&ZERO_LOGIT, 0, args.state.vocab_size}, scores, true};
 }

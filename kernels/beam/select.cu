@@ -4,35 +4,35 @@
 #include "beam/hypotheses.cuh"
 #include "core/sort.cuh"
 
-// Thread i gets the ith best of K candidates, or 0. At least `cover` of all the candidates must be
+// Thread i gets the ith best of K candidates, or 0. At least `needed` of all the candidates must be
 // looked at to find those.
 template <class T>
-__device__ __noinline__ Key best_candidates(Candidates<T> candidates, float best, int cover) {
-  Selection& s = shared<Selection>();
+__device__ __noinline__ Key best_candidates(Candidates<T> candidates, float best, int needed) {
+  SelectionScratch& s = shared<SelectionScratch>();
   const int width = candidates.args.state.width;
-  Key bound = bound_from_peaks(s, candidates.peaks(cover), best, cover);
-  candidates.pick(bound);
+  Key bound = bound_from_peaks(s, candidates.peaks(needed), best, needed);
+  candidates.list_shares(bound);
   // Where logits tie, all of a tile's shares reach its peak.
-  if (shared<Picked>().shares > 4 * cover + 1024) {
-    const Indexed<ListedPeaks> picked{candidates.picked_peaks()};
-    bound = kth_best(s, picked, bound, best, cover, cover / 4);
+  if (shared<ListedShares>().shares > 4 * needed + 1024) {
+    const IndexedSource<ListedPeaks> listed{candidates.listed_peaks()};
+    bound = kth_best(s, listed, bound, best, needed, needed / 4);
   }
-  const int count = gather_best(s, candidates, bound, best, width, LISTED);
+  const int count = gather_best(s, candidates, bound, best, width, LIST_CAPACITY);
   const bool few = count <= SHORT_LIST;
-  if (few) rank_keys(s.list, count, s.sorted, width);
-  else sort_keys(s.list, count);
+  if (few) rank_sort(s.list, count, s.sorted, width);
+  else merge_sort(s.list, count);
   return threadIdx.x < min(count, width) ? (few ? s.sorted : s.list)[threadIdx.x] : 0;
 }
 
 // Whether the pool is full, and nothing more is expected of the best live beam.
-__device__ __forceinline__ bool expects_no_more(const Hypotheses& pool, const Search& search,
-                                                float cum_logprob) {
+__device__ __forceinline__ bool cannot_improve(const RequestPool& pool, const Search& search,
+                                               float cum_logprob) {
   if (pool.count() < pool.s.width) return false;
   if (search.patience == PATIENCE_NONE) return true;
   const int length =
       search.patience == PATIENCE_FULL_LENGTH ? search.rules.max_new : search.length + 1;
-  return level_of(score_of(pool.s, pool.slot, cum_logprob, length)) <=
-         level_of(pool.s.pool.min_normed_scores[pool.slot]);
+  return to_ordered(score_of(pool.s, pool.slot, cum_logprob, length)) <=
+         to_ordered(pool.s.pool.min_normed_scores[pool.slot]);
 }
 
 // Returns how the request stands. If it is running, thread i has its ith live beam in `key`, or 0.
@@ -41,32 +41,33 @@ __device__ __forceinline__ int advance(const BeamStepArgs& args, Key& key) {
   const BeamState& s = args.state;
   const Search& search = shared<Search>();
   const Candidates<T> all{args, false};
-  const Hypotheses pool{s, int(blockIdx.x)};
+  const RequestPool pool{s, int(blockIdx.x)};
   const int length = search.length + 1;
   const bool last = length == search.rules.max_new;
 
   const CandidatePeaks tiles = all.peaks(0);
   u32 peak = 0;
-  for (int i = threadIdx.x; i < tiles.count(); i += blockDim.x) peak = max(peak, tiles.levels[i]);
+  for (int i = threadIdx.x; i < tiles.count(); i += blockDim.x) peak = max(peak, tiles.peaks[i]);
   peak = block_max(peak);
-  if (peak > level_of(INF)) return FINISH_ERROR;
+  if (peak > to_ordered(INF)) return FINISH_ERROR;
 
-  key = peak == ABSENT ? 0 : best_candidates(all, value_at(peak), s.width);
-  const bool finishes = key && ((last && !s.trie.tokens) || all.closes(key));
+  key = peak == ORDERED_NEG_INF ? 0 : best_candidates(all, from_ordered(peak), s.width);
+  const bool finishes = key && ((last && !s.trie.tokens) || all.finishes_beam(key));
   if (__syncthreads_or(finishes)) {
     pool.add(finishes, finishes ? all.extended(key) : Beam{}, length,
              score_of(s, pool.slot, value_of(key), length));
     if (last) return FINISH_LENGTH;
     const bool many_ends = has_many_ends(s, search.rules);
-    if (many_ends && threadIdx.x == 0) shared<OwnPeaks>() = OwnPeaks::of(s, s.unfinished_peaks);
+    if (many_ends && threadIdx.x == 0)
+      shared<RequestPeaks>() = RequestPeaks::of(s, s.unfinished_peaks);
     __syncthreads();
     // Each beam has only so many end ids, but any number of leaves.
-    const int hiding = many_ends ? 0 : search.rules.end_count;
-    const int cover = s.trie.tokens ? 1 << 28 : (1 + hiding) * s.width;
-    key = best_candidates(Candidates<T>{args, true}, value_at(peak), cover);
+    const int ends_per_beam = many_ends ? 0 : search.rules.end_count;
+    const int needed = s.trie.tokens ? 1 << 28 : (1 + ends_per_beam) * s.width;
+    key = best_candidates(Candidates<T>{args, true}, from_ordered(peak), needed);
   }
   if (last) return FINISH_LENGTH;
-  const bool ends = threadIdx.x == 0 && (!key || expects_no_more(pool, search, value_of(key)));
+  const bool ends = threadIdx.x == 0 && (!key || cannot_improve(pool, search, value_of(key)));
   return __syncthreads_or(ends) ? FINISH_END : FINISH_RUNNING;
 }
 
@@ -78,10 +79,10 @@ __global__ void __launch_bounds__(MAX_BEAM_WIDTH)
   const int slot = blockIdx.x, first_row = slot * s.width, row = first_row + threadIdx.x;
   Search& search = shared<Search>();
   if (threadIdx.x == 0) search = s.searches[slot];
-  if (threadIdx.x == 32) shared<OwnPeaks>() = OwnPeaks::of(s, s.peaks);
+  if (threadIdx.x == 32) shared<RequestPeaks>() = RequestPeaks::of(s, s.peaks);
   Beam beam{int(threadIdx.x), s.pad_id, 0, 0, 0};
 
-  if (__syncthreads_or(threadIdx.x == 0 && goes_on(s, slot, search))) {
+  if (__syncthreads_or(threadIdx.x == 0 && is_running(s, slot, search))) {
     Key key = 0;
     const int finish = advance<T>(args, key);
     const bool lives = key && finish == FINISH_RUNNING;

@@ -21,7 +21,8 @@ __device__ __forceinline__ void clear_pool(const BeamState& s, i64 slot) {
   for (i64 entry = first + warp(); entry < end; entry += warps())
 #pragma unroll 1
     for (int i = lane(); i < pool.sequence_lengths_tgt[entry]; i += 32)
-      pool.output_ids_tgt[entry * s.max_new + i] = s.pad_id, pool.log_probs[entry * s.max_new + i] = 0;
+      pool.output_ids_tgt[entry * s.max_new + i] = s.pad_id,
+                                              pool.log_probs[entry * s.max_new + i] = 0;
   __syncthreads();
   for (i64 entry = first + threadIdx.x; entry < end; entry += blockDim.x)
     pool.sequence_lengths_tgt[entry] = 0, pool.cum_log_probs[entry] = pool.normed_scores[entry] = 0;
@@ -36,7 +37,7 @@ __global__ void beam_start(const GRID_CONSTANT BeamStartArgs args) {
   const i64 slot = header.common.slot;
   clear_pool(s, slot);
   ListReader{args.upload.lists + header.own_at}.next().copy_to(s.divisors + slot * s.max_new);
-  const Rules rules = admit(s.store, args.upload, header.common);
+  const Rules rules = load_rules(s.store, args.upload, header.common);
   if (threadIdx.x) return;
   s.searches[slot] = {rules, header.patience, header.normalize, 0, 1};
   s.beams[slot * s.width] = {};

@@ -4,7 +4,7 @@
 // each share and tile; `beam_select` picks a request's next beams from those. No log-softmax is
 // written.
 #pragma once
-#include "core/block.cuh"
+#include "core/reduce.cuh"
 #include "beam/pool.cuh"
 #include "rules/rules.cuh"
 
@@ -81,15 +81,16 @@ __device__ __forceinline__ int child_of(const Trie& trie, int node, int token) {
 }
 
 // Where a beam's history of this length starts.
-__device__ __forceinline__ i64 history_of(const BeamState& s, i64 slot, int beam, int length) {
+__device__ __forceinline__ i64 history_offset(const BeamState& s, i64 slot, int beam, int length) {
   return ((slot * 2 + length % 2) * s.width + beam) * s.max_new;
 }
 
 // Writes out the `length` tokens of a beam. Threads `first`, `first + stride`... share the work.
-__device__ __forceinline__ void spell(const BeamState& s, int slot, const Beam& beam, int length,
-                                      int* tokens, float* logprobs, int first, int stride) {
+__device__ __forceinline__ void write_history(const BeamState& s, int slot, const Beam& beam,
+                                              int length, int* tokens, float* logprobs, int first,
+                                              int stride) {
   for (int i = first; i < length; i += stride) {
-    const i64 from = history_of(s, slot, beam.parent, length - 1) + i;
+    const i64 from = history_offset(s, slot, beam.parent, length - 1) + i;
     const int token = i < length - 1 ? s.tokens[from] : beam.token;
     const float logprob = i < length - 1 ? s.logprobs[from] : beam.logprob;
     tokens[i] = token, logprobs[i] = logprob;
@@ -102,6 +103,6 @@ __device__ __forceinline__ float score_of(const BeamState& s, i64 slot, float cu
 }
 
 // Whether a step extends the search. Only a start on another stream can fail the second test.
-__device__ __forceinline__ bool goes_on(const BeamState& s, int slot, const Search& search) {
+__device__ __forceinline__ bool is_running(const BeamState& s, int slot, const Search& search) {
   return (s.finish[slot] == FINISH_RUNNING) & (search.length < search.rules.max_new);
 }

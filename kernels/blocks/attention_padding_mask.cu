@@ -67,13 +67,13 @@ __device__ __forceinline__ uint4 splice(uint4 kept, int bytes, u64 fill) {
           splice(kept.z, bytes - 8, fill), splice(kept.w, bytes - 12, fill >> 32)};
 }
 
-// A row of both arrays. Its columns before `kept` are not masked, and those before `settled` need
+// A row of both arrays. Its columns before `kept` are not masked, and those before `first_store` need
 // no store.
 template <class T>
 struct ScoreRow {
   const T* from;
   T* to;
-  int settled, kept, columns;
+  int first_store, kept, columns;
 };
 
 // Stores the part of a chunk that needs it, element by element. The row is dense.
@@ -82,10 +82,10 @@ __device__ __forceinline__ void mask_part(const ScoreRow<T>& row, int first, T f
   T values[WIDTH];
 #pragma unroll
   for (int k = 0; k < WIDTH; ++k)
-    values[k] = first + k >= row.settled && first + k < row.kept ? row.from[first + k] : fill;
+    values[k] = first + k >= row.first_store && first + k < row.kept ? row.from[first + k] : fill;
 #pragma unroll
   for (int k = 0; k < WIDTH; ++k)
-    if (first + k >= row.settled && first + k < row.columns) row.to[first + k] = values[k];
+    if (first + k >= row.first_store && first + k < row.columns) row.to[first + k] = values[k];
 }
 
 // T is any type of the elements' size. Chunk is uint4 where the rows of both arrays are dense and
@@ -97,15 +97,15 @@ __global__ void mask_scores(const GRID_CONSTANT MaskScoresArgs a) {
   const u64 thread = u64(blockIdx.x) * blockDim.x + threadIdx.x;
   const u64 number = thread / a.lanes;
   if (number >= a.rows) return;
-  const RowIndex index = locate(a.shape, u32(number));
+  const RowIndex index = row_index_of(a.shape, u32(number));
   const int kept = min(a.pad_begin.at<int>(index), a.columns);
   const ScoreRow<T> row{&a.scores.at<T>(index), &a.out.at<T>(index), a.in_place ? kept : 0, kept,
                         a.columns};
 
-  const int lane = thread - number * a.lanes, skew = u64(row.to) / sizeof(T) % WIDTH;
-  const auto first = [&](int i) { return (lane + i * int(a.lanes)) * WIDTH - skew; };
+  const int lane = thread - number * a.lanes, misalignment = u64(row.to) / sizeof(T) % WIDTH;
+  const auto first = [&](int i) { return (lane + i * int(a.lanes)) * WIDTH - misalignment; };
   const auto whole = [&](int i) {
-    return first(i) >= row.settled && first(i) + WIDTH <= a.columns;
+    return first(i) >= row.first_store && first(i) + WIDTH <= a.columns;
   };
 
   Chunk chunks[IN_FLIGHT] = {};
@@ -118,7 +118,7 @@ __global__ void mask_scores(const GRID_CONSTANT MaskScoresArgs a) {
     const int kept_bytes = min(max(kept - first(i), 0), WIDTH) * sizeof(T);
     if (whole(i))
       (Chunk&)a.out.at<T>(index, first(i)) = splice(chunks[i], kept_bytes, a.fill);
-    else if (WIDTH > 1 && first(i) + WIDTH > row.settled && first(i) < a.columns)
+    else if (WIDTH > 1 && first(i) + WIDTH > row.first_store && first(i) < a.columns)
       mask_part<WIDTH>(row, first(i), T(a.fill));
   }
 }

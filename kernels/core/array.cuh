@@ -17,7 +17,7 @@ using float64 = double;
 __device__ __forceinline__ float to_float(float16 x) { return half_to_float(x.bits); }
 __device__ __forceinline__ float to_float(bfloat16 x) { return __uint_as_float(u32(x.bits) << 16); }
 __device__ __forceinline__ float to_float(float x) { return x; }
-__device__ __forceinline__ float to_float(double x) { return ieee_narrow(x); }
+__device__ __forceinline__ float to_float(double x) { return ieee_to_float(x); }
 
 // A row's position on up to three axes, innermost first. A plain row number converts to it.
 struct RowIndex {
@@ -33,7 +33,7 @@ struct RowShape {
   i64 inner, middle;
 };
 
-__device__ __forceinline__ RowIndex locate(const RowShape& shape, u32 row) {
+__device__ __forceinline__ RowIndex row_index_of(const RowShape& shape, u32 row) {
   if (row < shape.inner) return RowIndex(row);
   const u32 rest = row / u32(shape.inner);
   return RowIndex(row % u32(shape.inner), rest % u32(shape.middle), rest / u32(shape.middle));
@@ -78,10 +78,10 @@ struct Array {
   // An element of a float or integer array.
   __device__ double real(RowIndex row, i64 column = 0) const {
     const char* p = &at<char>(row, column);
-    if (kind == 'B') return ieee_widen(to_float(*(const bfloat16*)p));
+    if (kind == 'B') return ieee_to_double(to_float(*(const bfloat16*)p));
     if (kind != 'f') return double(integer(row, column));
     if (itemsize == 8) return *(const double*)p;
-    return ieee_widen(itemsize == 4 ? *(const float*)p : to_float(*(const float16*)p));
+    return ieee_to_double(itemsize == 4 ? *(const float*)p : to_float(*(const float16*)p));
   }
 
   // Stores to an integer or bool array, keeping the low bits.

@@ -1,6 +1,6 @@
 // A histogram of keys in shared memory, by number or by mass.
 #pragma once
-#include "core/block.cuh"
+#include "core/reduce.cuh"
 #include "core/softmax.cuh"
 
 constexpr int BINS = 256;
@@ -27,7 +27,7 @@ struct alignas(16) Bin {
   }
 };
 
-struct Range {
+struct KeyRange {
   Key low, high;  // both included
 };
 
@@ -35,35 +35,36 @@ struct Range {
 // spread logits well. Equal steps of key separate what they cannot, such as ties. Either step is a
 // power of two, so that a bin's ends are exact. Ties within a chunk always share a bin.
 struct Binning {
-  static constexpr float WHOLE = 0x1.8p23f;  // floats near this are whole numbers
-  static constexpr float DEPTH = 31;         // about what a model's logits span
-  float per_value;                           // 0 to go by key
+  static constexpr float ROUNDING_BIAS = 0x1.8p23f;  // floats near this are whole numbers
+  static constexpr float TYPICAL_SPAN = 31;          // about what a model's logits span
+  float bins_per_unit;                               // 0 to go by key
   int shift;
   u32 first;  // the cell of the range's best key
 
   Binning() = default;
 
-  // The range may reach far below every key, so steps of value cover only `depth` of it. Steps of
+  // The range may reach far below every key, so steps of value cover only `max_span` of it. Steps of
   // key take 8 bits off any range, so they suit every round but a search's first.
-  __device__ Binning(Range range, bool by_value, float depth = DEPTH) {
-    const float top = value_of(range.high), span = fminf(top - value_of(range.low), depth);
-    per_value = __uint_as_float(__float_as_uint(__fdividef(BINS - 2, span)) & 0x7f800000);
-    if (!(by_value && span > 1e-30f && fabsf(top) * per_value < 0x1p21f)) per_value = 0;
+  __device__ Binning(KeyRange range, bool by_value, float max_span = TYPICAL_SPAN) {
+    const float top = value_of(range.high), span = fminf(top - value_of(range.low), max_span);
+    bins_per_unit = __uint_as_float(__float_as_uint(__fdividef(BINS - 2, span)) & 0x7f800000);
+    if (!(by_value && span > 1e-30f && fabsf(top) * bins_per_unit < 0x1p21f)) bins_per_unit = 0;
     shift = max(__ffs(CHUNK) - 1, 64 - __clzll(range.high - range.low) - (__ffs(BINS) - 1));
-    first = cell(top, range.high);
+    first = quantise(top, range.high);
   }
 
-  __device__ u32 cell(float x, Key key) const {
-    return per_value ? __float_as_uint(fma_down(x, per_value, WHOLE)) : u32(key >> shift);
+  __device__ u32 quantise(float x, Key key) const {
+    return bins_per_unit ? __float_as_uint(fma_down(x, bins_per_unit, ROUNDING_BIAS))
+                         : u32(key >> shift);
   }
 
   // Any value gives some bin, also one outside the range.
-  __device__ u32 of(float x, Key key) const { return min(first - cell(x, key), BINS - 1u); }
+  __device__ u32 of(float x, Key key) const { return min(first - quantise(x, key), BINS - 1u); }
 
-  __device__ Range part(Range range, int bin) const {
+  __device__ KeyRange bin_range(KeyRange range, int bin) const {
     const auto lowest_in = [&](int bin) {
-      if (!per_value) return (range.high >> shift) - bin << shift;
-      return last_key(ieee_div(__uint_as_float(first - bin) - WHOLE, per_value));
+      if (!bins_per_unit) return (range.high >> shift) - bin << shift;
+      return lowest_key(ieee_div(__uint_as_float(first - bin) - ROUNDING_BIAS, bins_per_unit));
     };
     return {bin == BINS - 1 ? range.low : max(range.low, lowest_in(bin)),
             bin == 0 ? range.high : lowest_in(bin - 1) - 1};
@@ -71,14 +72,14 @@ struct Binning {
 };
 
 // What a key amounts to: 1 or, given a `unit`, its weight in fixed point.
-struct Gauge {
+struct CountOrMass {
   Weights weights;
   float unit;
 
-  __device__ static Gauge counting() { return {}; }
+  __device__ static CountOrMass by_count() { return {}; }
 
   // The row comes to about 2^42: exact enough for 2^21 tokens, and few additions to a Bin carry.
-  __device__ static Gauge weighing(Weights weights, float row_weight) {
+  __device__ static CountOrMass by_mass(Weights weights, float row_weight) {
     return {weights, __uint_as_float((254 + 42 - (__float_as_uint(row_weight) >> 23)) << 23)};
   }
 
@@ -91,7 +92,7 @@ struct Gauge {
 struct Histogram {
   Bin* bins;
   Binning binning;
-  Gauge gauge;
+  CountOrMass measure;
 
   // The whole block calls this, between barriers.
   __device__ void clear() const {
@@ -100,20 +101,21 @@ struct Histogram {
   }
 
   __device__ __forceinline__ void add(float x, Key key, u32 times = 1) const {
-    bins[binning.of(x, key)].add(times * gauge.of(x));
+    bins[binning.of(x, key)].add(times * measure.of(x));
   }
 
   // Those of N tokens that are not NaN. With few branches, their latencies overlap.
   template <int N>
   __device__ __forceinline__ void add_several(const float (&x)[N], const u32 (&ids)[N]) const {
     Bin* to[N];
-    const auto by_key = [&](int n) { return binning.of(0, make_key(level_of(x[n]), ids[n])); };
-    if (binning.per_value) unrolled<N>([&](int n) { to[n] = bins + binning.of(x[n], 0); });
+    const auto by_key = [&](int n) { return binning.of(0, make_key(to_ordered(x[n]), ids[n])); };
+    if (binning.bins_per_unit) unrolled<N>([&](int n) { to[n] = bins + binning.of(x[n], 0); });
     else unrolled<N>([&](int n) { to[n] = bins + by_key(n); });
-    if (!gauge.unit) return unrolled<N>([&](int n) { atomicAdd(to[n]->low(), u32(x[n] == x[n])); });
+    if (!measure.unit)
+      return unrolled<N>([&](int n) { atomicAdd(to[n]->low(), u32(x[n] == x[n])); });
     u32 carries[N], any = 0;
     unrolled<N>([&](int n) {
-      any |= carries[n] = to[n]->add_low(gauge.mass(larger<false>(x[n], -INF)));
+      any |= carries[n] = to[n]->add_low(measure.mass(float_max<false>(x[n], -INF)));
     });
     if (any) unrolled<N>([&](int n) { atomicAdd(&to[n]->high, carries[n]); });
   }
@@ -122,31 +124,32 @@ struct Histogram {
 // How much is wanted, counted from the best key: an amount or, if that is 0, a part of all.
 struct Target {
   u64 amount;
-  float part;
+  float fraction;
 
   // The last factor undoes the part's rounding to float32, so that 0.1 of ten equal tokens is one.
   __device__ u64 of(u64 total) const {
-    return amount ? amount : max(u64(ceil(double(total) * part * (1 - 0x1p-22))), 1ull);
+    return amount ? amount : max(u64(ceil(double(total) * fraction * (1 - 0x1p-22))), 1ull);
   }
 };
 
-struct Crossing {
+struct FoundBin {
   int bin;              // BINS if they all fall short
-  u64 before, through;  // the running total, without the bin and with it
-  u64 left;             // of the target, after `before`
+  u64 before, inclusive;  // the running total, without the bin and with it
+  u64 remaining;          // of the target, after `before`
 };
 
 // The first bin at which the running total reaches the target. The whole block calls it, after a
 // barrier.
-__device__ __noinline__ Crossing find_bin(const Bin* bins, Target target) {
-  const int each = blockDim.x < BINS ? 2 : 1, first = threadIdx.x * each;  // 128 threads or more
+__device__ __noinline__ FoundBin find_bin(const Bin* bins, Target target) {
+  const int per_thread = blockDim.x < BINS ? 2 : 1,
+            first = threadIdx.x * per_thread;  // 128 threads or more
   const u64 own = first < BINS ? bins[first].total() : 0;
-  const u64 both = own + (each == 2 && first < BINS ? bins[first + 1].total() : 0);
-  const auto [before, total] = block_prefix(both);
+  const u64 both = own + (per_thread == 2 && first < BINS ? bins[first + 1].total() : 0);
+  const auto [before, total] = block_prefix_sum(both);
   const u64 wanted = target.of(total);
   if (total < wanted) return {BINS, total, total, 0};
 
-  Crossing& found = shared<Crossing>();
+  FoundBin& found = shared<FoundBin>();
   if (before < wanted && wanted <= before + own)
     found = {first, before, before + own, wanted - before};
   else if (before < wanted && wanted <= before + both)

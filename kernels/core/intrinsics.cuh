@@ -35,7 +35,7 @@ __device__ __forceinline__ S& shared() {
 }
 
 // The shared memory whose size the launch gives, uninitialised.
-__device__ __forceinline__ char* launch_shared() {
+__device__ __forceinline__ char* dynamic_shared() {
   extern __shared__ __align__(16) char storage[];
   return storage;
 }
@@ -48,20 +48,20 @@ __device__ __forceinline__ float half_to_float(unsigned short bits) {
 
 // Two floats, rounded to the nearest 16-bit ones.
 template <bool Bfloat>
-__device__ __forceinline__ unsigned narrow_pair(float low, float high) {
+__device__ __forceinline__ unsigned round_to_pair(float low, float high) {
   unsigned pair;
 #if __CUDA_ARCH__ >= 800
   if (Bfloat) asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
   else asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
 #else
-  const auto narrow = [](float x) -> unsigned {
+  const auto round_one = [](float x) -> unsigned {
     const unsigned bits = __float_as_uint(x);
     if (Bfloat) return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
     unsigned short half;
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(x));
     return half;
   };
-  pair = narrow(low) | narrow(high) << 16;
+  pair = round_one(low) | round_one(high) << 16;
 #endif
   return pair;
 }
@@ -112,18 +112,18 @@ __device__ __forceinline__ bool ieee_at_least(float a, float b) {
   return result;
 }
 
-template <bool NanWins>
-__device__ __forceinline__ float larger(float a, float b) {
-  return NanWins ? max_or_nan(a, b) : max_skipping_nan(a, b);
+template <bool PropagateNan>
+__device__ __forceinline__ float float_max(float a, float b) {
+  return PropagateNan ? max_or_nan(a, b) : max_skipping_nan(a, b);
 }
 
-// `larger` for two pairs of 16-bit floats at once.
+// `float_max` for two pairs of 16-bit floats at once.
 #if __CUDA_ARCH__ >= 800
 #define HAS_PAIR_MAX
-template <bool NanWins, bool Bfloat>
-__device__ __forceinline__ unsigned larger_pair(unsigned a, unsigned b) {
-  if (NanWins && Bfloat) asm("max.NaN.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-  else if (NanWins) asm("max.NaN.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+template <bool PropagateNan, bool Bfloat>
+__device__ __forceinline__ unsigned pair_max(unsigned a, unsigned b) {
+  if (PropagateNan && Bfloat) asm("max.NaN.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  else if (PropagateNan) asm("max.NaN.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   else if (Bfloat) asm("max.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   else asm("max.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   return a;
@@ -144,13 +144,13 @@ __device__ __forceinline__ unsigned pair_at_least(unsigned pair, float least) {
 }
 #endif
 
-__device__ __forceinline__ float ieee_narrow(double x) {
+__device__ __forceinline__ float ieee_to_float(double x) {
   float result;
   asm("cvt.rn.f32.f64 %0, %1;" : "=f"(result) : "d"(x));
   return result;
 }
 
-__device__ __forceinline__ double ieee_widen(float x) {
+__device__ __forceinline__ double ieee_to_double(float x) {
   double result;
   asm("cvt.f64.f32 %0, %1;" : "=d"(result) : "f"(x));
   return result;
@@ -188,13 +188,13 @@ __device__ __forceinline__ void prefetch(const void* address) {
 // How the blocks of a cluster hand results to the first one. Unlike a releasing barrier, an inbox
 // needs no memory fence and lets the senders exit at once:
 //
-//   the first block's thread 0:   inbox_open(the number of blocks)
-//   every thread of the cluster:  cluster_arrive, cluster_wait, then any number of inbox_send
-//   one thread of each block:     inbox_announce(the bytes that its block sends), at any time
-//   the first block:              inbox_wait
+//   the first block's thread 0:   mbarrier_init(the number of blocks)
+//   every thread of the cluster:  cluster_arrive, cluster_wait, then any number of send_to_first_block
+//   one thread of each block:     mbarrier_expect_bytes(the bytes that its block sends), at any time
+//   the first block:              mbarrier_wait
 //
 // Clusters exist from sm_90. Older cards get one block a row and never call these.
-struct Inbox {
+struct Mbarrier {
   unsigned long long state;
 };
 
@@ -220,38 +220,38 @@ __device__ __forceinline__ void cluster_sync() {
   asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
 
-__device__ __forceinline__ void inbox_open(unsigned blocks) {
+__device__ __forceinline__ void mbarrier_init(unsigned blocks) {
   asm volatile("mbarrier.init.shared.b64 [%0], %1; fence.mbarrier_init.release.cluster;"
-               ::"r"(shared_address(&shared<Inbox>())), "r"(blocks) : "memory");
+               ::"r"(shared_address(&shared<Mbarrier>())), "r"(blocks) : "memory");
 }
 
-__device__ __forceinline__ void inbox_announce(unsigned bytes) {
+__device__ __forceinline__ void mbarrier_expect_bytes(unsigned bytes) {
   asm volatile(
-      "{ .reg .u32 inbox;"
-      "mapa.shared::cluster.u32 inbox, %0, 0;"
-      "mbarrier.arrive.expect_tx.relaxed.cluster.shared::cluster.b64 _, [inbox], %1; }"
-      ::"r"(shared_address(&shared<Inbox>())), "r"(bytes) : "memory");
+      "{ .reg .u32 mbar;"
+      "mapa.shared::cluster.u32 mbar, %0, 0;"
+      "mbarrier.arrive.expect_tx.relaxed.cluster.shared::cluster.b64 _, [mbar], %1; }"
+      ::"r"(shared_address(&shared<Mbarrier>())), "r"(bytes) : "memory");
 }
 
 // Stores to the first block's copy of a 4-byte shared variable.
-__device__ __forceinline__ void inbox_send(void* local, unsigned bits) {
+__device__ __forceinline__ void send_to_first_block(void* local, unsigned bits) {
   asm volatile(
-      "{ .reg .u32 to, inbox;"
+      "{ .reg .u32 to, mbar;"
       "mapa.shared::cluster.u32 to, %0, 0;"
-      "mapa.shared::cluster.u32 inbox, %1, 0;"
-      "st.async.shared::cluster.mbarrier::complete_tx::bytes.u32 [to], %2, [inbox]; }"
-      ::"r"(shared_address(local)), "r"(shared_address(&shared<Inbox>())), "r"(bits));
+      "mapa.shared::cluster.u32 mbar, %1, 0;"
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes.u32 [to], %2, [mbar]; }"
+      ::"r"(shared_address(local)), "r"(shared_address(&shared<Mbarrier>())), "r"(bits));
 }
 
 // The sends release at cluster scope, so the wait must acquire at that scope. It does so for shared
 // memory alone, which is all that is sent: a plain `.acquire.cluster` would empty the L1 cache.
-__device__ __forceinline__ void inbox_wait() {
+__device__ __forceinline__ void mbarrier_wait() {
   for (unsigned full = 0; !full;)
     asm volatile(
         "{ .reg .pred full;"
         "mbarrier.try_wait.parity.relaxed.cluster.shared.b64 full, [%1], 0;"
         "selp.u32 %0, 1, 0, full; }"
-        : "=r"(full) : "r"(shared_address(&shared<Inbox>())) : "memory");
+        : "=r"(full) : "r"(shared_address(&shared<Mbarrier>())) : "memory");
   asm volatile("fence.acquire.sync_restrict::shared::cluster.cluster;" ::: "memory");
 }
 #else
@@ -259,10 +259,10 @@ __device__ __forceinline__ void cluster_arrive() {}
 __device__ __forceinline__ void cluster_wait() {}
 __device__ __forceinline__ void cluster_store(unsigned, void*, unsigned) {}
 __device__ __forceinline__ void cluster_sync() {}
-__device__ __forceinline__ void inbox_open(unsigned) {}
-__device__ __forceinline__ void inbox_announce(unsigned) {}
-__device__ __forceinline__ void inbox_send(void*, unsigned) {}
-__device__ __forceinline__ void inbox_wait() {}
+__device__ __forceinline__ void mbarrier_init(unsigned) {}
+__device__ __forceinline__ void mbarrier_expect_bytes(unsigned) {}
+__device__ __forceinline__ void send_to_first_block(void*, unsigned) {}
+__device__ __forceinline__ void mbarrier_wait() {}
 #endif
 
 #endif

@@ -1,6 +1,6 @@
 // Random numbers as a pure function of a seed, a step and what they are for.
 #pragma once
-#include "core/block.cuh"
+#include "core/reduce.cuh"
 
 // Philox4x32-10 (Salmon et al., 2011).
 __device__ __forceinline__ uint4 philox(uint4 counter, u64 key) {
@@ -23,7 +23,7 @@ __device__ __forceinline__ float exponential(u32 bits) {
   return u < 1 / 16.f ? series : -__logf(1 - u);
 }
 
-// One draw's random numbers. In a race, the runner with the largest weight over its variate wins,
+// One draw's random numbers. In a race, the entrant with the largest weight over its variate wins,
 // which happens with probability proportional to its weight.
 struct Noise {
   u64 seed, step;
@@ -34,16 +34,16 @@ struct Noise {
     return philox({race << 20 | group, stream, u32(step), u32(step >> 32)}, seed);
   }
 
-  __device__ float variate(u32 race, u32 runner) const {
-    const uint4 four = bits(race, runner / 4);
-    return exponential(runner & 2 ? (runner & 1 ? four.w : four.z)
-                                  : (runner & 1 ? four.y : four.x));
+  __device__ float variate(u32 race, u32 entrant) const {
+    const uint4 four = bits(race, entrant / 4);
+    return exponential(entrant & 2 ? (entrant & 1 ? four.w : four.z)
+                                   : (entrant & 1 ? four.y : four.x));
   }
 };
 
-// A runner's result: the winner has the largest, and `runner_of` gives its number back.
-__device__ __forceinline__ u64 run(u32 runner, float weight, float variate) {
-  return u64(__float_as_uint(__fdividef(weight, variate))) << 32 | ~runner;
+// A entrant's result: the winner has the largest, and `entrant_of` gives its number back.
+__device__ __forceinline__ u64 race_result(u32 entrant, float weight, float variate) {
+  return u64(__float_as_uint(__fdividef(weight, variate))) << 32 | ~entrant;
 }
 
-__device__ __forceinline__ u32 runner_of(u64 result) { return ~u32(result); }
+__device__ __forceinline__ u32 entrant_of(u64 result) { return ~u32(result); }

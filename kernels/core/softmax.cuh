@@ -3,7 +3,7 @@
 #include "core/order.cuh"
 
 // (x - best) / 2, which unlike the whole difference cannot overflow.
-__device__ __forceinline__ float half_gap(float x, float best) {
+__device__ __forceinline__ float half_difference(float x, float best) {
   return ieee_fma(x, 0.5f, ieee_mul(best, -0.5f));
 }
 
@@ -13,7 +13,7 @@ struct Weights {
 
   // The weight's logarithm to base 2, plus `offset`.
   __device__ float exponent(float x, float offset = 0) const {
-    return ieee_fma(half_gap(x, best), 2 * scale, offset);
+    return ieee_fma(half_difference(x, best), 2 * scale, offset);
   }
 
   // 1 at the best even if that is infinite, since the minimum drops a NaN.
@@ -31,7 +31,7 @@ struct LogSoftmax {
   float best, temperature, log_total;
 
   __device__ float of(float x) const {
-    if (level_of(x) == level_of(best)) return ieee_add(0, -log_total);
-    return ieee_add(ieee_div(half_gap(x, best), ieee_mul(temperature, 0.5f)), -log_total);
+    if (to_ordered(x) == to_ordered(best)) return ieee_add(0, -log_total);
+    return ieee_add(ieee_div(half_difference(x, best), ieee_mul(temperature, 0.5f)), -log_total);
   }
 };

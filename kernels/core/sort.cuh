@@ -1,13 +1,13 @@
 // Putting a list of keys in shared memory in order. The whole block calls each function, after
 // a barrier, and each ends with one.
 #pragma once
-#include "core/block.cuh"
+#include "core/reduce.cuh"
 #include "core/order.cuh"
 
-constexpr int LISTED = 1536;  // the most keys in a list
+constexpr int LIST_CAPACITY = 1536;  // the most keys in a list
 
 // Writes the best k of a few keys to `sorted`, best first: four lanes count each key's betters.
-__device__ __forceinline__ void rank_keys(const Key* keys, int count, Key* sorted, int k) {
+__device__ __forceinline__ void rank_sort(const Key* keys, int count, Key* sorted, int k) {
   for (int first = warp() * 8; first < count; first += warps() * 8) {
     const int i = first + lane() / 4;
     const Key key = i < count ? keys[i] : 0;
@@ -21,18 +21,18 @@ __device__ __forceinline__ void rank_keys(const Key* keys, int count, Key* sorte
   __syncthreads();
 }
 
-constexpr int RANKED = 256;  // the most keys worth giving to rank_keys
+constexpr int MAX_RANK_SORT = 256;  // the most keys worth giving to rank_sort
 
 // Sorts a list, best first, by merging runs of doubling length: each key finds by
 // bisection how many keys of the other run come before it. It needs 512 threads or more.
-__device__ __forceinline__ void sort_keys(Key* keys, int count) {
-  constexpr int EACH = LISTED / 512;
+__device__ __forceinline__ void merge_sort(Key* keys, int count) {
+  constexpr int PER_THREAD = LIST_CAPACITY / 512;
 #pragma unroll 1
   for (int run = 1; run < count; run *= 2) {
-    Key mine[EACH];
-    int indices[EACH];
+    Key mine[PER_THREAD];
+    int indices[PER_THREAD];
 #pragma unroll
-    for (int e = 0; e < EACH; ++e) {
+    for (int e = 0; e < PER_THREAD; ++e) {
       const int i = threadIdx.x + e * blockDim.x;
       if (i >= count) break;
       mine[e] = keys[i];
@@ -45,7 +45,7 @@ __device__ __forceinline__ void sort_keys(Key* keys, int count) {
     }
     __syncthreads();
 #pragma unroll
-    for (int e = 0; e < EACH; ++e)
+    for (int e = 0; e < PER_THREAD; ++e)
       if (threadIdx.x + e * blockDim.x < count) keys[indices[e]] = mine[e];
     __syncthreads();
   }

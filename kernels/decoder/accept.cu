@@ -2,23 +2,24 @@
 // to the first that differs from its draft or ends the request.
 #include "decoder/drafts.cuh"
 
-struct Accepted {
+struct AcceptedCount {
   int count;
 };
 
-// How many outcomes in the Run were reached, given for each whether the next was. A warp calls it.
-__device__ __forceinline__ int count_reached(const bool* confirmed) {
+// How many outcomes in the PendingTokens were reached, given for each whether the next was. A warp calls it.
+__device__ __forceinline__ int count_reached(const bool* matches) {
   for (int first = 0;; first += 32)
-    if (const u32 lanes = __ballot_sync(~0u, !confirmed[first + lane()])) return first + __ffs(lanes);
+    if (const u32 lanes = __ballot_sync(~0u, !matches[first + lane()])) return first + __ffs(lanes);
 }
 
 __device__ __forceinline__ void copy_records(const VerifyArgs& args, int count) {
   const DecoderState& s = args.state;
-  const Turn& turn = shared<Turn>();
+  const RequestSnapshot& snapshot = shared<RequestSnapshot>();
   const Records& found = args.scratch.records;
-  const i64 from = turn.slot * args.scratch.positions;
-  const i64 to = i64(turn.slot) * s.max_length + turn.generated;
-  if (threadIdx.x < count) s.records.logprobs[to + threadIdx.x] = found.logprobs[from + threadIdx.x];
+  const i64 from = snapshot.slot * args.scratch.positions;
+  const i64 to = i64(snapshot.slot) * s.max_length + snapshot.generated;
+  if (threadIdx.x < count)
+    s.records.logprobs[to + threadIdx.x] = found.logprobs[from + threadIdx.x];
   for (int i = threadIdx.x; i < count * s.top_count; i += blockDim.x) {
     s.records.top_tokens[to * s.top_count + i] = found.top_tokens[from * s.top_count + i];
     s.records.top_logprobs[to * s.top_count + i] = found.top_logprobs[from * s.top_count + i];
@@ -27,40 +28,40 @@ __device__ __forceinline__ void copy_records(const VerifyArgs& args, int count) 
 
 __global__ void __launch_bounds__(256) accept(const GRID_CONSTANT VerifyArgs args) {
   await_earlier_kernels();
-  struct Confirmed { bool at[128]; };
+  struct DraftMatches { bool at[128]; };
   const DecoderState& s = args.state;
   const int row = blockIdx.x, n = threadIdx.x, slot = slot_of(s, args.slots, row);
-  int* outcomes = shared<Run>().tokens;
-  bool confirmed = false;
+  int* outcomes = shared<PendingTokens>().tokens;
+  bool matches = false;
   if (n <= args.draft_count) {
     int* found = args.scratch.outcomes + max(slot, 0) * args.scratch.positions + n;
     const int outcome = slot < 0 ? SKIPPED : *found;
     const int draft = n < args.draft_count ? draft_at(args, row, n) : -1;
     if (slot >= 0) *found = PENDING;
-    outcomes[n] = outcome, confirmed = draft >= 0 && outcome == draft;
+    outcomes[n] = outcome, matches = draft >= 0 && outcome == draft;
   }
-  if (n < 128) shared<Confirmed>().at[n] = confirmed;
+  if (n < 128) shared<DraftMatches>().at[n] = matches;
   if (n == 0) prefetch(s.store.end_ids + max(slot, 0) * MAX_END_IDS);
-  load_turn(s, slot);
+  load_snapshot(s, slot);
   __syncthreads();
 
-  const Turn turn = shared<Turn>();
+  const RequestSnapshot snapshot = shared<RequestSnapshot>();
   if (warp() == 0) {
     int count = 0;
-    if (turn.room() > 0) {
-      const int reached = count_reached(shared<Confirmed>().at), last = outcomes[reached - 1];
-      const Verdict verdict = judge(s, turn, reached - (last < 0));
-      store_verdict(s, turn, verdict, last < FAILED ? FAILED - last : STATUS_OK);
-      count = verdict.count;
+    if (snapshot.tokens_left() > 0) {
+      const int reached = count_reached(shared<DraftMatches>().at), last = outcomes[reached - 1];
+      const StopResult stop = check_stops(s, snapshot, reached - (last < 0));
+      store_stop_result(s, snapshot, stop, last < FAILED ? FAILED - last : STATUS_OK);
+      count = stop.count;
     }
-    if (n == 0) shared<Accepted>().count = args.counts.at<int>(row) = count;
+    if (n == 0) shared<AcceptedCount>().count = args.counts.at<int>(row) = count;
   }
   __syncthreads();
 
-  const int count = shared<Accepted>().count;
+  const int count = shared<AcceptedCount>().count;
   if (n <= args.draft_count) args.tokens.at<i64>(row, n) = n < count ? outcomes[n] : s.pad_id;
   if (!count) return;
-  if (turn.request.logprobs) copy_records(args, count);
-  append(s, turn, count);
-  if (turn.request.rules.bans_by_history()) renew_bans(s, count);
+  if (snapshot.request.logprobs) copy_records(args, count);
+  append(s, snapshot, count);
+  if (snapshot.request.rules.bans_by_history()) update_bans(s, count);
 }

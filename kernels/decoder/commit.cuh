@@ -1,114 +1,122 @@
-// The second half of a step: the tokens of the block's Run join the slot's output.
+// The second half of a step: the tokens of the block's PendingTokens join the slot's output.
 #pragma once
-#include "decoder/turn.cuh"
+#include "decoder/snapshot.cuh"
 
-// What a `watched` request keeps track of, as of some token of the Run.
-struct Watch {
+// What a `watched` request keeps track of, as of some token of the PendingTokens.
+struct MatchState {
   u32 strings;  // this lane's part of the Automaton's state
   int opened_at;
   bool stopped;
 };
 
-// How a request stands after some tokens of the Run.
-struct Verdict {
+// How a request stands after some tokens of the PendingTokens.
+struct StopResult {
   int count, finish;
-  Watch watch;
+  MatchState match_state;
 };
 
 // A warp calls as one. A stop sequence cannot begin in the prompt.
 __device__ __forceinline__ bool ends_with_stop(const DecoderState& s, const History& history) {
-  const Turn& turn = shared<Turn>();
-  const Phrases stops{s.stops_of(turn.slot)};
-  const int generated = history.size() - turn.request.rules.prompt_length;
+  const RequestSnapshot& snapshot = shared<RequestSnapshot>();
+  const Phrases stops{s.stops_of(snapshot.slot)};
+  const int generated = history.size() - snapshot.request.rules.prompt_length;
   bool found = false;
 #pragma unroll 1
-  for (int i = lane(); i < turn.request.stop_count; i += 32)
+  for (int i = lane(); i < snapshot.request.stop_count; i += 32)
     if (const PhraseId id = stops.at(i); id.last() && id.before() < generated)
       found |= history.ends_with(stops, i + 1, id.before() + 1);
   return __ballot_sync(~0u, found);
 }
 
-// Moves past the Run's nth token, counted from 1. A warp calls as one.
-__device__ __noinline__ Watch watch_token(const DecoderState& s, Watch watch, int n) {
-  const Turn& turn = shared<Turn>();
-  const Request& request = turn.request;
+// Moves past the PendingTokens's nth token, counted from 1. A warp calls as one.
+__device__ __noinline__ MatchState advance_matchers(const DecoderState& s, MatchState match_state,
+                                                    int n) {
+  const RequestSnapshot& snapshot = shared<RequestSnapshot>();
+  const Request& request = snapshot.request;
   const History history = history_with(s, n);
-  watch.stopped = request.stop_count && ends_with_stop(s, history);
+  match_state.stopped = request.stop_count && ends_with_stop(s, history);
   if (request.has_strings) {
-    const Automaton& automaton = s.automata[turn.slot];
-    const u32 state = n == 1 ? automaton.state[lane()] : watch.strings;
-    const StringMatch match = match_token(automaton, state, s.text, history.recent[n - 1]);
-    watch.strings = match.state, watch.stopped |= match.completed;
+    const Automaton& automaton = s.automata[snapshot.slot];
+    const u32 state = n == 1 ? automaton.state[lane()] : match_state.strings;
+    const StringMatch match = match_token(automaton, state, s.text, history.appended[n - 1]);
+    match_state.strings = match.state, match_state.stopped |= match.completed;
   }
   if (Thinking thinking = request.thinking; thinking.opener_count) {
-    if (n > 1) thinking.opened_at = watch.opened_at;
-    watch.opened_at = Markers{s.markers_of(turn.slot)}.opened_at(thinking, history);
+    if (n > 1) thinking.opened_at = match_state.opened_at;
+    match_state.opened_at =
+        ThinkingMarkers{s.markers_of(snapshot.slot)}.opened_at(thinking, history);
   }
-  watch.stopped &= turn.generated + n >= request.rules.min_new;
-  return watch;
+  match_state.stopped &= snapshot.generated + n >= request.rules.min_new;
+  return match_state;
 }
 
-// Goes through `count` tokens of the Run, or up to one that ends the request. It changes nothing.
+// Goes through `count` tokens of the PendingTokens, or up to one that ends the request. It changes nothing.
 // A warp calls as one.
-__device__ __forceinline__ Verdict judge(const DecoderState& s, const Turn& turn, int count) {
-  const int* end_ids = turn.ruled(s).end_ids();
-  const int end_count = turn.request.rules.end_count;
+__device__ __forceinline__ StopResult check_stops(const DecoderState& s,
+                                                  const RequestSnapshot& snapshot, int count) {
+  const int* end_ids = snapshot.row_rules(s).end_ids();
+  const int end_count = snapshot.request.rules.end_count;
   static_assert(MAX_END_IDS == 64);
   const int low = lane() < end_count ? end_ids[lane()] : -1;
   const int high = lane() + 32 < end_count ? end_ids[lane() + 32] : -1;
-  Verdict v{0, FINISH_RUNNING, {}};
+  StopResult stop{0, FINISH_RUNNING, {}};
 #pragma unroll 1
-  while (v.count < count && v.finish == FINISH_RUNNING) {
-    const int token = shared<Run>().tokens[v.count++];
-    if (turn.request.watched) v.watch = watch_token(s, v.watch, v.count);
-    if (v.count >= turn.room()) v.finish = FINISH_LENGTH;
-    if (v.watch.stopped) v.finish = FINISH_STOP;
-    if (__ballot_sync(~0u, (token == low) | (token == high))) v.finish = FINISH_END;
+  while (stop.count < count && stop.finish == FINISH_RUNNING) {
+    const int token = shared<PendingTokens>().tokens[stop.count++];
+    if (snapshot.request.watched)
+      stop.match_state = advance_matchers(s, stop.match_state, stop.count);
+    if (stop.count >= snapshot.tokens_left()) stop.finish = FINISH_LENGTH;
+    if (stop.match_state.stopped) stop.finish = FINISH_STOP;
+    if (__ballot_sync(~0u, (token == low) | (token == high))) stop.finish = FINISH_END;
   }
-  return v;
+  return stop;
 }
 
 // Stores a verdict. `status` is that of the row after its tokens. The warp that judged calls it.
-__device__ __forceinline__ void store_verdict(const DecoderState& s, const Turn& turn,
-                                              const Verdict& v, int status) {
-  const int slot = turn.slot;
-  if (turn.request.watched & (v.count > 0)) {
-    if (shared<Turn>().request.has_strings) s.automata[slot].state[lane()] = v.watch.strings;
-    if (lane() == 0) s.requests[slot].thinking.opened_at = v.watch.opened_at;
+__device__ __forceinline__ void store_stop_result(const DecoderState& s,
+                                                  const RequestSnapshot& snapshot,
+                                                  const StopResult& stop, int status) {
+  const int slot = snapshot.slot;
+  if (snapshot.request.watched & (stop.count > 0)) {
+    if (shared<RequestSnapshot>().request.has_strings)
+      s.automata[slot].state[lane()] = stop.match_state.strings;
+    if (lane() == 0) s.requests[slot].thinking.opened_at = stop.match_state.opened_at;
   }
-  const bool ended = v.finish != FINISH_RUNNING;
+  const bool ended = stop.finish != FINISH_RUNNING;
   if ((lane() > 0) | !(ended | (status != STATUS_OK))) return;
-  s.running[slot] = false, s.finish[slot] = ended ? v.finish : FINISH_ERROR;
+  s.running[slot] = false, s.finish[slot] = ended ? stop.finish : FINISH_ERROR;
   if (!ended) s.status[slot] = status;
 }
 
-// The bans after `count` tokens of the Run. The whole block calls it.
-__device__ __noinline__ void write_bans_after(const DecoderState& s, int count, Allowed to) {
-  shared<Turn>().ruled(s).write_bans(history_with(s, count), to);
+// The bans after `count` tokens of the PendingTokens. The whole block calls it.
+__device__ __noinline__ void write_bans_after(const DecoderState& s, int count, TokenBitmap to) {
+  shared<RequestSnapshot>().row_rules(s).write_bans(history_with(s, count), to);
 }
 
 // The slot's own, for its next step.
-__device__ __forceinline__ void renew_bans(const DecoderState& s, int count) {
-  write_bans_after(s, count, shared<Turn>().ruled(s).allowed());
+__device__ __forceinline__ void update_bans(const DecoderState& s, int count) {
+  write_bans_after(s, count, shared<RequestSnapshot>().row_rules(s).allowed());
 }
 
-// Appends `count` tokens of the Run, and counts them in the marks. The whole block calls it.
+// Appends `count` tokens of the PendingTokens, and counts them in the marks. The whole block calls it.
 // Counting and storing start in warps of their own, so that their latencies overlap.
-__device__ __forceinline__ void append(const DecoderState& s, const Turn& turn, int count) {
-  const RuledRow ruled = turn.ruled(s);
-  const int* tokens = shared<Run>().tokens;
-  if (const u32 n = threadIdx.x - 32; (n < count) & ruled.rules.marked) {
+__device__ __forceinline__ void append(const DecoderState& s, const RequestSnapshot& snapshot,
+                                       int count) {
+  const RowRules row_rules = snapshot.row_rules(s);
+  const int* tokens = shared<PendingTokens>().tokens;
+  if (const u32 n = threadIdx.x - 32; (n < count) & row_rules.rules.marked) {
     int earlier = 0, times = 1;
 #pragma unroll 1
     for (int i = 0; count > 1 && i < count; ++i)
       if (i != n && tokens[i] == tokens[n]) ++times, earlier += i < n;
-    if (!earlier) ruled.penalties({}, nullptr).count(tokens[n], times);
+    if (!earlier) row_rules.penalties({}, nullptr).add_count(tokens[n], times);
   }
   if (const u32 n = (threadIdx.x - 64) % 128; (n < count) & (threadIdx.x < 128)) {
     const int token = tokens[n];
-    s.tokens[ruled.slot * s.max_length + turn.generated + n] = token;
-    ruled.ids()[min(turn.length(s) + int(n), s.max_length - 1)] = token;
-    if (n == count - 1) s.last_tokens[turn.slot] = token, s.lengths[turn.slot] = turn.generated + count;
+    s.tokens[row_rules.slot * s.max_length + snapshot.generated + n] = token;
+    row_rules.ids()[min(snapshot.length(s) + int(n), s.max_length - 1)] = token;
+    if (n == count - 1)
+      s.last_tokens[snapshot.slot] = token, s.lengths[snapshot.slot] = snapshot.generated + count;
   }
 }
 static_assert(32 + MAX_DRAFTS < 128, "the smallest block has 128 threads");

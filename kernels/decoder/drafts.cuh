@@ -27,16 +27,16 @@ struct VerifyArgs {
 };
 
 // Where a row's logits are.
-struct Span {
+struct LogitSpan {
   i64 first;
   int count;  // 0 if its offsets make no sense
 };
 
-__device__ __forceinline__ Span span_of(const VerifyArgs& args, int row) {
+__device__ __forceinline__ LogitSpan span_of(const VerifyArgs& args, int row) {
   if (!args.offsets.data) return {0, args.draft_count + 1};
   const u64 first = args.offsets.integer(row), end = args.offsets.integer(row + 1);
-  const bool sound = first <= end && end <= args.ragged_rows && end - first <= args.draft_count + 1;
-  return sound ? Span{i64(first), int(end - first)} : Span{0, 0};
+  const bool valid = first <= end && end <= args.ragged_rows && end - first <= args.draft_count + 1;
+  return valid ? LogitSpan{i64(first), int(end - first)} : LogitSpan{0, 0};
 }
 
 // A draft that is no id becomes -1.
@@ -45,28 +45,29 @@ __device__ __forceinline__ int draft_at(const VerifyArgs& args, int row, int n) 
   return id < args.state.vocab_size ? int(id) : -1;
 }
 
-// Penalties that also count the drafts in the block's Run, without a write to the marks.
-struct Drafted : Penalties {
+// Penalties that also count the drafts in the block's PendingTokens, without a write to the marks.
+struct DraftEdits : PenaltyEdits {
   template <int Chunks>
-  __device__ __forceinline__ Edit fetch(u32 first) const {
-    Edit edit = Penalties::fetch<Chunks>(first);
+  __device__ __forceinline__ EditBits fetch(u32 first) const {
+    EditBits edit = PenaltyEdits::fetch<Chunks>(first);
     if (!marks.planes) return edit;
-    const Run& run = shared<Run>();
+    const PendingTokens& pending = shared<PendingTokens>();
     u32 drafted = 0;
 #pragma unroll 1
-    for (int i = 0; i < run.count; ++i)
-      if (const u32 gap = run.tokens[i] - first; gap < Chunks * CHUNK_GAP && gap % CHUNK_GAP < CHUNK)
-        drafted |= 1u << (gap / CHUNK_GAP * CHUNK + gap % CHUNK);
-    static_assert(SEEN == 1);
+    for (int i = 0; i < pending.count; ++i)
+      if (const u32 gap = pending.tokens[i] - first;
+          gap < Chunks * CHUNK_STRIDE && gap % CHUNK_STRIDE < CHUNK)
+        drafted |= 1u << (gap / CHUNK_STRIDE * CHUNK + gap % CHUNK);
+    static_assert(MARK_SEEN == 1);
     edit.planes.x |= drafted & ~edit.marked();
     return edit;
   }
 
-  __device__ float adjusted(float x, u32 mark, int id) const {
-    const Run& run = shared<Run>();
+  __device__ float marked_value(float x, u32 mark, int id) const {
+    const PendingTokens& pending = shared<PendingTokens>();
     int times = 0;
 #pragma unroll 1
-    for (int i = 0; i < run.count; ++i) times += run.tokens[i] == id;
-    return penalised(x, mark, id, table, fines, times);
+    for (int i = 0; i < pending.count; ++i) times += pending.tokens[i] == id;
+    return penalised(x, mark, id, table, penalty_values, times);
   }
 };

@@ -5,47 +5,48 @@
 #include "decoder/drafts.cuh"
 #include "decoder/draw.cuh"
 
-// Loads the first `count` drafts into the Run, and says whether the position after them is out of
-// reach. The whole block calls it; it holds the barrier that `load_turn` needs.
+// Loads the first `count` drafts into the PendingTokens, and says whether the position after them is out of
+// reach. The whole block calls it; it holds the barrier that `load_snapshot` needs.
 __device__ __forceinline__ bool load_drafts(const VerifyArgs& args, int row, int slot, int count) {
-  Run& run = shared<Run>();
-  bool refused = false;
-  if (threadIdx.x == blockDim.x - 1) run.count = count;
+  PendingTokens& pending = shared<PendingTokens>();
+  bool rejected = false;
+  if (threadIdx.x == blockDim.x - 1) pending.count = count;
   if (const u32 n = threadIdx.x - 32; n < count && slot >= 0) {
-    // A team's blocks could see different outcomes, and small batches gain nothing from them.
+    // A cluster's blocks could see different outcomes, and small batches gain nothing from them.
     const volatile int* outcomes = args.scratch.outcomes + slot * args.scratch.positions;
     const int outcome = args.blocks == 1 && !args.drafting ? outcomes[n] : PENDING;
-    const int draft = run.tokens[n] = draft_at(args, row, n);
-    refused = draft < 0 || (outcome != PENDING && outcome != draft);
+    const int draft = pending.tokens[n] = draft_at(args, row, n);
+    rejected = draft < 0 || (outcome != PENDING && outcome != draft);
   }
-  return __syncthreads_or(refused);
+  return __syncthreads_or(rejected);
 }
 
 // Whether the drafts end the request. The whole block calls it.
 __device__ __noinline__ bool ended_by_drafts(const DecoderState& s) {
-  const int count = shared<Run>().count;
-  return __syncthreads_or(warp() == 0 && judge(s, shared<Turn>(), count).finish != FINISH_RUNNING);
+  const int count = shared<PendingTokens>().count;
+  return __syncthreads_or(warp() == 0 && check_stops(s, shared<RequestSnapshot>(), count).finish !=
+                                             FINISH_RUNNING);
 }
 
-// Which position a team draws.
-struct Ahead {
+// Which position a cluster draws.
+struct DraftPosition {
   int row, position;
-  i64 first;  // of its row's Span
+  i64 first;  // of its row's LogitSpan
 
   __device__ RowIndex index() const { return {first + position, u32(row)}; }
-  __device__ int cell(const Scratch& scratch, int slot) const {
+  __device__ int scratch_index(const Scratch& scratch, int slot) const {
     return slot * scratch.positions + position;
   }
 
   // The first position has no bitmap of its own.
-  __device__ Allowed bans(const VerifyArgs& args, const Turn& turn) const {
-    const int index = cell(args.scratch, turn.slot) - turn.slot - 1;
-    return turn.ruled(args.state).bitmap(args.scratch.allowed, index);
+  __device__ TokenBitmap bans(const VerifyArgs& args, const RequestSnapshot& snapshot) const {
+    const int index = scratch_index(args.scratch, snapshot.slot) - snapshot.slot - 1;
+    return snapshot.row_rules(args.state).bitmap(args.scratch.allowed, index);
   }
 
-  __device__ void leave(const VerifyArgs& args, int slot, int outcome) const {
+  __device__ void store_outcome(const VerifyArgs& args, int slot, int outcome) const {
     if (args.drafting) args.tokens.at<i64>(row) = max(outcome, -1);
-    else if (slot >= 0) args.scratch.outcomes[cell(args.scratch, slot)] = outcome;
+    else if (slot >= 0) args.scratch.outcomes[scratch_index(args.scratch, slot)] = outcome;
   }
 
   template <class T>
@@ -54,62 +55,66 @@ struct Ahead {
   }
 };
 
-// Fills the block's Turn, Run and Ahead, and writes the position's bans if it has its own. Returns
-// whether it is to be drawn, and otherwise leaves its outcome. Every thread of the team calls it.
+// Fills the block's RequestSnapshot, PendingTokens and DraftPosition, and writes the position's bans if it has its own. Returns
+// whether it is to be drawn, and otherwise leaves its outcome. Every thread of the cluster calls it.
 template <class T>
-__device__ __forceinline__ bool prepare(const VerifyArgs& args, Team team) {
+__device__ __forceinline__ bool prepare(const VerifyArgs& args, Cluster cluster) {
   const DecoderState& s = args.state;
-  const int row = u32(team.row()) % args.rows;
-  const int position = args.drafting ? args.draft_count : u32(team.row()) / args.rows;
-  const Span span = span_of(args, row);
-  const Ahead at{row, position, span.first};
-  const bool held = position < span.count;
-  if (held & (team.blocks > 1 || !position)) team.prefetch_row(at.logits<T>(args));
-  if (threadIdx.x == 0) shared<Ahead>() = at;
+  const int row = u32(cluster.row()) % args.rows;
+  const int position = args.drafting ? args.draft_count : u32(cluster.row()) / args.rows;
+  const LogitSpan span = span_of(args, row);
+  const DraftPosition at{row, position, span.first};
+  const bool has_logits = position < span.count;
+  if (has_logits & (cluster.blocks > 1 || !position)) cluster.prefetch_row(at.logits<T>(args));
+  if (threadIdx.x == 0) shared<DraftPosition>() = at;
 
   const int slot = slot_of(s, args.slots, row);
-  load_turn(s, slot);
-  const bool refused = load_drafts(args, row, slot, position);
-  const Turn turn = shared<Turn>();
-  bool wanted = held & !refused & (position < turn.room());
-  const bool writes_bans = (position > 0) & turn.request.rules.bans_by_history() & !team.rank();
+  load_snapshot(s, slot);
+  const bool rejected = load_drafts(args, row, slot, position);
+  const RequestSnapshot snapshot = shared<RequestSnapshot>();
+  bool wanted = has_logits & !rejected & (position < snapshot.tokens_left());
+  const bool writes_bans =
+      (position > 0) & snapshot.request.rules.bans_by_history() & !cluster.rank();
   if (wanted & args.drafting & (position > 0)) wanted = !ended_by_drafts(s);
   if (wanted & writes_bans) {
-    write_bans_after(s, position, shared<Ahead>().bans(args, shared<Turn>()));
+    write_bans_after(s, position, shared<DraftPosition>().bans(args, shared<RequestSnapshot>()));
     __threadfence();
     __syncthreads();
   }
-  if (!wanted & (team.rank() == 0) & (threadIdx.x == 0)) shared<Ahead>().leave(args, slot, SKIPPED);
+  if (!wanted & (cluster.rank() == 0) & (threadIdx.x == 0))
+    shared<DraftPosition>().store_outcome(args, slot, SKIPPED);
   return wanted;
 }
 
 template <class R>
-__device__ __forceinline__ void conclude(const VerifyArgs& args, Drawn drawn) {
-  const Turn turn = shared<Turn>();
-  const Ahead at = shared<Ahead>();
+__device__ __forceinline__ void store_draw(const VerifyArgs& args, DrawResult drawn) {
+  const RequestSnapshot snapshot = shared<RequestSnapshot>();
+  const DraftPosition at = shared<DraftPosition>();
   const int status = drawn.status();
-  if (threadIdx.x == 32) at.leave(args, turn.slot, status ? FAILED - status : drawn.token());
+  if (threadIdx.x == 32)
+    at.store_outcome(args, snapshot.slot, status ? FAILED - status : drawn.token());
   if (!args.drafting & !status)
-    write_records<R>(turn, args.scratch.records, at.cell(args.scratch, turn.slot), drawn);
+    write_records<R>(snapshot, args.scratch.records, at.scratch_index(args.scratch, snapshot.slot),
+                     drawn);
 }
 
 template <class T>
 __global__ void __launch_bounds__(512, 2) draw_ahead(const GRID_CONSTANT VerifyArgs args) {
   await_earlier_kernels();
   let_next_kernel_start();
-  using R = Row<T, Drafted>;
+  using R = Row<T, DraftEdits>;
   const DecoderState& s = args.state;
-  const Team team(args.blocks);
-  const bool wanted = prepare<T>(args, team);
-  team.meet();
-  team.meet_again();
-  if (!wanted) return team.leave();
+  const Cluster cluster(args.blocks);
+  const bool wanted = prepare<T>(args, cluster);
+  cluster.wait_for_start();
+  cluster.sync();
+  if (!wanted) return cluster.skip_scan();
 
-  const Turn turn = turn_after(s, shared<Ahead>().position);
-  const Ahead at = shared<Ahead>();
-  const bool own_bans = (at.position > 0) & turn.request.rules.bans_by_history();
+  const RequestSnapshot snapshot = snapshot_after(s, shared<DraftPosition>().position);
+  const DraftPosition at = shared<DraftPosition>();
+  const bool own_bans = (at.position > 0) & snapshot.request.rules.bans_by_history();
   const Bitmask mask = row_mask(args.bitmask, args.mask_words, at.index());
-  if (scan_turn<Drafted>(s, turn, at.position, at.logits<T>(args), mask,
-                         own_bans ? at.bans(args, turn).words : nullptr, team))
-    conclude<R>(args, draw_turn<R>(s, team));
+  if (scan_request<DraftEdits>(s, snapshot, at.position, at.logits<T>(args), mask,
+                               own_bans ? at.bans(args, snapshot).words : nullptr, cluster))
+    store_draw<R>(args, draw_token<R>(s, cluster));
 }

@@ -1,5 +1,5 @@
 // Drafts from a request's own ids, a block for each row: what followed its last ids before.
-#include "decoder/turn.cuh"
+#include "decoder/snapshot.cuh"
 
 struct LookupArgs {
   DecoderState state;
@@ -14,10 +14,10 @@ __global__ void __launch_bounds__(512) lookup(const GRID_CONSTANT LookupArgs arg
   const int last = s.last_tokens[max(slot, 0)];
   const int* ids = s.store.ids + i64(max(slot, 0)) * s.store.id_capacity;
   if (32 * threadIdx.x < s.store.id_capacity) prefetch(ids + 32 * threadIdx.x);
-  load_turn(s, slot);
+  load_snapshot(s, slot);
   __syncthreads();
-  const Turn turn = shared<Turn>();
-  const History history{ids, nullptr, turn.room() > 0 ? turn.length(s) : 0, 0};
+  const RequestSnapshot snapshot = shared<RequestSnapshot>();
+  const History history{ids, nullptr, snapshot.tokens_left() > 0 ? snapshot.length(s) : 0, 0};
 
   // The longest match wins, then the one with most ids after it, then the latest.
   u64 best = 0;
@@ -25,7 +25,7 @@ __global__ void __launch_bounds__(512) lookup(const GRID_CONSTANT LookupArgs arg
   history.for_each_index_of(last, [&](int i) {
     if (args.min_match > 1 && ids[max(i - 1, 0)] != before) return;  // the usual case, and quick
     const int after = min(history.size() - 1 - i, args.count);
-    const int match = after ? history.echo(history, i + 1, args.max_match) : 0;
+    const int match = after ? history.match_length(history, i + 1, args.max_match) : 0;
     if (match >= args.min_match) best = max(best, u64(match << 8 | after) << 32 | (i + 1));
   });
   best = block_max(best);

@@ -17,11 +17,11 @@ struct ReportArgs {
 constexpr int REPORT_THREADS = 1024;
 
 // A block's worth of slots.
-struct Reported {
+struct SlotRanges {
   int ends[REPORT_THREADS];
   i64 shifts[REPORT_THREADS];  // from a token's index in the report to its cell in the state
 
-  __device__ i64 cell(int index) const {
+  __device__ i64 state_index(int index) const {
     int slot = 0;
     for (int half = REPORT_THREADS / 2; half; half /= 2)
       if (ends[slot + half - 1] <= index) slot += half;
@@ -32,32 +32,34 @@ struct Reported {
 __global__ void __launch_bounds__(REPORT_THREADS) report(const GRID_CONSTANT ReportArgs args) {
   await_earlier_kernels();
   const DecoderState& s = args.state;
-  Reported& reported = shared<Reported>();
-  const auto fitted = [&](u64 index) { return int(min(index, u64(args.capacity))); };
+  SlotRanges& ranges = shared<SlotRanges>();
+  const auto clamp_to_capacity = [&](u64 index) { return int(min(index, u64(args.capacity))); };
   u64 total = 0;
   for (int slot = threadIdx.x; slot - threadIdx.x < s.batch_size; slot += REPORT_THREADS) {
     const int cursor = slot < s.batch_size ? args.cursors[slot] : -1;
     const int count = cursor < 0 ? 0 : max(s.lengths[slot] - cursor, 0);
-    const Prefix counts = block_prefix(count);
+    const PrefixSum counts = block_prefix_sum(count);
     const u64 start = total + counts.before;
-    reported.ends[threadIdx.x] = fitted(start + count);
-    reported.shifts[threadIdx.x] = i64(slot) * s.max_length + cursor - start;
+    ranges.ends[threadIdx.x] = clamp_to_capacity(start + count);
+    ranges.shifts[threadIdx.x] = i64(slot) * s.max_length + cursor - start;
     if (slot < s.batch_size) {
       const bool whole = cursor >= 0 && start + count <= args.capacity;
-      args.ends[slot] = fitted(start + count);
+      args.ends[slot] = clamp_to_capacity(start + count);
       args.outcomes[slot] = whole ? s.finish[slot] + 256 * s.status[slot] : FINISH_RUNNING;
     }
     __syncthreads();
 
-    const i64 first = fitted(total), end = fitted(total += counts.total), top = s.top_count;
+    const i64 first = clamp_to_capacity(total), end = clamp_to_capacity(total += counts.total),
+              top = s.top_count;
     for (int i = first + threadIdx.x; i < end; i += REPORT_THREADS) {
-      const i64 cell = reported.cell(i);
-      args.tokens[i] = s.tokens[cell], args.records.logprobs[i] = s.records.logprobs[cell];
+      const i64 state_index = ranges.state_index(i);
+      args.tokens[i] = s.tokens[state_index],
+      args.records.logprobs[i] = s.records.logprobs[state_index];
     }
     for (i64 i = first * top + threadIdx.x; i < end * top; i += REPORT_THREADS) {
-      const i64 cell = reported.cell(i / top) * top + i % top;
-      args.records.top_tokens[i] = s.records.top_tokens[cell];
-      args.records.top_logprobs[i] = s.records.top_logprobs[cell];
+      const i64 state_index = ranges.state_index(i / top) * top + i % top;
+      args.records.top_tokens[i] = s.records.top_tokens[state_index];
+      args.records.top_logprobs[i] = s.records.top_logprobs[state_index];
     }
   }
   __threadfence_system();

@@ -17,7 +17,7 @@ struct DecoderStartArgs {
 };
 
 // Replaces what the slot had generated with `output`, about which nothing is known.
-__device__ __forceinline__ void write_output(const DecoderState& s, i64 slot, List output,
+__device__ __forceinline__ void write_output(const DecoderState& s, i64 slot, IntList output,
                                              bool logprobs) {
   const i64 first = slot * s.max_length;
   const int stale = s.lengths[slot];
@@ -28,7 +28,8 @@ __device__ __forceinline__ void write_output(const DecoderState& s, i64 slot, Li
     s.records.logprobs[first + i] = given && logprobs ? NOT_A_NUMBER : 0;
   }
 #pragma unroll 1
-  for (i64 i = first * s.top_count + threadIdx.x; i < (first + stale) * s.top_count; i += blockDim.x)
+  for (i64 i = first * s.top_count + threadIdx.x; i < (first + stale) * s.top_count;
+       i += blockDim.x)
     s.records.top_tokens[i] = -1, s.records.top_logprobs[i] = -INF;
 }
 
@@ -40,8 +41,8 @@ __global__ void __launch_bounds__(512, 2)
   const Admission& a = header.common;
   const int slot = a.slot;
   ListReader lists{args.upload.lists + header.own_at};
-  const List stops = lists.next(), automaton = lists.next();
-  const List opener = lists.next(), closer = lists.next(), counts = lists.next();
+  const IntList stops = lists.next(), automaton = lists.next();
+  const IntList opener = lists.next(), closer = lists.next(), counts = lists.next();
 
   write_output(s, slot, {args.upload.ids + a.ids_at + a.prompt_length, a.generated},
                header.logprobs);
@@ -50,15 +51,16 @@ __global__ void __launch_bounds__(512, 2)
   opener.copy_to(s.markers_of(slot));
   closer.copy_to(s.markers_of(slot) + MAX_THINKING_IDS);
 
-  const Rules rules = admit(s.store, args.upload, a);
-  const RuledRow ruled{rules, s.store, slot, slot};
-  const History history{ruled.ids(), nullptr, a.prompt_length + a.generated, 0};
+  const Rules rules = load_rules(s.store, args.upload, a);
+  const RowRules row_rules{rules, s.store, slot, slot};
+  const History history{row_rules.ids(), nullptr, a.prompt_length + a.generated, 0};
   if (rules.marked) {
-    ruled.write_marks(history);
+    row_rules.write_marks(history);
     __syncthreads();
-    counts.for_each_pair([&](int id, int times) { ruled.penalties({}, nullptr).count(id, times); });
+    counts.for_each_pair(
+        [&](int id, int times) { row_rules.penalties({}, nullptr).add_count(id, times); });
   }
-  if (rules.bans_for_now(a.generated)) ruled.write_bans(history, ruled.allowed());
+  if (rules.has_temporary_bans(a.generated)) row_rules.write_bans(history, row_rules.allowed());
   Thinking thinking{header.thinking_budget, opener.count, closer.count, 0};
   if (opener.count) {
     const int opened = after_last(history, opener.values, opener.count);
@@ -69,9 +71,11 @@ __global__ void __launch_bounds__(512, 2)
   const Filters filters = Filters::normalised(header.temperature, header.top_k, header.top_p,
                                               header.min_p, s.vocab_size);
   const bool has_strings = automaton.count, watched = stops.count || has_strings || opener.count;
-  const bool high_peaks = rules.marked && !rules.fines.may_raise && filters.short_list();
-  s.requests[slot] = {header.seed, rules,       filters, thinking,  header.logprobs,
-                      stops.count, has_strings, watched, high_peaks};
+  const bool peaks_are_upper_bounds =
+      rules.marked && !rules.penalty_values.may_raise && filters.uses_short_list();
+  s.requests[slot] = {header.seed, rules,           filters,
+                      thinking,    header.logprobs, stops.count,
+                      has_strings, watched,         peaks_are_upper_bounds};
   s.lengths[slot] = a.generated;
   s.last_tokens[slot] = history.size() ? history[history.size() - 1] : s.pad_id;
   s.running[slot] = true, s.finish[slot] = FINISH_RUNNING, s.status[slot] = STATUS_OK;

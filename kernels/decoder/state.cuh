@@ -16,7 +16,7 @@ struct Request {
   bool has_strings;
   // These follow from the fields above, and save a step the time to work them out.
   bool watched;     // there are stop sequences, stop strings or a thinking budget
-  bool high_peaks;  // as in Job
+  bool peaks_are_upper_bounds;  // as in SampleJob
 };
 
 // What is recorded about each token besides its id.

@@ -11,41 +11,43 @@ struct DecoderStepArgs {
 
 // Everything after the draw. The whole block calls it.
 template <class R>
-__device__ __forceinline__ void conclude(const DecoderStepArgs& args, int row, Drawn drawn) {
+__device__ __forceinline__ void commit_draw(const DecoderStepArgs& args, int row,
+                                            DrawResult drawn) {
   const DecoderState& s = args.state;
-  const Turn turn = shared<Turn>();
+  const RequestSnapshot snapshot = shared<RequestSnapshot>();
   const int status = drawn.status();
-  if (threadIdx.x == 0) shared<Run>().tokens[0] = drawn.token();
+  if (threadIdx.x == 0) shared<PendingTokens>().tokens[0] = drawn.token();
   __syncthreads();  // the marks and bans are about to change
   if (threadIdx.x == 64) args.out.at<i64>(row) = status ? s.pad_id : drawn.token();
   if (!status) {
-    write_records<R>(turn, s.records, i64(turn.slot) * s.max_length + turn.generated, drawn);
-    append(s, turn, 1);
+    write_records<R>(snapshot, s.records, i64(snapshot.slot) * s.max_length + snapshot.generated,
+                     drawn);
+    append(s, snapshot, 1);
   }
-  const bool renews = !status & turn.request.rules.bans_by_history();
-  if (warp() == 3) store_verdict(s, turn, judge(s, turn, !status), status);
-  if (renews) renew_bans(s, 1);
+  const bool updates_bans = !status & snapshot.request.rules.bans_by_history();
+  if (warp() == 3) store_stop_result(s, snapshot, check_stops(s, snapshot, !status), status);
+  if (updates_bans) update_bans(s, 1);
 }
 
 template <class T>
 __global__ void __launch_bounds__(512, 2) decoder_step(const GRID_CONSTANT DecoderStepArgs args) {
   await_earlier_kernels();
-  using R = Row<T, Penalties>;
+  using R = Row<T, PenaltyEdits>;
   const DecoderState& s = args.state;
-  const Team team(args.blocks);
-  const int row = team.row();
+  const Cluster cluster(args.blocks);
+  const int row = cluster.row();
   const Logits<T> logits{&args.logits.at<char>(row), args.logits.step, s.vocab_size};
-  team.prefetch_row(logits);
-  load_turn(s, slot_of(s, args.slots, row));
-  team.meet();
+  cluster.prefetch_row(logits);
+  load_snapshot(s, slot_of(s, args.slots, row));
+  cluster.wait_for_start();
   __syncthreads();
 
-  const Turn turn = turn_after(s, 0);
-  if (turn.room() <= 0) {
-    if (team.rank() == 0 && threadIdx.x == 0) args.out.at<i64>(row) = s.pad_id;
-    return team.leave();
+  const RequestSnapshot snapshot = snapshot_after(s, 0);
+  if (snapshot.tokens_left() <= 0) {
+    if (cluster.rank() == 0 && threadIdx.x == 0) args.out.at<i64>(row) = s.pad_id;
+    return cluster.skip_scan();
   }
   const Bitmask mask = row_mask(args.bitmask, args.mask_words, row);
-  if (scan_turn<Penalties>(s, turn, 0, logits, mask, nullptr, team))
-    conclude<R>(args, team.row(), draw_turn<R>(s, team));
+  if (scan_request<PenaltyEdits>(s, snapshot, 0, logits, mask, nullptr, cluster))
+    commit_draw<R>(args, cluster.row(), draw_token<R>(s, cluster));
 }

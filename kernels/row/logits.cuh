@@ -1,55 +1,56 @@
 // Loading logits as they are stored: any float type, stride and alignment.
 #pragma once
-#include "core/block.cuh"
+#include "core/reduce.cuh"
 #include "row/shares.cuh"
 
 // How each type sits in 32-bit words. float64 is narrowed as it is loaded.
 template <class T>
-struct Words {
-  static constexpr int each = 1;           // elements in a word
-  static constexpr u32 none = 0xff800000;  // -inf
+struct WordFormat {
+  static constexpr int per_word = 1;          // elements in a word
+  static constexpr u32 neg_inf = 0xff800000;  // -inf
   __device__ static u32 read(const char* from) {
     return __float_as_uint(to_float(load_global((const T*)from)));
   }
   __device__ static float element(u32 word, int) { return __uint_as_float(word); }
 };
 
-struct Pairs {
-  static constexpr int each = 2;
+struct PairFormat {
+  static constexpr int per_word = 2;
   __device__ static u32 read(const char* from) { return load_global((const u16*)from); }
 };
 
 template <>
-struct Words<bfloat16> : Pairs {
-  static constexpr u32 none = 0xff80ff80;
+struct WordFormat<bfloat16> : PairFormat {
+  static constexpr u32 neg_inf = 0xff80ff80;
   __device__ static float element(u32 word, int i) {
     return __uint_as_float(i ? word & 0xffff0000 : word << 16);
   }
 };
 
 template <>
-struct Words<float16> : Pairs {
-  static constexpr u32 none = 0xfc00fc00;
+struct WordFormat<float16> : PairFormat {
+  static constexpr u32 neg_inf = 0xfc00fc00;
   __device__ static float element(u32 word, int i) { return half_to_float(word >> 16 * i); }
 };
 
 // Some of a share's chunks, still packed.
 template <class T, int Chunks>
-struct Loaded {
-  using W = Words<T>;
-  static constexpr bool is_bfloat = W::none == Words<bfloat16>::none;
-  u32 words[Chunks * CHUNK / W::each];
+struct PackedChunks {
+  using W = WordFormat<T>;
+  static constexpr bool is_bfloat = W::neg_inf == WordFormat<bfloat16>::neg_inf;
+  u32 words[Chunks * CHUNK / W::per_word];
 
   __device__ __forceinline__ float operator[](int n) const {
-    return W::element(words[n / W::each], n % W::each);
+    return W::element(words[n / W::per_word], n % W::per_word);
   }
 
   // Sets to -inf the values whose bits are set.
-  __device__ __forceinline__ void hide(u32 bits) {
+  __device__ __forceinline__ void mask_out(u32 bits) {
 #pragma unroll
     for (int n = 0; n < Chunks * CHUNK; ++n) {
-      const u32 part = W::each == 1 ? ~0u : 0xffffu << n % 2 * 16;
-      if (bits >> n & 1) words[n / W::each] = (words[n / W::each] & ~part) | (W::none & part);
+      const u32 part = W::per_word == 1 ? ~0u : 0xffffu << n % 2 * 16;
+      if (bits >> n & 1)
+        words[n / W::per_word] = (words[n / W::per_word] & ~part) | (W::neg_inf & part);
     }
   }
 
@@ -57,7 +58,7 @@ struct Loaded {
   __device__ __forceinline__ u32 at_least(float least) const {
     u32 bits = 0;
 #ifdef HAS_PAIR_COMPARE
-    if constexpr (W::each == 2) {
+    if constexpr (W::per_word == 2) {
       u32 halves[2] = {};  // each has the bits of 8 even values low, and of 8 odd ones high
 #pragma unroll
       for (int i = 0; i < Chunks * CHUNK / 2; ++i)
@@ -73,37 +74,38 @@ struct Loaded {
   }
 
   // For a share's slab from id `first` on: a bit for each token that reaches the bound.
-  __device__ __forceinline__ u32 reaching(Key bound, u32 first) const {
+  __device__ __forceinline__ u32 keys_at_least(Key bound, u32 first) const {
     // A tie with the bound passes up to the bound's id.
-    const u32 level = bound >> 32, id = id_of(bound), reach = id - first;
-    u32 bits = at_least(value_at(level + (id < first + nth_offset(31))));
-    if (reach < nth_offset(31) && id >= first) {
-      const u32 early = reach / CHUNK_GAP * CHUNK + min(reach % CHUNK_GAP + 1, u32(CHUNK));
-      bits |= at_least(value_at(level)) & (1u << early) - 1;
+    const u32 ordered = bound >> 32, id = id_of(bound), distance = id - first;
+    u32 bits = at_least(from_ordered(ordered + (id < first + nth_offset(31))));
+    if (distance < nth_offset(31) && id >= first) {
+      const u32 tied_count =
+          distance / CHUNK_STRIDE * CHUNK + min(distance % CHUNK_STRIDE + 1, u32(CHUNK));
+      bits |= at_least(from_ordered(ordered)) & (1u << tied_count) - 1;
     }
     return bits;
   }
 
   // The largest value in `Count` chunks from `first` on.
-  template <bool NanWins, int Count = Chunks>
+  template <bool PropagateNan, int Count = Chunks>
   __device__ __forceinline__ float peak(int first = 0) const {
 #ifdef HAS_PAIR_MAX
-    if constexpr (W::each == 2) {
+    if constexpr (W::per_word == 2) {
       const u32* from = words + first * CHUNK / 2;
-      u32 tops[2] = {from[0], from[1]};
+      u32 maxima[2] = {from[0], from[1]};
 #pragma unroll
       for (int i = 2; i < Count * CHUNK / 2; ++i)
-        tops[i % 2] = larger_pair<NanWins, is_bfloat>(tops[i % 2], from[i]);
-      const u32 top = larger_pair<NanWins, is_bfloat>(tops[0], tops[1]);
-      return larger<NanWins>(W::element(top, 0), W::element(top, 1));
+        maxima[i % 2] = pair_max<PropagateNan, is_bfloat>(maxima[i % 2], from[i]);
+      const u32 top = pair_max<PropagateNan, is_bfloat>(maxima[0], maxima[1]);
+      return float_max<PropagateNan>(W::element(top, 0), W::element(top, 1));
     } else
 #endif
     {
-      float tops[2] = {(*this)[first * CHUNK], (*this)[first * CHUNK + 1]};
+      float maxima[2] = {(*this)[first * CHUNK], (*this)[first * CHUNK + 1]};
 #pragma unroll
       for (int n = 2; n < Count * CHUNK; ++n)
-        tops[n % 2] = larger<NanWins>(tops[n % 2], (*this)[first * CHUNK + n]);
-      return larger<NanWins>(tops[0], tops[1]);
+        maxima[n % 2] = float_max<PropagateNan>(maxima[n % 2], (*this)[first * CHUNK + n]);
+      return float_max<PropagateNan>(maxima[0], maxima[1]);
     }
   }
 };
@@ -111,25 +113,25 @@ struct Loaded {
 // A row. Ids from `size` on read as -inf.
 template <class T>
 struct Logits {
-  using W = Words<T>;
+  using W = WordFormat<T>;
   const char* data;
   i64 step;
   int size;
-  int packed;  // the ids below this may be read 16 bytes at a time
+  int vector_end;  // the ids below this may be read 16 bytes at a time
 
   Logits() = default;
 
   __device__ Logits(const char* data, i64 step, int size) : data(data), step(step), size(size) {
     const bool aligned = sizeof(T) <= 4 && step == sizeof(T) && u64(data) % 16 == 0;
-    packed = !aligned ? 0 : size % CHUNK ? size / SLAB * SLAB : size;
+    vector_end = !aligned ? 0 : size % CHUNK ? size / SLAB * SLAB : size;
   }
 
   __device__ float at(u32 id) const {
-    return W::element(id < size ? W::read(data + id * step) : W::none, 0);
+    return W::element(id < size ? W::read(data + id * step) : W::neg_inf, 0);
   }
 
   // For an id in the row.
-  __device__ float within(u32 id) const { return read(data + id * step); }
+  __device__ float at_unchecked(u32 id) const { return read(data + id * step); }
   __device__ static float read(const char* from) { return W::element(W::read(from), 0); }
 
   // Starts to load the slab at id `first`. A warp calls as one.
@@ -146,18 +148,18 @@ struct Logits {
 
   // From the chunk at id `first`, which must be in the row. All loads start before any is used.
   template <int Chunks>
-  __device__ __forceinline__ Loaded<T, Chunks> load(int first) const {
-    Loaded<T, Chunks> loaded;
+  __device__ __forceinline__ PackedChunks<T, Chunks> load(int first) const {
+    PackedChunks<T, Chunks> loaded;
     u32* words = loaded.words;
-    const int left = size - first;
-    if (first < packed) {
-      constexpr int vectors = CHUNK / W::each / 4;  // in a chunk
+    const int remaining = size - first;
+    if (first < vector_end) {
+      constexpr int vectors = CHUNK / W::per_word / 4;  // in a chunk
       const uint4* from = reinterpret_cast<const uint4*>(data + first * sizeof(T));
 #pragma unroll
       for (int i = 0; i < Chunks * vectors; ++i) {
         const int chunk = i / vectors;
-        uint4 v{W::none, W::none, W::none, W::none};
-        if (chunk == 0 || chunk * CHUNK_GAP < left)
+        uint4 v{W::neg_inf, W::neg_inf, W::neg_inf, W::neg_inf};
+        if (chunk == 0 || chunk * CHUNK_STRIDE < remaining)
           v = load_global(from + chunk * 32 * vectors + i % vectors);
         words[4 * i] = v.x, words[4 * i + 1] = v.y, words[4 * i + 2] = v.z, words[4 * i + 3] = v.w;
       }
@@ -165,10 +167,10 @@ struct Logits {
       const char* from = data + first * step;
 #pragma unroll
       for (int i = 0; i < Chunks * CHUNK; ++i) {
-        u32 bits = W::each == 2 ? u16(W::none) : W::none;
-        if (i / CHUNK * CHUNK_GAP + i % CHUNK < left) bits = W::read(from);
-        from = opaque(from + (i % CHUNK < CHUNK - 1 ? step : (CHUNK_GAP - CHUNK + 1) * step));
-        words[i / W::each] = i % W::each ? words[i / W::each] + (bits << 16) : bits;
+        u32 bits = W::per_word == 2 ? u16(W::neg_inf) : W::neg_inf;
+        if (i / CHUNK * CHUNK_STRIDE + i % CHUNK < remaining) bits = W::read(from);
+        from = opaque(from + (i % CHUNK < CHUNK - 1 ? step : (CHUNK_STRIDE - CHUNK + 1) * step));
+        words[i / W::per_word] = i % W::per_word ? words[i / W::per_word] + (bits << 16) : bits;
       }
     }
     return loaded;

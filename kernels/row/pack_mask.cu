@@ -3,7 +3,7 @@
 // A warp packs one slab. Its lanes load 32 neighbouring booleans at a time, which is quick at any
 // alignment, and their vote is a word. All the loads start before the first vote.
 #include "core/array.cuh"
-#include "core/block.cuh"
+#include "core/reduce.cuh"
 
 struct PackMaskArgs {
   RowShape shape;
@@ -14,7 +14,7 @@ struct PackMaskArgs {
 
 __global__ void pack_mask(const GRID_CONSTANT PackMaskArgs args) {
   await_earlier_kernels();
-  const RowIndex row = locate(args.shape, blockIdx.x / args.pieces);
+  const RowIndex row = row_index_of(args.shape, blockIdx.x / args.pieces);
   const int slab = blockIdx.x % args.pieces * warps() + warp();
   const int first = slab * SLAB + lane();
   if (slab * SLAB >= args.vocab_size) return;

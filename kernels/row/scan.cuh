@@ -5,111 +5,113 @@
 #pragma once
 #include "core/select.cuh"
 #include "row/row.cuh"
-#include "row/tally.cuh"
-#include "row/team.cuh"
+#include "row/online_softmax.cuh"
+#include "row/cluster.cuh"
 
-struct Summary {
-  Tiles tiles, raw_tiles;  // with the edits and temperature, and without
+struct ScanSummary {
+  TileStats tiles, raw_tiles;  // with the edits and temperature, and without
   union {
-    float share_sums[SHARES];  // as Tiles::sum; gone after any selection
-    Selection selection;
+    float share_sums[MAX_SHARES];  // as TileStats::sum; gone after any selection
+    SelectionScratch selection;
   };
-  u32 picked;  // how many shares are in `share_list`
+  u32 listed_shares;  // how many shares are in `share_list`
 };
 
 // The launch's shared memory holds six bytes a share: its peak, and room in a list of shares.
-__device__ __forceinline__ u32* share_peaks() { return reinterpret_cast<u32*>(launch_shared()); }
+__device__ __forceinline__ u32* share_peaks() { return reinterpret_cast<u32*>(dynamic_shared()); }
 __device__ __forceinline__ u16* share_list(int shares) { return (u16*)(share_peaks() + shares); }
 
 // What a scan finds besides the tiles' peaks.
-struct Wanted {
+struct ScanOptions {
   float scale;  // for sums of the edited row's weights, or 0 for none
-  bool raw;     // the unedited row's sums, at temperature 1
+  bool raw_sums;  // the unedited row's sums, at temperature 1
   bool greedy;  // where the peak is; not with a scale
-  bool shares;  // their peaks
+  bool share_peaks;  // their peaks
 };
 
 // A slab's peak, with the first id of the first chunk that holds it.
 template <class Slab>
 __device__ __forceinline__ Key peak_chunk(const Slab& slab, int first) {
-  float top = slab.template peak<true, 1>(CHUNKS - 1);
-  int chunk = CHUNKS - 1;
+  float top = slab.template peak<true, 1>(LANE_CHUNKS - 1);
+  int chunk = LANE_CHUNKS - 1;
 #pragma unroll
-  for (int i = CHUNKS - 2; i >= 0; --i) {
+  for (int i = LANE_CHUNKS - 2; i >= 0; --i) {
     const float peak = slab.template peak<true, 1>(i);
     if (ieee_at_least(peak, top)) chunk = i;
-    top = larger<true>(top, peak);
+    top = float_max<true>(top, peak);
   }
-  return make_key(level_of(top), first + chunk * CHUNK_GAP);
+  return make_key(to_ordered(top), first + chunk * CHUNK_STRIDE);
 }
 
-// The first id in a chunk whose value is at `level`. A warp calls as one.
+// The first id in a chunk whose value is at `ordered`. A warp calls as one.
 template <class R>
-__device__ __forceinline__ u32 find_in_chunk(const R& row, u32 first, u32 level) {
-  const bool found = lane() < CHUNK && level_of(row.at(first + lane())) == level;
+__device__ __forceinline__ u32 find_in_chunk(const R& row, u32 first, u32 ordered) {
+  const bool found = lane() < CHUNK && to_ordered(row.at(first + lane())) == ordered;
   return first + __ffs(__ballot_sync(~0u, found)) - 1;
 }
 
-// The Scanner (row/team.cuh) that fills in a Summary.
+// The Scanner (row/cluster.cuh) that fills in a ScanSummary.
 template <class R>
-struct Summariser {
+struct SummaryScanner {
   using Slab = typename R::Slab;
   const R& row;
-  Wanted wanted;
+  ScanOptions options;
   u32 warp_peak = 0;  // of this warp's tiles so far
 
-  struct Found {
+  struct TileResult {
     u32 share_peak, share_sum;
     u32 tile_word;  // in lanes 0 to 3: the tile's peak and sum, then its raw ones
   };
 
-  __device__ __forceinline__ Found read(int tile) {
-    Tally edited, raw;
+  __device__ __forceinline__ TileResult scan_tile(int tile) {
+    OnlineSoftmax edited, raw;
     Key best = 0;  // if greedy; its id is a chunk's
 #pragma unroll 1
-    for (int first = tile * SLAB + lane() * CHUNK; first < row.logits.size; first += FOLD)
+    for (int first = tile * SLAB + lane() * CHUNK; first < row.logits.size; first += TILE_STRIDE)
       row.read_slab(
           first,
           [&](const Slab& slab) {
-            if (wanted.raw) raw.add_slab<false>(slab, LOG2_E);
+            if (options.raw_sums) raw.add_slab<false>(slab, LOG2_E);
           },
           [&](const Slab& slab) {
-            if (wanted.greedy) best = max(best, peak_chunk(slab, first));
-            else edited.add_slab<true>(slab, wanted.scale);
+            if (options.greedy) best = max(best, peak_chunk(slab, first));
+            else edited.add_slab<true>(slab, options.scale);
           },
           [&](float x, u32 id) {
-            if (wanted.greedy) best = max(best, make_key(level_of(x), id - id % CHUNK));
-            else edited.add<true, 1>(&x, x, wanted.scale);
+            if (options.greedy) best = max(best, make_key(to_ordered(x), id - id % CHUNK));
+            else edited.add<true, 1>(&x, x, options.scale);
           });
 
-    const u32 level = wanted.greedy ? max(u32(best >> 32), ABSENT) : level_of(edited.peak);
-    uint2 pair = edited.of_warp(level, wanted.scale);
-    if (wanted.greedy && pair.x >= warp_peak) {
+    const u32 ordered =
+        options.greedy ? max(u32(best >> 32), ORDERED_NEG_INF) : to_ordered(edited.peak);
+    uint2 pair = edited.warp_reduce(ordered, options.scale);
+    if (options.greedy && pair.x >= warp_peak) {
       warp_peak = pair.x;
-      pair.y = find_in_chunk(row, warp_min(level == pair.x ? id_of(best) : ~0u), pair.x);
+      pair.y = find_in_chunk(row, warp_min(ordered == pair.x ? id_of(best) : ~0u), pair.x);
     }
-    if (wanted.raw)
-      if (const uint2 raw_pair = raw.of_warp(level_of(raw.peak), LOG2_E); lane() >= 2)
+    if (options.raw_sums)
+      if (const uint2 raw_pair = raw.warp_reduce(to_ordered(raw.peak), LOG2_E); lane() >= 2)
         pair = raw_pair;
-    return {level, __float_as_uint(edited.sum), lane() % 2 ? pair.y : pair.x};
+    return {ordered, __float_as_uint(edited.sum), lane() % 2 ? pair.y : pair.x};
   }
 
   template <class Store>
-  __device__ __forceinline__ void leave(const Found& found, int tile, Store store) const {
-    Summary& summary = shared<Summary>();
+  __device__ __forceinline__ void store_result(const TileResult& found, int tile,
+                                               Store store) const {
+    ScanSummary& summary = shared<ScanSummary>();
     const int share = tile * 32 + lane();
-    if (wanted.shares) store(share_peaks() + share, found.share_peak);
-    if (wanted.scale) store(summary.share_sums + share, found.share_sum);
-    Tiles& tiles = lane() & 2 ? summary.raw_tiles : summary.tiles;
+    if (options.share_peaks) store(share_peaks() + share, found.share_peak);
+    if (options.scale) store(summary.share_sums + share, found.share_sum);
+    TileStats& tiles = lane() & 2 ? summary.raw_tiles : summary.tiles;
     if (lane() < 4) store(tiles.word(lane() & 1, tile), found.tile_word);
   }
 };
 
-// Every thread of the team calls this. Returns true in the first block, which gets the Summary.
+// Every thread of the cluster calls this. Returns true in the first block, which gets the ScanSummary.
 template <class R>
-__device__ __forceinline__ bool scan_row(const R& row, Wanted wanted, Team team) {
-  if (!scan_tiles(Summariser<R>{row, wanted}, row.logits.size, team)) return false;
-  Summary& summary = shared<Summary>();
+__device__ __forceinline__ bool scan_row(const R& row, ScanOptions options, Cluster cluster) {
+  if (!scan_tiles(SummaryScanner<R>{row, options}, row.logits.size, cluster)) return false;
+  ScanSummary& summary = shared<ScanSummary>();
   if (const int tile = threadIdx.x; tile >= count_tiles(row.logits.size) && tile < TILES)
     summary.tiles.clear(tile), summary.raw_tiles.clear(tile);
   __syncthreads();

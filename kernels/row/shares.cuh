@@ -12,10 +12,10 @@
 #pragma once
 #include "core/order.cuh"
 
-constexpr int CHUNK_GAP = 32 * CHUNK;     // ids between a lane's chunks within a slab
-constexpr int CHUNKS = SLAB / CHUNK_GAP;  // a lane's chunks in a slab
-constexpr int FOLD = TILES * SLAB;        // ids between a tile's slabs
-constexpr int SHARES = TILES * 32;        // in a row, at most
+constexpr int CHUNK_STRIDE = 32 * CHUNK;          // ids between a lane's chunks within a slab
+constexpr int LANE_CHUNKS = SLAB / CHUNK_STRIDE;  // a lane's chunks in a slab
+constexpr int TILE_STRIDE = TILES * SLAB;         // ids between a tile's slabs
+constexpr int MAX_SHARES = TILES * 32;            // in a row, at most
 
 __device__ __forceinline__ int count_tiles(int size) {
   return min(u32(size + SLAB - 1) / SLAB, u32(TILES));
@@ -23,16 +23,18 @@ __device__ __forceinline__ int count_tiles(int size) {
 __device__ __forceinline__ int first_id(u32 share) {
   return share / 32 * SLAB + share % 32 * CHUNK;
 }
-__device__ __forceinline__ int share_of(u32 id) { return id % FOLD / SLAB * 32 + id / CHUNK % 32; }
+__device__ __forceinline__ int share_of(u32 id) {
+  return id % TILE_STRIDE / SLAB * 32 + id / CHUNK % 32;
+}
 
 // No share of the row has more ids.
-__device__ __forceinline__ int share_size(int size) { return 32 * ((size - 1) / FOLD + 1); }
+__device__ __forceinline__ int share_size(int size) { return 32 * ((size - 1) / TILE_STRIDE + 1); }
 
 // Within one slab: how far a share's nth token is from its first, and the nth token's id.
-__device__ __forceinline__ int nth_offset(u32 n) { return n / CHUNK * CHUNK_GAP + n % CHUNK; }
+__device__ __forceinline__ int nth_offset(u32 n) { return n / CHUNK * CHUNK_STRIDE + n % CHUNK; }
 __device__ __forceinline__ int nth_id(u32 share, u32 n) { return first_id(share) + nth_offset(n); }
 
 // No token of the share has a higher id. The share itself may have fewer.
 __device__ __forceinline__ int last_id(u32 share, int size) {
-  return nth_id(share, 31) + (size - 1) / FOLD * FOLD;
+  return nth_id(share, 31) + (size - 1) / TILE_STRIDE * TILE_STRIDE;
 }

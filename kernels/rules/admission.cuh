@@ -18,7 +18,7 @@ struct Admission {
 };
 
 // The block's threads share the work of each method.
-struct List {
+struct IntList {
   const int* values;
   int count;
 
@@ -36,7 +36,7 @@ struct List {
   // For a list of keys and then their values.
   template <class F>
   __device__ void for_each_pair(F visit) const {
-    List{values, count / 2}.for_each([&](int i, int key) { visit(key, values[count / 2 + i]); });
+    IntList{values, count / 2}.for_each([&](int i, int key) { visit(key, values[count / 2 + i]); });
   }
 };
 
@@ -44,49 +44,62 @@ struct List {
 struct ListReader {
   const int* at;
 
-  __device__ List next() {
-    const List list{at + 1, *at};
+  __device__ IntList next() {
+    const IntList list{at + 1, *at};
     at += 1 + list.count;
     return list;
   }
 };
 
 // Fills the slot's part of the store, but for its rows. The whole block calls it.
-__device__ __forceinline__ Rules admit(const RuleStore& store, const Upload& upload,
-                                       const Admission& a) {
+__device__ __forceinline__ Rules load_rules(const RuleStore& store, const Upload& upload,
+                                            const Admission& a) {
   ListReader lists{upload.lists + a.lists_at};
-  const List end_ids = lists.next(), bad_words = lists.next(), bad_ids = lists.next();
-  const List allowed_ids = lists.next(), forced = lists.next(), bias = lists.next();
+  const IntList end_ids = lists.next(), bad_words = lists.next(), bad_ids = lists.next();
+  const IntList allowed_ids = lists.next(), forced = lists.next(), bias = lists.next();
 
   u32 forced_until = 0;
   forced.for_each_pair([&](int n, int) {
     if (n < a.max_new) forced_until = max(forced_until, u32(n + 1));
   });
-  const int bans_until = a.no_repeat_ngram_size || bad_words.count ? FOREVER : end_ids.count ? a.min_new_tokens : 0;
-  const Rules rules{a.prompt_length, a.min_new_tokens, a.max_new, a.no_repeat_ngram_size, end_ids.count, bad_words.count,
-                    forced.count ? int(block_max(forced_until)) : 0, bans_until, a.table_capacity,
+  const int bans_until = a.no_repeat_ngram_size || bad_words.count ? FOREVER
+                         : end_ids.count                           ? a.min_new_tokens
+                                                                   : 0;
+  const Rules rules{a.prompt_length,
+                    a.min_new_tokens,
+                    a.max_new,
+                    a.no_repeat_ngram_size,
+                    end_ids.count,
+                    bad_words.count,
+                    forced.count ? int(block_max(forced_until)) : 0,
+                    bans_until,
+                    a.table_capacity,
                     {a.repetition_penalty, a.frequency_penalty, a.presence_penalty, a.may_raise},
-                    a.marked, bias.count > 0, a.confined || bad_ids.count};
-  const RuledRow ruled{rules, store, a.slot, 0};
-  int* output = ruled.ids() + a.prompt_length;
+                    a.marked,
+                    bias.count > 0,
+                    a.confined || bad_ids.count};
+  const RowRules row_rules{rules, store, a.slot, 0};
+  int* output = row_rules.ids() + a.prompt_length;
 
-  List{upload.ids + a.ids_at, a.prompt_length + a.generated}.copy_to(ruled.ids());
-  end_ids.copy_to(ruled.end_ids());
-  bad_words.copy_to(ruled.bad_words());
+  IntList{upload.ids + a.ids_at, a.prompt_length + a.generated}.copy_to(row_rules.ids());
+  end_ids.copy_to(row_rules.end_ids());
+  bad_words.copy_to(row_rules.bad_words());
 #pragma unroll 1
   for (int n = a.generated + threadIdx.x; n < rules.forced_until; n += blockDim.x) output[n] = -1;
 #pragma unroll 1
-  for (int i = threadIdx.x; i < a.table_capacity; i += blockDim.x) ruled.entries()[i].id = -1;
-  if (rules.restricted) fill_words(ruled.permitted().words, ruled.words(), a.confined ? 0 : ~0u);
+  for (int i = threadIdx.x; i < a.table_capacity; i += blockDim.x) row_rules.entries()[i].id = -1;
+  if (rules.restricted)
+    fill_words(row_rules.permitted().words, row_rules.words(), a.confined ? 0 : ~0u);
   __syncthreads();
 
   forced.for_each_pair([&](int n, int id) {
     if (n >= a.generated && n < a.max_new) output[n] = id;
   });
-  bias.for_each_pair([&](int id, int bits) { ruled.table().insert({id, 0, __uint_as_float(bits)}); });
-  allowed_ids.for_each([&](int, int id) { ruled.permitted().allow(id); });
+  bias.for_each_pair(
+      [&](int id, int bits) { row_rules.table().insert({id, 0, __uint_as_float(bits)}); });
+  allowed_ids.for_each([&](int, int id) { row_rules.permitted().allow(id); });
   __syncthreads();
-  bad_ids.for_each([&](int, int id) { ruled.permitted().ban(id); });
+  bad_ids.for_each([&](int, int id) { row_rules.permitted().ban(id); });
   __syncthreads();
   return rules;
 }

@@ -10,7 +10,7 @@ __device__ __forceinline__ void fill_words(u32* to, int words, u32 value) {
 }
 
 // Laid out as a grammar's bitmask. Ids outside the vocabulary are ignored, and never allowed.
-struct Allowed {
+struct TokenBitmap {
   u32* words;
   u32 vocab_size;
 
@@ -33,7 +33,7 @@ __device__ __forceinline__ u64 power(u64 base, u32 exponent) {
 }
 
 // Whether the `count` ids before `end` are also the last ones. A warp calls as one.
-__device__ __forceinline__ bool repeats(const History& history, int end, int count) {
+__device__ __forceinline__ bool matches_suffix(const History& history, int end, int count) {
 #pragma unroll 1
   for (int back = 1 + lane(); back - lane() <= count; back += 32)
     if (__ballot_sync(~0u, back <= count && history[end - back] != history[history.size() - back]))
@@ -41,41 +41,41 @@ __device__ __forceinline__ bool repeats(const History& history, int end, int cou
   return true;
 }
 
-// As `ban_repeats`, in time that does not grow with `count`. A running sum gives the polynomial hash
+// As `ban_repeated_ngrams`, in time that does not grow with `count`. A running sum gives the polynomial hash
 // of each window of that many ids, and one that matches the last window's is compared in full.
-__device__ __noinline__ void ban_long_repeats(History history, int count, Allowed allowed) {
+__device__ __noinline__ void ban_long_ngrams(History history, int count, TokenBitmap allowed) {
   constexpr u64 BASE = 0x9E3779B97F4A7C15;
-  const int size = history.size(), each = (size + blockDim.x - 1) / blockDim.x;
-  const int first = threadIdx.x * each;
+  const int size = history.size(), per_thread = (size + blockDim.x - 1) / blockDim.x;
+  const int first = threadIdx.x * per_thread;
   const u64 span = power(BASE, count), last_weight = power(BASE, size - 1);
   const auto change = [&](int i) -> u64 {  // as id i enters the window and another leaves it
     return i < size ? u32(history[i]) * span - (i < count ? 0 : u32(history[i - count])) : 0;
   };
   u64 hash = 0, weight = power(BASE, first);
 #pragma unroll 1
-  for (int i = first; i < first + each; ++i, weight *= BASE) hash += change(i) * weight;
-  const Prefix sums = block_prefix(hash);
+  for (int i = first; i < first + per_thread; ++i, weight *= BASE) hash += change(i) * weight;
+  const PrefixSum sums = block_prefix_sum(hash);
 
   hash = sums.before, weight = power(BASE, first);
 #pragma unroll 1
-  for (int next = first + 1; next <= first + each; ++next, weight *= BASE) {
+  for (int next = first + 1; next <= first + per_thread; ++next, weight *= BASE) {
     hash += change(next - 1) * weight;
-    bool due = next >= count && next < size && hash * last_weight == sums.total * weight;
+    bool is_match = next >= count && next < size && hash * last_weight == sums.total * weight;
     // A periodic history matches everywhere, but bans few ids.
-    while (const u32 lanes = __ballot_sync(~0u, due && allowed.has(history[next]))) {
+    while (const u32 lanes = __ballot_sync(~0u, is_match && allowed.has(history[next]))) {
       const int owner = __ffs(lanes) - 1;
-      const bool same = repeats(history, __shfl_sync(~0u, next, owner), count);
+      const bool same = matches_suffix(history, __shfl_sync(~0u, next, owner), count);
       if (lane() == owner && same) allowed.ban(history[next]);
-      due &= lane() != owner;
+      is_match &= lane() != owner;
     }
   }
 }
 
 // Bans each id that has followed the last `count` ids before. The whole block calls it.
-__device__ __noinline__ void ban_repeats(History history, int count, Allowed allowed) {
+__device__ __noinline__ void ban_repeated_ngrams(History history, int count, TokenBitmap allowed) {
   const int size = history.size();
   if (count >= size) return;
-  if (count > 16) return ban_long_repeats(history, count, allowed);
+  if (count > 16) return ban_long_ngrams(history, count, allowed);
   if (count)
     return history.for_each_index_of(history[size - 1], [&](int i) {
       if (i + 1 < size && history.ends_with(history, i + 1, count)) allowed.ban(history[i + 1]);

@@ -1,6 +1,6 @@
 // A request's ids, prompt first, and how they are searched.
 #pragma once
-#include "core/block.cuh"
+#include "core/reduce.cuh"
 
 // One id of some phrases that lie end to end. `joined` in cupydecode/_requests/gpu.py writes them.
 struct PhraseId {
@@ -21,18 +21,18 @@ struct Phrases {
 // The ids that a slot holds, then some that it does not: a beam's tokens, or drafts. A prompt may
 // have placeholders, so an id is checked before anything is indexed by it.
 struct History {
-  const int* held;  // aligned and padded to 16 bytes
-  const int* recent;
-  int held_count, recent_count;
+  const int* stored;  // aligned and padded to 16 bytes
+  const int* appended;
+  int stored_count, appended_count;
 
-  __device__ int size() const { return held_count + recent_count; }
+  __device__ int size() const { return stored_count + appended_count; }
   __device__ int operator[](int i) const {
-    return i < held_count ? load_global(held + i) : recent[i - held_count];
+    return i < stored_count ? load_global(stored + i) : appended[i - stored_count];
   }
 
   // How many of its last ids, up to `most`, are also those before `ids[end]`.
   template <class Ids>
-  __device__ int echo(const Ids& ids, int end, int most) const {
+  __device__ int match_length(const Ids& ids, int end, int most) const {
     most = min(most, min(end, size()));
     int count = 0;
 #pragma unroll 1
@@ -43,29 +43,29 @@ struct History {
   // Whether it ends with the `count` ids before `ids[end]`.
   template <class Ids>
   __device__ bool ends_with(const Ids& ids, int end, int count) const {
-    return echo(ids, end, count) == count;
+    return match_length(ids, end, count) == count;
   }
 
   // Calls `visit(index)` wherever `id` is. The block's threads share the work.
   template <class F>
   __device__ __forceinline__ void for_each_index_of(int id, F visit) const {
-    const int vectors = (held_count + 3) / 4;
+    const int vectors = (stored_count + 3) / 4;
 #pragma unroll 1
     for (int first = threadIdx.x; first < vectors; first += IN_FLIGHT * blockDim.x) {
       u32 hits = 0;
 #pragma unroll
       for (int i = 0; i < IN_FLIGHT; ++i) {
         const int vector = min(first + i * int(blockDim.x), vectors - 1);
-        const uint4 v = load_global(reinterpret_cast<const uint4*>(held) + vector);
+        const uint4 v = load_global(reinterpret_cast<const uint4*>(stored) + vector);
         hits |= ((v.x == id) | (v.y == id) << 1 | (v.z == id) << 2 | (v.w == id) << 3) << 4 * i;
       }
       for (; hits; hits &= hits - 1) {
         const int n = __ffs(hits) - 1, index = 4 * (first + n / 4 * blockDim.x) + n % 4;
-        if (index < held_count) visit(index);
+        if (index < stored_count) visit(index);
       }
     }
 #pragma unroll 1
-    for (int i = threadIdx.x; i < recent_count; i += blockDim.x)
-      if (recent[i] == id) visit(held_count + i);
+    for (int i = threadIdx.x; i < appended_count; i += blockDim.x)
+      if (appended[i] == id) visit(stored_count + i);
   }
 };

@@ -9,19 +9,21 @@
 #pragma once
 #include "row/row.cuh"
 
-constexpr u32 SEEN = 1, TABLED = DIRECT_COUNT + 2;
-static_assert((TABLED | SEEN) == 15);
+constexpr u32 MARK_SEEN = 1, MARK_IN_TABLE = DIRECT_COUNT + 2;
+static_assert((MARK_IN_TABLE | MARK_SEEN) == 15);
 
 struct Marks {
   u32* planes;   // Edit::planes, for each share in each slab
   u32* touched;  // a word for each slab, with a bit for each share that has marks in it
 
   __device__ static u32 group(u32 id) { return id / SLAB * 32 + id / CHUNK % 32; }
-  __device__ static u32 bit(u32 id) { return id / CHUNK_GAP % CHUNKS * CHUNK + id % CHUNK; }
+  __device__ static u32 bit(u32 id) { return id / CHUNK_STRIDE % LANE_CHUNKS * CHUNK + id % CHUNK; }
 
-  // Those of an id's share in its slab. A scan asks `near` first, to spare the memory traffic.
-  __device__ uint4 around(u32 id) const { return load_global((const uint4*)planes + group(id)); }
-  __device__ bool near(u32 id) const {
+  // Those of an id's share in its slab. A scan asks `any_in_share` first, to spare the memory traffic.
+  __device__ uint4 share_planes(u32 id) const {
+    return load_global((const uint4*)planes + group(id));
+  }
+  __device__ bool any_in_share(u32 id) const {
     return load_global(touched + id / SLAB) >> group(id) % 32 & 1;
   }
 
@@ -48,7 +50,7 @@ struct Entry {
 
 // Open addressing. It is never full, and an id that is looked for is there. The loops are bounded
 // all the same, since a start on another stream may be refilling it.
-struct Table {
+struct HashTable {
   Entry* entries;
   u32 capacity;
 
@@ -58,7 +60,8 @@ struct Table {
   __device__ Entry& find(int id) const {
     u32 index = home(id);
 #pragma unroll 1
-    for (u32 left = capacity; entries[index].id != id && left; --left) index = next(index);
+    for (u32 remaining = capacity; entries[index].id != id && remaining; --remaining)
+      index = next(index);
     return entries[index];
   }
 
@@ -66,49 +69,52 @@ struct Table {
   __device__ void insert(Entry entry) const {
     u32 index = home(entry.id);
 #pragma unroll 1
-    for (u32 left = capacity; atomicCAS(&entries[index].id, -1, entry.id) != -1 && left; --left)
+    for (u32 remaining = capacity; atomicCAS(&entries[index].id, -1, entry.id) != -1 && remaining;
+         --remaining)
       index = next(index);
     entries[index].count = entry.count, entries[index].bias = entry.bias;
   }
 };
 
-struct Fines {
+struct PenaltyValues {
   float repetition, frequency, presence;
   int may_raise;  // whether these or a bias might make a logit larger, or NaN
 
-  __device__ float repeated(float x) const {
+  __device__ float apply_repetition(float x) const {
     return int(__float_as_uint(x)) > 0 ? ieee_div(x, repetition) : ieee_mul(x, repetition);
   }
 };
 
 // `drafted` is how many more times the token was generated than its mark says.
-__device__ __noinline__ float penalised(float x, u32 mark, int id, Table table, Fines fines,
-                                        int drafted) {
+__device__ __noinline__ float penalised(float x, u32 mark, int id, HashTable table,
+                                        PenaltyValues penalty_values, int drafted) {
   int count = mark - 1 + drafted;
-  if (mark >= TABLED) {
+  if (mark >= MARK_IN_TABLE) {
     const Entry& entry = table.find(id);
     x = ieee_add(x, entry.bias), count = entry.count + drafted;
-    if (mark == TABLED && !drafted) return x;
+    if (mark == MARK_IN_TABLE && !drafted) return x;
   }
-  x = fines.repeated(x);
-  return count ? ieee_add(x, -ieee_add(ieee_mul(fines.frequency, count), fines.presence)) : x;
+  x = penalty_values.apply_repetition(x);
+  return count ? ieee_add(x, -ieee_add(ieee_mul(penalty_values.frequency, count),
+                                       penalty_values.presence))
+               : x;
 }
 
-struct Penalties {
+struct PenaltyEdits {
   Bitmask mask;
   const u32* allowed;  // laid out as a bitmask; null if nothing is banned
   Marks marks;         // null if there is no bias or penalty
-  Table table;
-  Fines fines;
+  HashTable table;
+  PenaltyValues penalty_values;
 
   __device__ bool active() const { return mask.count >= 0 || allowed || marks.planes; }
 
   template <int Chunks>
-  __device__ __forceinline__ Edit fetch(u32 first) const {
-    Edit edit{};
-    if (marks.planes && (Chunks == 1 || marks.near(first))) {
-      const uint4 all = marks.around(first);
-      const u32 skip = Chunks == CHUNKS ? 0 : Marks::bit(first);
+  __device__ __forceinline__ EditBits fetch(u32 first) const {
+    EditBits edit{};
+    if (marks.planes && (Chunks == 1 || marks.any_in_share(first))) {
+      const uint4 all = marks.share_planes(first);
+      const u32 skip = Chunks == LANE_CHUNKS ? 0 : Marks::bit(first);
       edit.planes = {all.x >> skip, all.y >> skip, all.z >> skip, all.w >> skip};
     }
     edit.banned = mask.fetch<Chunks>(first).banned;
@@ -120,21 +126,22 @@ struct Penalties {
     return edit;
   }
 
-  __device__ float plain(float x) const { return x; }
-  __device__ bool may_raise() const { return fines.may_raise; }
+  __device__ float unmarked_value(float x) const { return x; }
+  __device__ bool may_raise() const { return penalty_values.may_raise; }
 
-  __device__ float adjusted(float x, u32 mark, int id) const {
-    return mark == SEEN ? fines.repeated(x) : penalised(x, mark, id, table, fines, 0);
+  __device__ float marked_value(float x, u32 mark, int id) const {
+    return mark == MARK_SEEN ? penalty_values.apply_repetition(x)
+                             : penalised(x, mark, id, table, penalty_values, 0);
   }
 
   // Counts a token that was generated `times` more. Threads may count different ones at once.
-  __device__ void count(int id, int times) const {
-    const u32 mark = Edit{0, marks.around(id)}.mark(Marks::bit(id));
-    u32 raised = max(mark, SEEN) + times;
-    if (mark >= TABLED) table.find(id).count += times;
-    else if (raised >= TABLED) table.insert({id, int(raised - SEEN), 0});
-    if (raised >= TABLED) raised = TABLED | SEEN;
-    marks.remove(id, mark & ~raised);
-    marks.add(id, raised & ~mark);
+  __device__ void add_count(int id, int times) const {
+    const u32 mark = EditBits{0, marks.share_planes(id)}.mark(Marks::bit(id));
+    u32 new_mark = max(mark, MARK_SEEN) + times;
+    if (mark >= MARK_IN_TABLE) table.find(id).count += times;
+    else if (new_mark >= MARK_IN_TABLE) table.insert({id, int(new_mark - MARK_SEEN), 0});
+    if (new_mark >= MARK_IN_TABLE) new_mark = MARK_IN_TABLE | MARK_SEEN;
+    marks.remove(id, mark & ~new_mark);
+    marks.add(id, new_mark & ~mark);
   }
 };

@@ -12,12 +12,12 @@ struct Rules {
   // From these generated tokens on, none is forced, and no id is banned only for now.
   int forced_until, bans_until;
   int table_capacity;  // no more than this request can need, so that the table stays in cache
-  Fines fines;
+  PenaltyValues penalty_values;
   bool marked, biased;  // there is a bias or a penalty; a bias
   bool restricted;      // some ids are banned for good
 
   __device__ bool bans_by_history() const { return bans_until == FOREVER; }
-  __device__ bool bans_for_now(int generated) const { return generated < bans_until; }
+  __device__ bool has_temporary_bans(int generated) const { return generated < bans_until; }
 };
 
 // The memory behind the rules. A row is a slot of a Decoder, or a beam of a BeamSearch.
@@ -36,7 +36,7 @@ struct RuleStore {
 };
 
 // One row under one request's rules. The whole block calls the methods that write.
-struct RuledRow {
+struct RowRules {
   const Rules& rules;
   const RuleStore& store;
   i64 slot, row;
@@ -46,13 +46,13 @@ struct RuledRow {
   __device__ int* ids() const { return store.ids + slot * store.id_capacity; }
   __device__ int* end_ids() const { return store.end_ids + slot * MAX_END_IDS; }
   __device__ int* bad_words() const { return store.bad_words + slot * MAX_PHRASE_IDS; }
-  __device__ Allowed bitmap(u32* all, i64 index) const {
+  __device__ TokenBitmap bitmap(u32* all, i64 index) const {
     return {all + index * words(), u32(store.vocab_size)};
   }
-  __device__ Allowed permitted() const { return bitmap(store.permitted, slot); }
-  __device__ Allowed allowed() const { return bitmap(store.allowed, row); }
+  __device__ TokenBitmap permitted() const { return bitmap(store.permitted, slot); }
+  __device__ TokenBitmap allowed() const { return bitmap(store.allowed, row); }
   __device__ Entry* entries() const { return store.tables + slot * store.table_capacity; }
-  __device__ Table table() const { return {entries(), u32(rules.table_capacity)}; }
+  __device__ HashTable table() const { return {entries(), u32(rules.table_capacity)}; }
 
   __device__ Marks marks() const {
     return {store.marks + row * slabs() * (SLAB / CHUNK), store.touched + row * slabs()};
@@ -64,7 +64,7 @@ struct RuledRow {
     if (threadIdx.x == 0) prefetch(end_ids()), prefetch(marks().planes);
   }
 
-  __device__ bool ends(int token) const {
+  __device__ bool is_end_id(int token) const {
     bool found = false;
     for (int i = 0; i < rules.end_count; ++i) found |= end_ids()[i] == token;
     return found;
@@ -80,12 +80,12 @@ struct RuledRow {
 
   // The bitmap for the token after `generated` ones, or null if it bans nothing.
   __device__ const u32* bans(int generated) const {
-    if (rules.bans_for_now(generated)) return allowed().words;
+    if (rules.has_temporary_bans(generated)) return allowed().words;
     return rules.restricted ? permitted().words : nullptr;
   }
 
-  __device__ Penalties penalties(Bitmask mask, const u32* bans) const {
-    return {mask, bans, rules.marked ? marks() : Marks{}, table(), rules.fines};
+  __device__ PenaltyEdits penalties(Bitmask mask, const u32* bans) const {
+    return {mask, bans, rules.marked ? marks() : Marks{}, table(), rules.penalty_values};
   }
 
   // Marks the biased ids, and the history as seen, without counts.
@@ -96,26 +96,27 @@ struct RuledRow {
     __syncthreads();
 #pragma unroll 1
     for (int i = threadIdx.x; i < history.size(); i += blockDim.x)
-      if (const u32 id = history[i]; id < store.vocab_size) marks().add(id, SEEN);
+      if (const u32 id = history[i]; id < store.vocab_size) marks().add(id, MARK_SEEN);
 #pragma unroll 1
     for (int i = threadIdx.x; rules.biased && i < rules.table_capacity; i += blockDim.x)
-      if (const u32 id = entries()[i].id; id < store.vocab_size) marks().add(id, TABLED);
+      if (const u32 id = entries()[i].id; id < store.vocab_size) marks().add(id, MARK_IN_TABLE);
   }
 
   // Bans what would complete a bad word, repeat an n-gram, or end the request too soon.
-  __device__ void add_bans(const History& history, Allowed to) const {
+  __device__ void add_bans(const History& history, TokenBitmap to) const {
     if (history.size() - rules.prompt_length < rules.min_new && threadIdx.x < rules.end_count)
       to.ban(end_ids()[threadIdx.x]);
     const Phrases phrases{bad_words()};
 #pragma unroll 1
     for (int i = threadIdx.x; i < rules.bad_count; i += blockDim.x)
-      if (const PhraseId id = phrases.at(i); id.last() && history.ends_with(phrases, i, id.before()))
+      if (const PhraseId id = phrases.at(i);
+          id.last() && history.ends_with(phrases, i, id.before()))
         to.ban(id.id());
-    if (rules.ngram) ban_repeats(history, rules.ngram - 1, to);
+    if (rules.ngram) ban_repeated_ngrams(history, rules.ngram - 1, to);
   }
 
   // The whole bitmap for the token after `history`.
-  __device__ void write_bans(const History& history, Allowed to) const {
+  __device__ void write_bans(const History& history, TokenBitmap to) const {
     if (rules.restricted) {
 #pragma unroll 1
       for (int i = threadIdx.x; i < words() / 4; i += blockDim.x)

@@ -3,7 +3,7 @@
 // The strings lie end to end, with one bit of the warp's 1,024 for each of their bytes. That bit of
 // the state is set while the output ends with the string up to that byte.
 #pragma once
-#include "core/block.cuh"
+#include "core/reduce.cuh"
 
 // Where each id's bytes are.
 struct TokenBytes {

@@ -9,7 +9,7 @@ struct Thinking {
 };
 
 // A slot's opener, and from MAX_THINKING_IDS on its closer.
-struct Markers {
+struct ThinkingMarkers {
   const int* ids;
 
   __device__ const int* opener() const { return ids; }
@@ -37,7 +37,7 @@ struct Markers {
 __device__ __forceinline__ int after_last(const History& history, const int* marker, int count) {
   u32 end = 0;
   history.for_each_index_of(marker[count - 1], [&](int i) {
-    if (History{history.held, nullptr, i + 1, 0}.ends_with(marker, count, count))
+    if (History{history.stored, nullptr, i + 1, 0}.ends_with(marker, count, count))
       end = max(end, u32(i + 1));
   });
   return block_max(end);

@@ -1,6 +1,6 @@
 // The arguments that `sample` and `probabilities` share: logits, a mask and filters for each row.
 #pragma once
-#include "core/block.cuh"
+#include "core/reduce.cuh"
 #include "row/row.cuh"
 #include "sampling/filters.cuh"
 
@@ -15,11 +15,11 @@ struct Integer {
   u64 scalar;
 };
 
-__device__ __forceinline__ double value(const Real& p, RowIndex row) {
+__device__ __forceinline__ double row_value(const Real& p, RowIndex row) {
   return p.rows.data ? p.rows.real(row) : p.scalar;
 }
 
-__device__ __forceinline__ u64 value(const Integer& p, RowIndex row) {
+__device__ __forceinline__ u64 row_value(const Integer& p, RowIndex row) {
   return p.rows.data ? p.rows.integer(row) : p.scalar;
 }
 
@@ -49,9 +49,9 @@ __device__ __forceinline__ Row<T, Bitmask> masked_row(const Batch& batch, RowInd
 // A warp calls as one, so that its lanes can load the parameters side by side.
 __device__ __noinline__ Filters load_filters(const Batch& batch, RowIndex row) {
   const Real& mine = lane() == 0 ? batch.temperature : lane() == 1 ? batch.top_p : batch.min_p;
-  const double real = value(mine, row);
+  const double real = row_value(mine, row);
   const auto from_lane = [&](int lane) { return __shfl_sync(~0u, real, lane); };
-  const i64 top_k = value(batch.top_k, row);
+  const i64 top_k = row_value(batch.top_k, row);
   return Filters::normalised(from_lane(0), top_k, from_lane(1), from_lane(2), batch.vocab_size);
 }
 

@@ -5,13 +5,14 @@
 
 struct Choice {
   Key key;
-  Kept kept;   // if it was asked for; from a short list, only the edge and how many are `listed`
+  KeptSet
+      kept;  // if it was asked for; from a short list, only the threshold and how many are `listed`
   float best;  // the row's highest value
 };
 
 // Out of line, for where it is rare.
-__device__ __noinline__ float rare_variate(const Noise& noise, u32 race, u32 runner) {
-  return noise.variate(race, runner);
+__device__ __noinline__ float variate_noinline(const Noise& noise, u32 race, u32 entrant) {
+  return noise.variate(race, entrant);
 }
 
 // A small top-k, from the short list: one warp cuts the list while the others race all of it.
@@ -19,10 +20,11 @@ __device__ __forceinline__ Choice draw_from_list(int listed, const Filters& filt
                                                  const Noise& noise) {
   const Key* keys = short_list();
   const Weights weights{value_of(keys[0]), filters.scale};
-  Selection& s = shared<Summary>().selection;
+  SelectionScratch& s = shared<ScanSummary>().selection;
   if (threadIdx.x < listed) {
     const Key key = keys[threadIdx.x];
-    s.list[threadIdx.x] = run(threadIdx.x, weights.of(value_of(key)), noise.variate(0, id_of(key)));
+    s.list[threadIdx.x] =
+        race_result(threadIdx.x, weights.of(value_of(key)), noise.variate(0, id_of(key)));
   }
   if (warp() == warps() - 1)
     if (const int kept = count_kept(filters, weights, listed); lane() == 0) s.count = kept;
@@ -32,11 +34,11 @@ __device__ __forceinline__ Choice draw_from_list(int listed, const Filters& filt
 #pragma unroll
   for (int first = 0; first < SHORT_LIST; first += 32)
     if (first + lane() < kept) result = max(result, s.list[first + lane()]);
-  return {keys[runner_of(warp_max(result))], {keys[kept - 1], 0, u32(kept)}, weights.best};
+  return {keys[entrant_of(warp_max(result))], {keys[kept - 1], 0, u32(kept)}, weights.best};
 }
 
-constexpr int AT_ONCE = 4;  // proposals, a warp each
-static_assert(PROPOSALS == 2 * AT_ONCE);
+constexpr int PARALLEL_PROPOSALS = 4;  // proposals, a warp each
+static_assert(PROPOSALS == 2 * PARALLEL_PROPOSALS);
 
 // A lane's random numbers for one proposal.
 struct Variates {
@@ -59,112 +61,119 @@ struct Proposals {
 template <class R>
 __device__ __forceinline__ void propose(Weights weights, const Noise& noise, int attempt,
                                         const Variates& variates) {
-  const Summary& summary = shared<Summary>();
-  const R& row = Tokens<R>::row();
+  const ScanSummary& summary = shared<ScanSummary>();
+  const R& row = ScannedRow<R>::row();
   float tiles[4];
   tile_weights(summary.tiles, weights, tiles);
   u64 result = 0;
 #pragma unroll
   for (int i = 0; i < 4; ++i)
-    result = max(result, run(4 * lane() + i, tiles[i], variates.tiles[i]));
+    result = max(result, race_result(4 * lane() + i, tiles[i], variates.tiles[i]));
 
-  u32 share = runner_of(warp_max(result)) * 32 + lane();
-  const float weight = summary.share_sums[share] * weights.of(value_at(share_peaks()[share]));
-  share = runner_of(warp_max(run(share, weight, variates.share)));
+  u32 share = entrant_of(warp_max(result)) * 32 + lane();
+  const float weight = summary.share_sums[share] * weights.of(from_ordered(share_peaks()[share]));
+  share = entrant_of(warp_max(race_result(share, weight, variates.share)));
 
   Key key = result = 0;
 #pragma unroll 1
-  for (int n = lane(), id = nth_id(share, n); id < row.logits.size; n += 32, id += FOLD) {
+  for (int n = lane(), id = nth_id(share, n); id < row.logits.size; n += 32, id += TILE_STRIDE) {
     const float x = row.at(id);
-    const float variate = n < 32 ? variates.token : rare_variate(noise, 3 + 3 * attempt, n);
-    const u64 mine = run(n, weights.of(x), variate);
-    if (mine > result) result = mine, key = make_key(level_of(x), id);
+    const float variate = n < 32 ? variates.token : variate_noinline(noise, 3 + 3 * attempt, n);
+    const u64 mine = race_result(n, weights.of(x), variate);
+    if (mine > result) result = mine, key = make_key(to_ordered(x), id);
   }
-  if (lane() == runner_of(warp_max(result)) % 32) shared<Proposals>().keys[attempt] = key;
+  if (lane() == entrant_of(warp_max(result)) % 32) shared<Proposals>().keys[attempt] = key;
 }
 
 // Whether this warp makes one of the first proposals. Without a filter, one is enough.
-__device__ __forceinline__ bool proposes(const Filters& filters) {
-  return !filters.short_list() && warp() < (filters.any() ? AT_ONCE : 1);
+__device__ __forceinline__ bool warp_proposes(const Filters& filters) {
+  return !filters.uses_short_list() && warp() < (filters.any() ? PARALLEL_PROPOSALS : 1);
 }
 
 template <class R>
 __device__ __noinline__ void propose_more(Weights weights, const Noise& noise) {
-  if (const int attempt = AT_ONCE + warp(); attempt < PROPOSALS)
+  if (const int attempt = PARALLEL_PROPOSALS + warp(); attempt < PROPOSALS)
     propose<R>(weights, noise, attempt, variates_for(noise, attempt));
   __syncthreads();
 }
 
 // Enters a token in the race of the kept ones, and returns its result or 0.
 template <class R>
-__device__ __noinline__ u64 enter(u32 id, Key edge, Weights weights, const Noise& noise) {
-  const float x = id < Tokens<R>::row().logits.size ? Tokens<R>::value(id) : -INF;
-  return make_key(level_of(x), id) < edge ? 0 : run(id, weights.of(x), rare_variate(noise, 0, id));
+__device__ __noinline__ u64 race_token(u32 id, Key threshold, Weights weights, const Noise& noise) {
+  const float x = id < ScannedRow<R>::row().logits.size ? ScannedRow<R>::value(id) : -INF;
+  return make_key(to_ordered(x), id) < threshold
+             ? 0
+             : race_result(id, weights.of(x), variate_noinline(noise, 0, id));
 }
 
 // The winner among all the kept tokens. Its weight over its variate is rarely under a quarter of
 // their whole weight, so a token need be read only if its random bits are small enough for that.
 template <class R>
-__device__ __noinline__ Key race_of(Kept kept, Weights weights, const Noise& noise) {
-  const int size = Tokens<R>::row().logits.size;
-  Tokens<R>::pick(kept.edge);
+__device__ __noinline__ Key race_kept_tokens(KeptSet kept, Weights weights, const Noise& noise) {
+  const int size = ScannedRow<R>::row().logits.size;
+  ScannedRow<R>::list_shares(kept.threshold);
   u64 result = 0;
 #pragma unroll 1
   for (float least = kept.weight / 4; least > 1e-4f; least /= 16) {  // the best's is over 0.05
-    Tokens<R>::for_each_picked([&](int share, int chunk) {
+    ScannedRow<R>::for_each_listed_chunk([&](int share, int chunk) {
       // A variate is no less than its bits over 2^32.
-      const float most = 0x1.01p32f * __fdividef(weights.of(value_at(share_peaks()[share])), least);
+      const float most =
+          0x1.01p32f * __fdividef(weights.of(from_ordered(share_peaks()[share])), least);
       const u32 limit = most < 0x1p32f ? u32(most) : ~0u;
 #pragma unroll 1
-      for (int first = chunk; first < size; first += first % CHUNK ? FOLD - 4 : 4) {
+      for (int first = chunk; first < size; first += first % CHUNK ? TILE_STRIDE - 4 : 4) {
         const uint4 bits = noise.bits(0, first / 4);
         u32 entrants = (bits.x <= limit) | (bits.y <= limit) << 1 | (bits.z <= limit) << 2 |
                        (bits.w <= limit) << 3;
         for (; entrants; entrants &= entrants - 1)
-          result = max(result, enter<R>(first + __ffs(entrants) - 1, kept.edge, weights, noise));
+          result = max(result,
+                       race_token<R>(first + __ffs(entrants) - 1, kept.threshold, weights, noise));
       }
     });
     result = block_max(result);
     if (__uint_as_float(result >> 32) >= least) break;
   }
-  const u32 id = runner_of(result);
-  return id < size ? make_key(level_of(Tokens<R>::value(id)), id) : 0;
+  const u32 id = entrant_of(result);
+  return id < size ? make_key(to_ordered(ScannedRow<R>::value(id)), id) : 0;
 }
 
-// The rest of `first_kept`, from the given attempt on and by the exact edge.
+// The rest of `first_kept`, from the given attempt on and by the exact threshold.
 template <class R>
-__device__ __forceinline__ Choice by_edge(const Filters& filters, Weights weights,
-                                          const Noise& noise, Key floor, int attempt) {
+__device__ __forceinline__ Choice first_kept_by_threshold(const Filters& filters, Weights weights,
+                                                          const Noise& noise, Key lower_bound,
+                                                          int attempt) {
   const Key* proposals = shared<Proposals>().keys;
-  // Finding the edge overwrites the sums that proposals need.
-  const bool sure = attempt < AT_ONCE && plainly_kept(filters, weights, proposals[attempt]);
-  if (attempt < AT_ONCE && !sure) propose_more<R>(weights, noise);
-  const Kept kept = find_kept<R>(filters, weights, floor);
+  // Finding the threshold overwrites the sums that proposals need.
+  const bool clearly_kept =
+      attempt < PARALLEL_PROPOSALS && is_clearly_kept(filters, weights, proposals[attempt]);
+  if (attempt < PARALLEL_PROPOSALS && !clearly_kept) propose_more<R>(weights, noise);
+  const KeptSet kept = find_kept<R>(filters, weights, lower_bound);
 #pragma unroll 1
   for (; attempt < PROPOSALS; ++attempt)
-    if (sure || proposals[attempt] >= kept.edge) return {proposals[attempt], kept, weights.best};
-  return {race_of<R>(kept, weights, noise), kept, weights.best};
+    if (clearly_kept || proposals[attempt] >= kept.threshold)
+      return {proposals[attempt], kept, weights.best};
+  return {race_kept_tokens<R>(kept, weights, noise), kept, weights.best};
 }
 
 // The first proposal that is kept or, failing that, the winner of a race of the kept tokens.
-// Finding the edge takes several passes and testing a token one at most, so tests come first.
+// Finding the threshold takes several passes and testing a token one at most, so tests come first.
 template <class R>
 __device__ __forceinline__ Choice first_kept(const Filters& filters, float best, const Noise& noise,
                                              bool needs_edge) {
   const Key* proposals = shared<Proposals>().keys;
   const Weights weights{best, filters.scale};
-  Key floor = filters.edge_at(filters.min_p, best);
+  Key lower_bound = filters.threshold_at(filters.min_p, best);
   int attempt = 0;
 #pragma unroll 1
-  for (; !needs_edge && !filters.both_tops() && attempt < PROPOSALS; ++attempt) {
-    if (attempt == AT_ONCE) propose_more<R>(weights, noise);
-    if (proposals[attempt] < floor) continue;
+  for (; !needs_edge && !filters.has_top_k_and_top_p() && attempt < PROPOSALS; ++attempt) {
+    if (attempt == PARALLEL_PROPOSALS) propose_more<R>(weights, noise);
+    if (proposals[attempt] < lower_bound) continue;
     const Estimate estimate = estimate_kept<R>(filters, weights, proposals[attempt]);
     if (estimate == SHORT_OF_TARGET) return {proposals[attempt], {}, best};
     if (estimate == UNCLEAR) break;
-    floor = proposals[attempt] + 1;
+    lower_bound = proposals[attempt] + 1;
   }
-  return by_edge<R>(filters, weights, noise, floor, attempt);
+  return first_kept_by_threshold<R>(filters, weights, noise, lower_bound, attempt);
 }
 
 // For any filters but a small top-k: makes the first proposals, and returns the first. The
@@ -173,7 +182,7 @@ template <class R>
 __device__ __forceinline__ Key first_proposal(const Filters& filters, float best,
                                               const Noise& noise, Variates variates) {
   const Weights weights{best, filters.scale};
-  if (proposes(filters)) propose<R>(weights, noise, warp(), variates);
+  if (warp_proposes(filters)) propose<R>(weights, noise, warp(), variates);
   __syncthreads();
   return shared<Proposals>().keys[0];
 }

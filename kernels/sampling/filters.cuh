@@ -1,5 +1,5 @@
 // Temperature, top-k, top-p and min-p. Each filter keeps a prefix of the order, so together they
-// come to one key, the edge: a token is kept if its key is the edge or more.
+// come to one key, the threshold: a token is kept if its key is the threshold or more.
 #pragma once
 #include "core/histogram.cuh"
 #include "core/softmax.cuh"
@@ -16,33 +16,35 @@ struct Filters {
     const bool valid = temperature >= 0 && temperature < double(INF) && top_p >= 0 && top_p <= 1 &&
                        min_p >= 0 && min_p <= 1;
     const float t = fminf(temperature, MAX_TEMPERATURE), p = top_p, m = min_p;
-    if (!valid || fminf(t, p) < SMALLEST || top_k == 1) return {1, LOG2_E, 1, 1, 0, valid};
+    if (!valid || fminf(t, p) < FLOAT_MIN_NORMAL || top_k == 1) return {1, LOG2_E, 1, 1, 0, valid};
     const int k = top_k > 0 && top_k < vocab_size ? int(top_k) : 0;
-    return {t, ieee_div(LOG2_E, t), k, p, m < SMALLEST ? 0 : m, true};
+    return {t, ieee_div(LOG2_E, t), k, p, m < FLOAT_MIN_NORMAL ? 0 : m, true};
   }
 
-  __device__ bool short_list() const { return top_k > 0 && top_k <= SHORT_LIST; }
-  __device__ bool both_tops() const { return top_k && top_p < 1; }
+  __device__ bool uses_short_list() const { return top_k > 0 && top_k <= SHORT_LIST; }
+  __device__ bool has_top_k_and_top_p() const { return top_k && top_p < 1; }
   __device__ bool any() const { return top_k || top_p < 1 || min_p > 0; }
 
   // The least key with at least `ratio` of the best token's weight. The best always reaches it.
-  __device__ Key edge_at(float ratio, float best) const {
-    if (best == INF) return last_key(INF);
-    return ratio > 0 ? key_from_log(ratio, best, temperature) : WORST;
+  __device__ Key threshold_at(float ratio, float best) const {
+    if (best == INF) return lowest_key(INF);
+    return ratio > 0 ? key_from_log(ratio, best, temperature) : MIN_FINITE_KEY;
   }
 
   __device__ __noinline__ static Key key_from_log(float ratio, float best, float temperature) {
-    const double least = ieee_widen(best) + double(fminf(logf(ratio), 0)) * temperature;
-    const float rounded = clamp_finite(ieee_narrow(least));
-    return make_key(level_of(rounded) + (ieee_widen(rounded) < least), ~0u);
+    const double least = ieee_to_double(best) + double(fminf(logf(ratio), 0)) * temperature;
+    const float rounded = clamp_finite(ieee_to_float(least));
+    return make_key(to_ordered(rounded) + (ieee_to_double(rounded) < least), ~0u);
   }
 
   // A token stays while the mass before it is below this.
-  __device__ u64 nucleus(u64 total) const { return top_p < 1 ? Target{0, top_p}.of(total) : ~0ull; }
+  __device__ u64 nucleus_mass(u64 total) const {
+    return top_p < 1 ? Target{0, top_p}.of(total) : ~0ull;
+  }
 };
 
 __device__ __forceinline__ int row_status(const Filters& filters, u32 peak) {
   if (!filters.valid) return STATUS_BAD_PARAMETER;
-  if (peak > level_of(INF)) return STATUS_NAN_LOGITS;
-  return peak == ABSENT ? STATUS_NO_CANDIDATE : STATUS_OK;
+  if (peak > to_ordered(INF)) return STATUS_NAN_LOGITS;
+  return peak == ORDERED_NEG_INF ? STATUS_NO_CANDIDATE : STATUS_OK;
 }

@@ -2,57 +2,58 @@
 #pragma once
 #include "sampling/draw.cuh"
 
-// What is asked of a row. The kernel fills in `shared<Job>()` and `shared<R>()`.
-struct Job {
+// What is asked of a row. The kernel fills in `shared<SampleJob>()` and `shared<R>()`.
+struct SampleJob {
   Filters filters;
   Noise noise;
   int logprobs, top_logprobs;
   bool rank;
   // The scan left out penalties that only lower logits, so its peaks are upper bounds. That needs a
   // short list, which has no use for sums.
-  bool high_peaks;
+  bool peaks_are_upper_bounds;
 };
 
-// What `describe` finds.
-struct Details {
+// What `find_logprob_details` finds.
+struct LogprobDetails {
   int rank;
   int listed;           // top tokens, in the short list
   LogSoftmax filtered;  // if it was asked for
 };
 
 // Every thread of the block holds the same.
-struct Drawn {
-  Key key;  // of the token and its edited logit or, below WORST, perhaps a status
+struct DrawResult {
+  Key key;  // of the token and its edited logit or, below MIN_FINITE_KEY, perhaps a status
 
-  // Whatever else a search leaves below WORST means that it found no token.
+  // Whatever else a search leaves below MIN_FINITE_KEY means that it found no token.
   __device__ int status() const {
-    if (key >= WORST) return STATUS_OK;
+    if (key >= MIN_FINITE_KEY) return STATUS_OK;
     return key == STATUS_NAN_LOGITS || key == STATUS_BAD_PARAMETER ? key : STATUS_NO_CANDIDATE;
   }
   __device__ int token() const { return id_of(key); }  // only if the status is OK
 
-  // Only if the Job asked for them: the Details are otherwise uninitialised.
-  __device__ int rank() const { return status() ? 0 : shared<Details>().rank; }
+  // Only if the SampleJob asked for them: the LogprobDetails are otherwise uninitialised.
+  __device__ int rank() const { return status() ? 0 : shared<LogprobDetails>().rank; }
   __device__ Key top(int i) const {
-    return !status() && i < shared<Details>().listed ? short_list()[i] : 0;
+    return !status() && i < shared<LogprobDetails>().listed ? short_list()[i] : 0;
   }
 };
 
 // Calls `write(the token's logprob)` once, and `write_top(index, token, logprob)` for each index.
 // Only the warps that write need call it, each as one. It does not read the row's edits.
 template <class R, class F, class G>
-__device__ __forceinline__ void write_logprobs(const Job& job, Drawn drawn, F write, G write_top) {
+__device__ __forceinline__ void write_logprobs(const SampleJob& job, DrawResult drawn, F write,
+                                               G write_top) {
   LogSoftmax log_softmax{};
   float logprob = -INF;
   if (!drawn.status()) {
     float x = value_of(drawn.key);
     if (job.logprobs == LOGPROBS_RAW) {
-      x = Tokens<R>::row().logits.at(drawn.token());
-      const Tiles& raw = shared<Summary>().raw_tiles;
-      const Weights weights{value_at(row_peak(raw)), LOG2_E};
+      x = ScannedRow<R>::row().logits.at(drawn.token());
+      const TileStats& raw = shared<ScanSummary>().raw_tiles;
+      const Weights weights{from_ordered(row_peak(raw)), LOG2_E};
       log_softmax = {weights.best, 1, logf(row_weight(raw, weights))};
     } else {
-      log_softmax = shared<Details>().filtered;
+      log_softmax = shared<LogprobDetails>().filtered;
     }
     logprob = log_softmax.of(x);
   }
@@ -67,41 +68,43 @@ __device__ __forceinline__ void write_logprobs(const Job& job, Drawn drawn, F wr
 template <class R>
 __device__ __noinline__ void drop_edits(int n) {
   R& row = shared<R>();
-  const Tiles& raw = shared<Summary>().raw_tiles;
+  const TileStats& raw = shared<ScanSummary>().raw_tiles;
   __syncthreads();
   if (threadIdx.x == 0) row.edited = false;
   const uint4 four = reinterpret_cast<const uint4*>(raw.peak)[lane()];
 #pragma unroll 1
-  for (int tile = warp(); tile < Tokens<R>::tiles(); tile += warps()) {
-    u32 level = raw.peak[tile];
-    const u32 higher = (four.x > level) + (four.y > level) + (four.z > level) + (four.w > level);
+  for (int tile = warp(); tile < ScannedRow<R>::tiles(); tile += warps()) {
+    u32 ordered = raw.peak[tile];
+    const u32 higher =
+        (four.x > ordered) + (four.y > ordered) + (four.z > ordered) + (four.w > ordered);
     if (warp_sum(higher) < n) {
       float peak = -INF;
 #pragma unroll 1
-      for (int first = first_id(32 * tile + lane()); first < row.logits.size; first += FOLD)
-        peak = larger<false>(peak, row.logits.template load<CHUNKS>(first).template peak<false>());
-      level = level_of(peak);
+      for (int first = first_id(32 * tile + lane()); first < row.logits.size; first += TILE_STRIDE)
+        peak = float_max<false>(
+            peak, row.logits.template load<LANE_CHUNKS>(first).template peak<false>());
+      ordered = to_ordered(peak);
     }
-    share_peaks()[32 * tile + lane()] = level;
+    share_peaks()[32 * tile + lane()] = ordered;
   }
   __syncthreads();
 }
 
 // The weight of the kept tokens, and how many of them are ahead of the drawn one.
-struct Standing {
+struct KeptStats {
   float weight;
   u32 ahead;
 };
 
 // The whole block calls this.
 template <class R>
-__device__ __forceinline__ Standing stand_among_kept(const Job& job, Choice choice) {
+__device__ __forceinline__ KeptStats kept_stats(const SampleJob& job, Choice choice) {
   const Weights weights{choice.best, job.filters.scale};
-  const Summary& summary = shared<Summary>();
+  const ScanSummary& summary = shared<ScanSummary>();
   if (job.filters.top_k == 1) return {1, 0};
   if (!job.filters.any()) choice.kept.weight = row_weight(summary.tiles, weights);
   if (!choice.kept.listed) return {choice.kept.weight, job.rank ? count_ahead<R>(choice.key) : 0};
-  const bool all_kept = job.filters.short_list();
+  const bool all_kept = job.filters.uses_short_list();
   const Key* keys = all_kept ? short_list() : summary.selection.list;
   u64 mass = 0;
   u32 ahead = 0;
@@ -111,31 +114,33 @@ __device__ __forceinline__ Standing stand_among_kept(const Job& job, Choice choi
   return {all_kept ? Weights::to_weight(block_sum(mass)) : choice.kept.weight, block_sum(ahead)};
 }
 
-// The part of logprobs that takes the whole block. It fills in `shared<Details>()`, and hands the
+// The part of logprobs that takes the whole block. It fills in `shared<LogprobDetails>()`, and hands the
 // draw back so that the caller need not hold it.
 template <class R>
-__device__ __noinline__ Drawn describe(Choice choice) {
-  const Drawn drawn{choice.key};
-  const R& row = Tokens<R>::row();
-  const Job& job = shared<Job>();
-  const Summary& summary = shared<Summary>();
-  Details& details = shared<Details>();
+__device__ __noinline__ DrawResult find_logprob_details(Choice choice) {
+  const DrawResult drawn{choice.key};
+  const R& row = ScannedRow<R>::row();
+  const SampleJob& job = shared<SampleJob>();
+  const ScanSummary& summary = shared<ScanSummary>();
+  LogprobDetails& details = shared<LogprobDetails>();
   const bool raw = job.logprobs == LOGPROBS_RAW;
   // With high peaks, this is above the best token's value.
-  const float peak = value_at(row_peak(raw ? summary.raw_tiles : summary.tiles));
+  const float peak = from_ordered(row_peak(raw ? summary.raw_tiles : summary.tiles));
   if (raw) {
-    choice = {make_key(level_of(row.logits.at(drawn.token())), drawn.token()), {WORST}};
+    choice = {make_key(to_ordered(row.logits.at(drawn.token())), drawn.token()), {MIN_FINITE_KEY}};
     if (row.edited) drop_edits<R>(job.top_logprobs);
     if (const u32 ahead = job.rank ? count_ahead<R>(choice.key) : 0; threadIdx.x == 0)
       details.rank = 1 + ahead;
-  } else if (const auto [weight, ahead] = stand_among_kept<R>(job, choice); threadIdx.x == 0) {
+  } else if (const auto [weight, ahead] = kept_stats<R>(job, choice); threadIdx.x == 0) {
     details.rank = 1 + ahead;
     details.filtered = {choice.best, job.filters.temperature, logf(weight)};
   }
   if (job.top_logprobs) {
     __syncthreads();  // the draw has finished with the lists
-    const bool listed = threadIdx.x < list_best<R>(peak, job.top_logprobs, job.high_peaks && !raw);
-    const int kept = __syncthreads_count(listed && short_list()[threadIdx.x] >= choice.kept.edge);
+    const bool listed =
+        threadIdx.x < list_top_k<R>(peak, job.top_logprobs, job.peaks_are_upper_bounds && !raw);
+    const int kept =
+        __syncthreads_count(listed && short_list()[threadIdx.x] >= choice.kept.threshold);
     if (threadIdx.x == 0) details.listed = kept;
   }
   __syncthreads();

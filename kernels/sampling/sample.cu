@@ -13,7 +13,7 @@ struct SampleArgs {
 };
 
 // Where a row's results go. Finding these after the draw would add to its latency.
-struct Targets {
+struct OutputPointers {
   i64* token;
   int* status;  // or null
   RowIndex row;
@@ -21,24 +21,25 @@ struct Targets {
 
 // One thread calls this. Out of line, it would read `args` by a chain of loads from global memory.
 __device__ __forceinline__ void prepare_job(const SampleArgs& args, RowIndex row, Filters filters) {
-  const Noise noise{value(args.seed, row), value(args.step, row),
+  const Noise noise{row_value(args.seed, row), row_value(args.step, row),
                     args.first_stream + args.stream.of(row)};
   if (args.step.rows.kind == 'i' && i64(noise.step) < 0) filters.valid = false;
-  shared<Targets>() = {&args.tokens.at<i64>(row),
-                       args.status.data ? &args.status.at<int>(row) : nullptr, row};
-  shared<Job>() = {filters, noise, args.mode, args.top_count, args.ranks.data != nullptr, false};
+  shared<OutputPointers>() = {&args.tokens.at<i64>(row),
+                              args.status.data ? &args.status.at<int>(row) : nullptr, row};
+  shared<SampleJob>() = {filters, noise, args.mode, args.top_count, args.ranks.data != nullptr,
+                         false};
 }
 
 template <class R>
-__device__ __forceinline__ void report(const SampleArgs& args, Drawn drawn) {
-  const Targets& to = shared<Targets>();
+__device__ __forceinline__ void write_results(const SampleArgs& args, DrawResult drawn) {
+  const OutputPointers& to = shared<OutputPointers>();
   if (threadIdx.x == 0) {
     *to.token = drawn.status() ? args.invalid_token : drawn.token();
     if (to.status) *to.status = drawn.status();
   }
   if (!args.mode || warp() > args.top_count / 32) return;
   write_logprobs<R>(
-      shared<Job>(), drawn,
+      shared<SampleJob>(), drawn,
       [&](float logprob) {
         args.logprobs.at<float>(to.row) = logprob;
         if (args.ranks.data) args.ranks.at<int>(to.row) = drawn.rank();
@@ -53,14 +54,14 @@ template <class T>
 __global__ void __launch_bounds__(512, 2) sample(const GRID_CONSTANT SampleArgs args) {
   await_earlier_kernels();
   using R = Row<T, Bitmask>;
-  const Team team(args.batch.blocks);
-  const RowIndex index = locate(args.batch.shape, team.row());
+  const Cluster cluster(args.batch.blocks);
+  const RowIndex index = row_index_of(args.batch.shape, cluster.row());
   const R row = masked_row<T>(args.batch, index);
-  team.meet();
+  cluster.wait_for_start();
   const Filters filters = row_filters(args.batch, index);
   // The last warp has the fewest tiles.
-  if (threadIdx.x == blockDim.x - 1 && team.rank() == 0)
+  if (threadIdx.x == blockDim.x - 1 && cluster.rank() == 0)
     shared<R>() = row, prepare_job(args, index, filters);
-  if (!scan_row(row, wanted_for(filters, args.mode, false), team)) return;
-  report<R>(args, sample_row<R>(team));
+  if (!scan_row(row, scan_options_for(filters, args.mode, false), cluster)) return;
+  write_results<R>(args, sample_row<R>(cluster));
 }

@@ -2,58 +2,60 @@
 #pragma once
 #include "sampling/logprobs.cuh"
 
-__device__ __forceinline__ Wanted wanted_for(const Filters& filters, int logprobs,
-                                             bool high_peaks) {
-  const bool greedy = filters.top_k == 1, shares = !greedy || logprobs || high_peaks;
-  return {filters.short_list() ? 0 : filters.scale, logprobs == LOGPROBS_RAW, greedy, shares};
+__device__ __forceinline__ ScanOptions scan_options_for(const Filters& filters, int logprobs,
+                                                        bool peaks_are_upper_bounds) {
+  const bool greedy = filters.top_k == 1, shares = !greedy || logprobs || peaks_are_upper_bounds;
+  return {filters.uses_short_list() ? 0 : filters.scale, logprobs == LOGPROBS_RAW, greedy, shares};
 }
 
 template <class R>
-__device__ __forceinline__ Drawn with_details(Choice choice) {
-  const Job& job = shared<Job>();
+__device__ __forceinline__ DrawResult with_details(Choice choice) {
+  const SampleJob& job = shared<SampleJob>();
   const bool wanted = job.logprobs == LOGPROBS_FILTERED || job.rank || job.top_logprobs;
-  return choice.key >= WORST && wanted ? describe<R>(choice) : Drawn{choice.key};
+  return choice.key >= MIN_FINITE_KEY && wanted ? find_logprob_details<R>(choice)
+                                                : DrawResult{choice.key};
 }
 
 // The rarer courses run to their end out of line, so that the kernel holds nothing across them.
 template <class R>
-__device__ __noinline__ Drawn after_rejection(float best) {
-  const Job& job = shared<Job>();
+__device__ __noinline__ DrawResult finish_by_rejection(float best) {
+  const SampleJob& job = shared<SampleJob>();
   return with_details<R>(
       first_kept<R>(job.filters, best, job.noise, job.logprobs == LOGPROBS_FILTERED));
 }
 
 // The whole first block calls this after `scan_row`.
 template <class R>
-__device__ __forceinline__ Drawn sample_row(Team team) {
-  const Job& job = shared<Job>();
+__device__ __forceinline__ DrawResult sample_row(Cluster cluster) {
+  const SampleJob& job = shared<SampleJob>();
   const Filters& filters = job.filters;
   Variates variates;
-  if (proposes(filters)) variates = variates_for(job.noise, warp());
-  const bool bare = !(filters.any() | job.logprobs);  // found early, while the team is awaited
-  team.await_summary();
+  if (warp_proposes(filters)) variates = variates_for(job.noise, warp());
+  const bool token_only =
+      !(filters.any() | job.logprobs);  // found early, while the cluster is awaited
+  cluster.await_summary();
 
-  const Tiles& tiles = shared<Summary>().tiles;
+  const TileStats& tiles = shared<ScanSummary>().tiles;
   const u32 peak = row_peak(tiles);
   if (const int status = row_status(filters, peak)) return {Key(status)};
 
-  const float best = value_at(peak);
+  const float best = from_ordered(peak);
   Choice choice{};
   if (filters.top_k == 1) {
     const u32 id = row_peak_id(tiles, peak);
-    const R& row = Tokens<R>::row();
-    if (id < row.logits.size && (!job.high_peaks || level_of(row.at(id)) == peak))
+    const R& row = ScannedRow<R>::row();
+    if (id < row.logits.size && (!job.peaks_are_upper_bounds || to_ordered(row.at(id)) == peak))
       choice = {make_key(peak, id), {make_key(peak, id)}, best};
   }
-  if (!filters.short_list()) {
+  if (!filters.uses_short_list()) {
     const Key first = first_proposal<R>(filters, best, job.noise, variates);
-    if (bare) return {first};
+    if (token_only) return {first};
     if (filters.any() && (job.logprobs == LOGPROBS_FILTERED ||
-                          !plainly_kept(filters, {best, filters.scale}, first)))
-      return after_rejection<R>(best);
-    choice = {first, {filters.edge_at(0, best)}, best};
+                          !is_clearly_kept(filters, {best, filters.scale}, first)))
+      return finish_by_rejection<R>(best);
+    choice = {first, {filters.threshold_at(0, best)}, best};
   } else if (!choice.key) {
-    const int listed = list_best<R>(best, filters.top_k, job.high_peaks);
+    const int listed = list_top_k<R>(best, filters.top_k, job.peaks_are_upper_bounds);
     if (!listed) return {STATUS_NO_CANDIDATE};  // a penalty overflowed
     choice = draw_from_list(listed, filters, job.noise);
   }

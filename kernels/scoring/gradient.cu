@@ -16,7 +16,7 @@ struct GradientArgs {
 };
 
 // The term that every token has.
-struct Slope {
+struct DenseGradient {
   Weights weights;
   float best_exponent;  // log2 p of the best token
   float constant, per_exponent;
@@ -33,8 +33,8 @@ __device__ __forceinline__ float id_weight(const GradientArgs& args, RowIndex in
 }
 
 // Returns false if the row's gradient is zero, whatever its logits. A warp calls as one.
-__device__ __forceinline__ bool find_slope(const GradientArgs& args, RowIndex index,
-                                           Temperature temperature, Slope& slope) {
+__device__ __forceinline__ bool find_dense_gradient(const GradientArgs& args, RowIndex index,
+                                                    Temperature temperature, DenseGradient& dense) {
   const RowSoftmax softmax = args.softmax.at<RowSoftmax>(index);
   const float h = args.entropy_weights.data ? args.entropy_weights.at<float>(index) : 0;
   float sum = 0;
@@ -45,20 +45,21 @@ __device__ __forceinline__ bool find_slope(const GradientArgs& args, RowIndex in
     sum += weight, weighted |= weight != 0;
   }
   // A bad row's entropy is NaN, and so then is all of its gradient.
-  slope = {{softmax.best, temperature.scale}, -softmax.log_total * LOG2_E,
+  dense = {{softmax.best, temperature.scale},
+           -softmax.log_total * LOG2_E,
            -fmaf(h, softmax.entropy, warp_sum(sum)) / temperature.value,
            -h * LN_2 / temperature.value};
   return __ballot_sync(~0u, weighted) && !is_padding(args.rows, index);
 }
 
 template <class T>
-__device__ __forceinline__ u32 narrow_two(float low, float high) {
-  return narrow_pair<Words<T>::none == Words<bfloat16>::none>(low, high);
+__device__ __forceinline__ u32 round_two(float low, float high) {
+  return round_to_pair<WordFormat<T>::neg_inf == WordFormat<bfloat16>::neg_inf>(low, high);
 }
 
 template <class T>
 __device__ __forceinline__ void store(T* to, float x) {
-  if constexpr (sizeof(T) == 2) to->bits = narrow_two<T>(x, 0);
+  if constexpr (sizeof(T) == 2) to->bits = round_two<T>(x, 0);
   else *to = x;
 }
 
@@ -66,8 +67,8 @@ __device__ __forceinline__ void store(T* to, float x) {
 template <class T>
 __device__ __forceinline__ void store_chunk(T* to, const float (&x)[CHUNK]) {
   if constexpr (sizeof(T) == 2) {
-    *(uint4*)to = {narrow_two<T>(x[0], x[1]), narrow_two<T>(x[2], x[3]),
-                   narrow_two<T>(x[4], x[5]), narrow_two<T>(x[6], x[7])};
+    *(uint4*)to = {round_two<T>(x[0], x[1]), round_two<T>(x[2], x[3]), round_two<T>(x[4], x[5]),
+                   round_two<T>(x[6], x[7])};
   } else if constexpr (sizeof(T) == 4) {
     ((float4*)to)[0] = {x[0], x[1], x[2], x[3]}, ((float4*)to)[1] = {x[4], x[5], x[6], x[7]};
   } else {
@@ -77,7 +78,7 @@ __device__ __forceinline__ void store_chunk(T* to, const float (&x)[CHUNK]) {
 
 // Writes the whole chunks from `begin` to `end`. Ids from `row.logits.size` on are not read.
 template <class T>
-__device__ __forceinline__ void write_chunks(const ScoredRow<T>& row, Slope slope, T* out,
+__device__ __forceinline__ void write_chunks(const ScoredRow<T>& row, DenseGradient dense, T* out,
                                              i64 begin, i64 end) {
   using Slab = typename ScoredRow<T>::Slab;
 #pragma unroll 1
@@ -86,21 +87,21 @@ __device__ __forceinline__ void write_chunks(const ScoredRow<T>& row, Slope slop
     if (first < row.logits.size)
       row.read_slab(first, [](const Slab&) {}, [&](const Slab& x) { slab = x; }, [](float, u32) {});
     else
-      for (u32& word : slab.words) word = Words<T>::none;
+      for (u32& word : slab.words) word = WordFormat<T>::neg_inf;
 #pragma unroll
-    for (int chunk = 0; chunk < CHUNKS; ++chunk) {
+    for (int chunk = 0; chunk < LANE_CHUNKS; ++chunk) {
       float x[CHUNK];
 #pragma unroll
-      for (int n = 0; n < CHUNK; ++n) x[n] = slope.at(slab[chunk * CHUNK + n]);
-      if (chunk * CHUNK_GAP < end - first) store_chunk(out + first + chunk * CHUNK_GAP, x);
+      for (int n = 0; n < CHUNK; ++n) x[n] = dense.at(slab[chunk * CHUNK + n]);
+      if (chunk * CHUNK_STRIDE < end - first) store_chunk(out + first + chunk * CHUNK_STRIDE, x);
     }
   }
 }
 
 // Calls `visit(its column, n)` for each of the row's ids from `begin` to `end`, on some thread.
 template <class F>
-__device__ __forceinline__ void each_id(const ScoredRows& rows, RowIndex index, int begin, int end,
-                                        F visit) {
+__device__ __forceinline__ void for_each_id(const ScoredRows& rows, RowIndex index, int begin,
+                                            int end, F visit) {
 #pragma unroll 1
   for (u32 n = threadIdx.x; n < rows.count; n += blockDim.x)
     if (const int id = row_token(rows, index, n) - rows.first; id >= begin && id < end)
@@ -112,29 +113,31 @@ constexpr int WINDOW = 2048;
 // Rewrites the cells from `begin` to `end` that the row's ids name. An id may come several times,
 // so the weights meet in shared memory, a window of cells at a time. The whole block calls this.
 template <class T>
-__device__ __forceinline__ void write_ids(const GradientArgs& args, RowIndex index, Slope slope,
-                                          float temperature, T* out, int begin, int end) {
-  struct Sums { float at[WINDOW]; };
-  Sums& sums = shared<Sums>();
+__device__ __forceinline__ void write_ids(const GradientArgs& args, RowIndex index,
+                                          DenseGradient dense, float temperature, T* out, int begin,
+                                          int end) {
+  struct WeightSums { float at[WINDOW]; };
+  WeightSums& sums = shared<WeightSums>();
   const ScoredRow<T> row = scored_row<T>(args.rows, index);
   const auto write = [&](int id, float weight) {
     if (row.template fetch<1>(id - id % CHUNK).banned >> id % CHUNK & 1) return;
-    store(out + id, slope.at(row.logits.at(id)) + weight / temperature);
+    store(out + id, dense.at(row.logits.at(id)) + weight / temperature);
   };
   __syncthreads();
   const ScoredRows& rows = args.rows;
   const auto weight = [&](int n) { return args.weights.at<float>(index, n); };
   if (rows.count == 1)
-    return each_id(rows, index, begin, end, [&](int id, int n) { write(id, weight(n)); });
+    return for_each_id(rows, index, begin, end, [&](int id, int n) { write(id, weight(n)); });
   for (const int last = end; begin < last; begin = end) {
     end = min(begin + WINDOW, last);
     const auto sum = [&](int id) { return &sums.at[id - begin]; };
     bool any = false;
-    each_id(rows, index, begin, end, [&](int id, int) { atomicExch(sum(id), 0.f), any = true; });
+    for_each_id(rows, index, begin, end,
+                [&](int id, int) { atomicExch(sum(id), 0.f), any = true; });
     if (!__syncthreads_or(any)) continue;
-    each_id(rows, index, begin, end, [&](int id, int n) { atomicAdd(sum(id), weight(n)); });
+    for_each_id(rows, index, begin, end, [&](int id, int n) { atomicAdd(sum(id), weight(n)); });
     __syncthreads();
-    each_id(rows, index, begin, end, [&](int id, int) { write(id, *sum(id)); });
+    for_each_id(rows, index, begin, end, [&](int id, int) { write(id, *sum(id)); });
     __syncthreads();
   }
 }
@@ -143,12 +146,12 @@ template <class T>
 __global__ void __launch_bounds__(256) score_gradient(const GRID_CONSTANT GradientArgs args) {
   await_earlier_kernels();
   const u32 block = gridDim.x - 1 - blockIdx.x;  // the last rows may still be in the L2 cache
-  const RowIndex index = locate(args.rows.shape, block / args.pieces);
+  const RowIndex index = row_index_of(args.rows.shape, block / args.pieces);
   const int piece = block % args.pieces;
   const Temperature temperature = row_temperature(args.rows, index);
-  Slope slope;
-  const bool needed = find_slope(args, index, temperature, slope);
-  if (!needed) slope = {{0, 1}};
+  DenseGradient dense;
+  const bool needed = find_dense_gradient(args, index, temperature, dense);
+  if (!needed) dense = {{0, 1}};
 
   // Chunks are counted from the first cell whose address is a multiple of 16, so that rows of any
   // width move 16 bytes at a time. The first and last piece take the odd cells at each end.
@@ -160,12 +163,12 @@ __global__ void __launch_bounds__(256) score_gradient(const GRID_CONSTANT Gradie
   const i64 high = piece + 1 < args.pieces ? head + end : args.columns;
   ScoredRow<T> row = scored_row<T>(args.rows, index, head);
   if (!needed) row.logits.size = 0;
-  write_chunks(row, slope, out + head, begin, end);
+  write_chunks(row, dense, out + head, begin, end);
   const i64 id = threadIdx.x + (threadIdx.x < head ? 0 : body);
   if (id >= low && id < high && warp() == 0) {
     const bool read = needed && id < args.rows.size;
-    store(out + id, slope.at(read ? scored_row<T>(args.rows, index).at(id) : -INF));
+    store(out + id, dense.at(read ? scored_row<T>(args.rows, index).at(id) : -INF));
   }
   if (const i64 size = args.rows.size; needed && args.weights.data)
-    write_ids(args, index, slope, temperature.value, out, min(low, size), min(high, size));
+    write_ids(args, index, dense, temperature.value, out, min(low, size), min(high, size));
 }

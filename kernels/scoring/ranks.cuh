@@ -1,21 +1,21 @@
 // How many possible tokens come before given ones. A row's only id is counted by the scan. Several
 // ids take one more pass for each block's worth of them, over the shares that reach their worst.
 #pragma once
-#include "row/tokens.cuh"
+#include "row/scanned_row.cuh"
 #include "scoring/scan.cuh"
 
 // The key to count from, for a token whose logit is x and which may lie outside the shard.
 // An impossible token comes after all the possible ones.
 __device__ __forceinline__ Key rank_key(const ScoredRows& rows, int token, float x) {
-  if (level_of(x) == ABSENT) return make_key(ABSENT, 0);
-  return make_key(level_of(x), min(max(token - rows.first, 0), rows.size));
+  if (to_ordered(x) == ORDERED_NEG_INF) return make_key(ORDERED_NEG_INF, 0);
+  return make_key(to_ordered(x), min(max(token - rows.first, 0), rows.size));
 }
 
 // For the key that the scan was given. A warp calls as one.
 template <class R>
 __device__ __forceinline__ u32 scanned_ahead(const R& row, Key key) {
   const u32 id = id_of(key) / CHUNK * CHUNK + lane();
-  u32 count = id < id_of(key) && level_of(row.at(id)) == key >> 32;
+  u32 count = id < id_of(key) && to_ordered(row.at(id)) == key >> 32;
 #pragma unroll
   for (int tile = lane(); tile < TILES; tile += 32) count += shared<TileExtras>().ahead[tile];
   return warp_sum(count);
@@ -25,35 +25,35 @@ __device__ __forceinline__ u32 scanned_ahead(const R& row, Key key) {
 // key that it beats, and a running sum does the rest. The whole block calls this.
 template <class R>
 __device__ __noinline__ u32 count_ahead_of_each(Key mine, int count) {
-  Selection& s = shared<Summary>().selection;
+  SelectionScratch& s = shared<ScanSummary>().selection;
   Key *given = s.list, *sorted = s.list + blockDim.x;
   __syncthreads();
   given[threadIdx.x] = mine, s.counts[threadIdx.x] = 0;
   __syncthreads();
-  int place = 0;
+  int rank = 0;
   if (threadIdx.x < count) {
     for (int i = 0; i < count; ++i)
-      place += given[i] > mine || (given[i] == mine && i < threadIdx.x);
-    sorted[place] = mine;
+      rank += given[i] > mine || (given[i] == mine && i < threadIdx.x);
+    sorted[rank] = mine;
   }
   __syncthreads();
 
   // A thread adds a run of tokens at one key at once.
-  u32 at = 0, run = 0;
-  Tokens<R>().for_each(sorted[count - 1] + 1, [&](Key key) {
+  u32 at = 0, streak = 0;
+  ScannedRow<R>().for_each(sorted[count - 1] + 1, [&](Key key) {
     int low = 0;
     for (int high = count - 1; low < high;)
       if (const int middle = (low + high) / 2; sorted[middle] < key) high = middle;
       else low = middle + 1;
-    if (low != at && run) atomicAdd(&s.counts[at], run), run = 0;
-    at = low, ++run;
+    if (low != at && streak) atomicAdd(&s.counts[at], streak), streak = 0;
+    at = low, ++streak;
   });
-  if (run) atomicAdd(&s.counts[at], run);
+  if (streak) atomicAdd(&s.counts[at], streak);
   __syncthreads();
   const u32 here = s.counts[threadIdx.x];
-  s.counts[threadIdx.x] = block_prefix(here).before + here;
+  s.counts[threadIdx.x] = block_prefix_sum(here).before + here;
   __syncthreads();
-  return s.counts[place];
+  return s.counts[rank];
 }
 
 // Calls `write(n, count)` for each of the row's ids, whose keys `key(n)` gives: 0 for one that
@@ -69,7 +69,7 @@ __device__ __forceinline__ void count_all_ahead(const R& row, int ids, F key, G 
   for (u32 first = 0, n = threadIdx.x; first < ids; first += blockDim.x, n += blockDim.x) {
     const Key mine = n < ids ? key(n) : 0;
     const u32 count =
-        count_ahead_of_each<R>(mine ? mine : first_key(INF), min(ids - first, blockDim.x));
+        count_ahead_of_each<R>(mine ? mine : highest_key(INF), min(ids - first, blockDim.x));
     if (n < ids) write(n, count);
   }
 }

@@ -1,7 +1,7 @@
 // What the scoring kernels are given: logits, a mask, a temperature and some ids for each row.
 // The logits may be a shard of the vocabulary.
 #pragma once
-#include "core/block.cuh"
+#include "core/reduce.cuh"
 #include "core/softmax.cuh"
 #include "row/row.cuh"
 
@@ -22,11 +22,12 @@ struct OffsetMask : Bitmask {
   int offset;
 
   template <int Chunks>
-  __device__ __forceinline__ Edit fetch(u32 first) const {
+  __device__ __forceinline__ EditBits fetch(u32 first) const {
     const u32 shift = offset % CHUNK, from = first + offset - shift;
     const u32 banned = Bitmask::fetch<Chunks>(from).banned;
     if (!shift) return {banned, {}};
-    const u32 next = Bitmask::fetch<Chunks>(from + CHUNK).banned, low = (0xff >> shift) * 0x01010101;
+    const u32 next = Bitmask::fetch<Chunks>(from + CHUNK).banned,
+              low = (0xff >> shift) * 0x01010101;
     return {(banned >> shift & low) | (next << (CHUNK - shift) & ~low), {}};
   }
 };
@@ -51,7 +52,7 @@ struct Temperature {
 __device__ __forceinline__ Temperature row_temperature(const ScoredRows& rows, RowIndex index) {
   if (!rows.temperatures.data) return {rows.temperature, rows.scale};
   const double given = rows.temperatures.real(index);
-  if (!(given >= SMALLEST && given < double(INF))) return {1, 0};
+  if (!(given >= FLOAT_MIN_NORMAL && given < double(INF))) return {1, 0};
   const float value = fminf(given, MAX_TEMPERATURE);
   return {value, ieee_div(LOG2_E, value)};
 }
@@ -96,13 +97,13 @@ struct ScoreArrays {
   }
 
   // The block calls this with the row's best keys, of which there may be too few. Their ids count
-  // from `first`, and `report` turns a logit into what is written for it.
+  // from `first`, and `to_output` turns a logit into what is written for it.
   template <class F>
-  __device__ void set_top(RowIndex row, const Key* keys, int listed, int first, F report) const {
+  __device__ void set_top(RowIndex row, const Key* keys, int listed, int first, F to_output) const {
     const int n = threadIdx.x;
     if (n >= top_count) return;
     top_tokens.set_integer(row, n, n < listed ? first + i64(id_of(keys[n])) : -1);
-    top_logprobs.at<float>(row, n) = report(n < listed ? value_of(keys[n]) : -INF);
+    top_logprobs.at<float>(row, n) = to_output(n < listed ? value_of(keys[n]) : -INF);
   }
 };
 

@@ -16,16 +16,16 @@ struct ShardDrawArgs {
 
 __global__ void __launch_bounds__(512) draw_from_shards(const GRID_CONSTANT ShardDrawArgs args) {
   await_earlier_kernels();
-  const RowIndex row = locate(args.shape, blockIdx.x);
-  const Noise noise{value(args.seed, row), value(args.step, row), args.stream.of(row)};
+  const RowIndex row = row_index_of(args.shape, blockIdx.x);
+  const Noise noise{row_value(args.seed, row), row_value(args.step, row), args.stream.of(row)};
   const Filters filters =
-      Filters::normalised(value(args.temperature, row), args.summaries.first.top_count,
-                          value(args.top_p, row), value(args.min_p, row), args.vocab_size);
+      Filters::normalised(row_value(args.temperature, row), args.summaries.first.top_count,
+                          row_value(args.top_p, row), row_value(args.min_p, row), args.vocab_size);
   const bool valid = filters.valid && !(args.step.rows.kind == 'i' && i64(noise.step) < 0);
   const int status = valid ? args.summaries.status(row) : STATUS_BAD_PARAMETER;
   Key drawn = 0;
   if (!status) {
-    const int listed = merge_lists(shared<Summary>().selection, args.summaries, row);
+    const int listed = merge_lists(shared<ScanSummary>().selection, args.summaries, row);
     drawn = filters.top_k == 1 ? short_list()[0] : draw_from_list(listed, filters, noise).key;
   }
   __syncthreads();  // a result may replace its row's parameter

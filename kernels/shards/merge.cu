@@ -10,7 +10,7 @@ struct MergeArgs {
 
 // Calls `visit(its softmax)` for each shard that has a possible token.
 template <class F>
-__device__ __forceinline__ void each_part(const Summaries& summaries, RowIndex row, F visit) {
+__device__ __forceinline__ void for_each_shard(const Summaries& summaries, RowIndex row, F visit) {
   for (int shard = 0; shard < summaries.count; ++shard) {
     const RowSoftmax part = summaries.of<RowSoftmax>(shard, summaries.first.softmax, row);
     if (part.log_total == part.log_total) visit(part);
@@ -21,15 +21,16 @@ __device__ __forceinline__ void each_part(const Summaries& summaries, RowIndex r
 __device__ __forceinline__ RowSoftmax merged_softmax(const Summaries& summaries, RowIndex row,
                                                      float scale) {
   Weights weights{-INF, scale};
-  each_part(summaries, row,
-            [&](RowSoftmax part) { weights.best = larger<false>(weights.best, part.best); });
-  float total = 0, spread = 0;
-  each_part(summaries, row, [&](RowSoftmax part) {
+  for_each_shard(summaries, row, [&](RowSoftmax part) {
+    weights.best = float_max<false>(weights.best, part.best);
+  });
+  float total = 0, entropy_sum = 0;
+  for_each_shard(summaries, row, [&](RowSoftmax part) {
     const float log_weight = fmaf(fminf(weights.exponent(part.best), 0), LN_2, part.log_total);
     if (const float weight = expf(log_weight))
-      total += weight, spread += weight * (part.entropy - log_weight);
+      total += weight, entropy_sum += weight * (part.entropy - log_weight);
   });
-  return {weights.best, logf(total), logf(total) + spread / total};
+  return {weights.best, logf(total), logf(total) + entropy_sum / total};
 }
 
 __global__ void __launch_bounds__(SHORT_LIST) merge_scores(const GRID_CONSTANT MergeArgs args) {
@@ -37,7 +38,7 @@ __global__ void __launch_bounds__(SHORT_LIST) merge_scores(const GRID_CONSTANT M
   const ScoredRows& rows = args.rows;
   const Summaries& summaries = args.summaries;
   const ScoreArrays& out = args.out;
-  const RowIndex row = locate(rows.shape, blockIdx.x);
+  const RowIndex row = row_index_of(rows.shape, blockIdx.x);
   const int status = summaries.status(row);
   if (is_padding(rows, row) || status) {
     for (u32 n = threadIdx.x; args.picked.data && n < rows.count; n += blockDim.x)
@@ -47,18 +48,18 @@ __global__ void __launch_bounds__(SHORT_LIST) merge_scores(const GRID_CONSTANT M
 
   const Temperature temperature = row_temperature(rows, row);
   const RowSoftmax softmax = merged_softmax(summaries, row, temperature.scale);
-  const auto report = [&](float x) { return logprob_of(x, softmax, temperature); };
+  const auto to_output = [&](float x) { return logprob_of(x, softmax, temperature); };
   if (threadIdx.x == 0) out.set_row(row, STATUS_OK, softmax);
   for (u32 n = threadIdx.x; n < rows.count; n += blockDim.x) {
     const int token = row_token(rows, row, n);
     float x = -INF;  // in each shard but the token's own, or else NaN
     for (int shard = 0; shard < summaries.count; ++shard)
-      x = larger<false>(x, summaries.of<float>(shard, summaries.first.logprobs, row, n));
-    out.logprobs.at<float>(row, n) = token < 0 ? 0 : report(x);
+      x = float_max<false>(x, summaries.of<float>(shard, summaries.first.logprobs, row, n));
+    out.logprobs.at<float>(row, n) = token < 0 ? 0 : to_output(x);
     if (out.ranks.data) out.ranks.at<int>(row, n) = token >= 0, args.picked.at<float>(row, n) = x;
   }
   if (out.top_count) {
-    Selection& s = shared<Selection>();
-    out.set_top(row, s.sorted, merge_lists(s, summaries, row), 0, report);
+    SelectionScratch& s = shared<SelectionScratch>();
+    out.set_top(row, s.sorted, merge_lists(s, summaries, row), 0, to_output);
   }
 }

@@ -31,7 +31,7 @@ struct Summaries {
   __device__ Key key(int shard, RowIndex row, int n) const {
     const int id = of<int>(shard, first.top_tokens, row, n);
     const float x = of<float>(shard, first.top_logprobs, row, n);
-    return id < 0 ? 0 : make_key(level_of(x), id);
+    return id < 0 ? 0 : make_key(to_ordered(x), id);
   }
 };
 
@@ -46,8 +46,9 @@ __device__ __forceinline__ int count_before(const Key* list, int length, Key key
 
 // Merges the shards' lists into `s.sorted`, and returns its length. As many lists as fit are merged
 // at once with the best so far. The whole block calls this, with at least SHORT_LIST threads.
-__device__ __forceinline__ int merge_lists(Selection& s, const Summaries& summaries, RowIndex row) {
-  const int k = summaries.first.top_count, fit = LISTED / k - 1;
+__device__ __forceinline__ int merge_lists(SelectionScratch& s, const Summaries& summaries,
+                                           RowIndex row) {
+  const int k = summaries.first.top_count, fit = LIST_CAPACITY / k - 1;
   if (threadIdx.x < k) s.sorted[threadIdx.x] = 0;
   for (int begin = 0; begin < summaries.count; begin += fit) {
     const int keys = (1 + min(fit, summaries.count - begin)) * k;
@@ -56,11 +57,11 @@ __device__ __forceinline__ int merge_lists(Selection& s, const Summaries& summar
     __syncthreads();
     for (int i = threadIdx.x; i < keys; i += blockDim.x) {
       const Key key = s.list[i];
-      int place = 0;
+      int rank = 0;
 #pragma unroll 4
       for (int list = begin ? 0 : k; list < keys; list += k)
-        place += count_before(s.list + list, k, key);
-      if (key && place < k) s.sorted[place] = key;
+        rank += count_before(s.list + list, k, key);
+      if (key && rank < k) s.sorted[rank] = key;
     }
     __syncthreads();
   }

@@ -62,5 +62,5 @@ def test_an_overrun_by_one_element_ends_the_process(tmp_path):
 
 
 def test_a_misaligned_wide_access_ends_the_process(tmp_path):
-    project = edited_copy(tmp_path, "blocks/attention_padding_mask.cu", " - skew;", ";")
+    project = edited_copy(tmp_path, "blocks/attention_padding_mask.cu", " - misalignment;", ";")
     assert run_python(MASK, project).returncode == -signal.SIGILL

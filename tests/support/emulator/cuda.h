@@ -26,7 +26,7 @@ void cluster_arrive();
 void cluster_wait();
 void* shared(const void* key, size_t bytes);
 void wait_for_zero(const unsigned long long* counter);
-char* launch_shared();
+char* dynamic_shared();
 void* in_block(unsigned rank, void* local);
 
 template <class To, class From>

@@ -14,7 +14,7 @@ S& shared() {
   return *static_cast<S*>(emulator::shared(&key, sizeof(S)));
 }
 
-inline char* launch_shared() { return emulator::launch_shared(); }
+inline char* dynamic_shared() { return emulator::dynamic_shared(); }
 
 inline float half_to_float(unsigned short bits) {
   const int exponent = bits >> 10 & 31, fraction = bits & 1023;
@@ -25,7 +25,7 @@ inline float half_to_float(unsigned short bits) {
 }
 
 template <bool Bfloat>
-unsigned narrow_pair(float low, float high) {
+unsigned round_to_pair(float low, float high) {
   const auto narrow = [](float x) -> unsigned {
     const unsigned bits = __float_as_uint(x);
     if (x != x) return 0x7fff;
@@ -48,22 +48,22 @@ inline float fma_down(float a, float b, float c) {
   const float nearest = fmaf(a, b, c);
   return double(nearest) - c > double(a) * b ? nextafterf(nearest, -INFINITY) : nearest;
 }
-inline double ieee_widen(float x) { return x; }
-inline float ieee_narrow(double x) { return float(x); }
+inline double ieee_to_double(float x) { return x; }
+inline float ieee_to_float(double x) { return float(x); }
 
-template <bool NanWins>
-float larger(float a, float b) {
-  if (a != a || b != b) return NanWins ? NAN : a != a ? b : a;
+template <bool PropagateNan>
+float float_max(float a, float b) {
+  if (a != a || b != b) return PropagateNan ? NAN : a != a ? b : a;
   return max(a, b);
 }
 
 #define HAS_PAIR_MAX
-template <bool NanWins, bool Bfloat>
-unsigned larger_pair(unsigned a, unsigned b) {
+template <bool PropagateNan, bool Bfloat>
+unsigned pair_max(unsigned a, unsigned b) {
   const auto half = [](unsigned short a, unsigned short b) -> unsigned {
     const float x = Bfloat ? __uint_as_float(a << 16) : half_to_float(a);
     const float y = Bfloat ? __uint_as_float(b << 16) : half_to_float(b);
-    if (x != x || y != y) return NanWins ? 0x7fff : x != x ? b : a;
+    if (x != x || y != y) return PropagateNan ? 0x7fff : x != x ? b : a;
     return x < y ? b : a;
   };
   return half(a >> 16, b >> 16) << 16 | half(a, b);
@@ -94,7 +94,7 @@ inline unsigned warp_sum(unsigned x) {
 inline const char* opaque(const char* pointer) { return pointer; }
 inline void prefetch(const void*) {}
 
-struct Inbox { unsigned long long missing_bytes; };
+struct Mbarrier { unsigned long long missing_bytes; };
 
 inline void cluster_arrive() { emulator::cluster_arrive(); }
 inline void cluster_wait() { emulator::cluster_wait(); }
@@ -102,13 +102,13 @@ inline void cluster_sync() { cluster_arrive(), cluster_wait(); }
 inline void cluster_store(unsigned rank, void* local, unsigned bits) {
   *static_cast<unsigned*>(emulator::in_block(rank, local)) = bits;
 }
-inline Inbox& first_inbox() { return *(Inbox*)emulator::in_block(0, &shared<Inbox>()); }
+inline Mbarrier& first_block_mbarrier() { return *(Mbarrier*)emulator::in_block(0, &shared<Mbarrier>()); }
 // A block that has yet to announce counts as 2^32 bytes.
-inline void inbox_open(unsigned blocks) { shared<Inbox>().missing_bytes = (1ull << 32) * blocks; }
-inline void inbox_announce(unsigned bytes) { first_inbox().missing_bytes += bytes - (1ull << 32); }
-inline void inbox_wait() { emulator::wait_for_zero(&shared<Inbox>().missing_bytes); }
+inline void mbarrier_init(unsigned blocks) { shared<Mbarrier>().missing_bytes = (1ull << 32) * blocks; }
+inline void mbarrier_expect_bytes(unsigned bytes) { first_block_mbarrier().missing_bytes += bytes - (1ull << 32); }
+inline void mbarrier_wait() { emulator::wait_for_zero(&shared<Mbarrier>().missing_bytes); }
 
-inline void inbox_send(void* local, unsigned bits) {
+inline void send_to_first_block(void* local, unsigned bits) {
   cluster_store(0, local, bits);
-  first_inbox().missing_bytes -= 4;
+  first_block_mbarrier().missing_bytes -= 4;
 }

@@ -173,7 +173,7 @@ void wait_for_zero(const unsigned long long* counter) {
   yield(AT_COUNTER);
 }
 
-char* launch_shared() { return block->shared + SHARED_BYTES - launch_bytes; }
+char* dynamic_shared() { return block->shared + SHARED_BYTES - launch_bytes; }
 
 void* shared(const void* key, size_t bytes) {
   for (const Variable& variable : variables)

@@ -1,4 +1,4 @@
-// A scanned row as a Source of keys for core/select.cuh. The row itself is `shared<R>()`.
+// A scanned row as a KeySource of keys for core/select.cuh. The row itself is `shared<R>()`.
 #pragma once
 #include "row/scan.cuh"
 
@@ -7,12 +7,12 @@ struct SharePeaks {
   int size;
 
   __device__ int count() const { return 32 * count_tiles(size); }
-  __device__ u32 level(int share) const { return share_peaks()[share]; }
-  __device__ Key key(int share) const { return make_key(level(share), last_id(share, size)); }
+  __device__ u32 ordered(int share) const { return share_peaks()[share]; }
+  __device__ Key key(int share) const { return make_key(ordered(share), last_id(share, size)); }
 };
 
 template <class R>
-struct Tokens {
+struct ScannedRow {
   __device__ static const R& row() { return shared<R>(); }
   __device__ static int tiles() { return count_tiles(row().logits.size); }
 
@@ -21,7 +21,7 @@ struct Tokens {
 
   // Deals out the shares, calling `visit(n, peak)` for this thread's `own_share(n)`. Neighbours go
   // to different threads, and constant strides spare the address arithmetic.
-  static constexpr int STRIDE = SHARES / 8;
+  static constexpr int STRIDE = MAX_SHARES / 8;
   template <class F>
   __device__ __forceinline__ static void for_own_peaks(F visit) {
     const int shares = 32 * tiles();
@@ -37,59 +37,62 @@ struct Tokens {
   }
 
   // Lists the shares that may reach the bound, calling `visit(share, its peak)` for each.
-  // If they may be many, `crowded` is quicker.
+  // If they may be many, `contended` is quicker.
   template <class F>
-  __device__ __forceinline__ static void pick(Key bound, F visit, bool crowded = false) {
+  __device__ __forceinline__ static void list_shares(Key bound, F visit, bool contended = false) {
     const int shares = 32 * tiles();
-    u32& picked = shared<Summary>().picked;
-    if (threadIdx.x == 0) picked = 0;
+    u32& listed_shares = shared<ScanSummary>().listed_shares;
+    if (threadIdx.x == 0) listed_shares = 0;
     u32 hits = 0;  // the latest in the lowest bit
-    int dealt = 0;
-    for_own_peaks([&](int n, u32 peak) {
-      hits = 2 * hits + (peak >= u32(bound >> 32)), dealt = n + 1;
-    });
+    int visited = 0;
+    for_own_peaks(
+        [&](int n, u32 peak) { hits = 2 * hits + (peak >= u32(bound >> 32)), visited = n + 1; });
     __syncthreads();
     for (; hits; hits &= hits - 1) {
-      const int share = own_share(dealt - __ffs(hits));
+      const int share = own_share(visited - __ffs(hits));
       const u32 peak = share_peaks()[share];
       if (make_key(peak, first_id(share)) < bound) continue;
-      share_list(shares)[take_number(&picked, crowded)] = share;
+      share_list(shares)[atomic_next_index(&listed_shares, contended)] = share;
       visit(share, peak);
     }
     __syncthreads();
   }
 
-  __device__ __noinline__ static void pick(Key bound) { pick(bound, [](int, u32) {}); }
+  __device__ __noinline__ static void list_shares(Key bound) {
+    list_shares(bound, [](int, u32) {});
+  }
 
   // Spreads the listed shares' chunks over the block, calling `visit(share, its chunk's first id)`.
   template <class F>
-  __device__ __forceinline__ static void for_each_picked(F visit) {
+  __device__ __forceinline__ static void for_each_listed_chunk(F visit) {
     const u16* list = share_list(32 * tiles());
-    const u32 chunks = CHUNKS * shared<Summary>().picked;
+    const u32 chunks = LANE_CHUNKS * shared<ScanSummary>().listed_shares;
 #pragma unroll 1
     for (u32 i = threadIdx.x; i < chunks; i += blockDim.x) {
-      const int share = list[i / CHUNKS];
-      visit(share, nth_id(share, i % CHUNKS * CHUNK));
+      const int share = list[i / LANE_CHUNKS];
+      visit(share, nth_id(share, i % LANE_CHUNKS * CHUNK));
     }
     __syncthreads();
   }
 
   template <class F>
   __device__ __forceinline__ void for_each(Key bound, F visit) const {
-    pick(bound);
-    for_each_picked([&](int, int first) { row().visit_chunks(first, 0, bound, visit); });
+    list_shares(bound);
+    for_each_listed_chunk([&](int, int first) { row().visit_chunks(first, 0, bound, visit); });
   }
 };
 
-// Finds anew, from the row as it now is, the peaks that are at `level` or above. NaN is left out.
+// Finds anew, from the row as it now is, the peaks that are at `ordered` or above. NaN is left out.
 // A barrier must come first.
 template <class R>
-__device__ __forceinline__ void refresh_peaks(u32 level) {
-  const auto raise = [](int share, int first) {
+__device__ __forceinline__ void recompute_peaks(u32 ordered) {
+  const auto recompute = [](int share, int first) {
     Key best = 0;
-    Tokens<R>::row().visit_chunks(first, 0, WORST, [&](Key key) { best = max(best, key); });
+    ScannedRow<R>::row().visit_chunks(first, 0, MIN_FINITE_KEY,
+                                      [&](Key key) { best = max(best, key); });
     atomicMax(share_peaks() + share, u32(best >> 32));
   };
-  Tokens<R>::pick(make_key(level, ~0u), [](int share, u32) { share_peaks()[share] = ABSENT; });
-  Tokens<R>::for_each_picked(raise);
+  ScannedRow<R>::list_shares(make_key(ordered, ~0u),
+                             [](int share, u32) { share_peaks()[share] = ORDERED_NEG_INF; });
+  ScannedRow<R>::for_each_listed_chunk(recompute);
 }

@@ -15,8 +15,8 @@ __device__ __forceinline__ void unrolled(F step) {
 
 // Any thread may call this alone. For atomicAdd the compiler pools a warp's calls, which pays only
 // where most lanes make one.
-__device__ __forceinline__ u32 take_number(u32* count, bool crowded = false) {
-  return crowded ? atomicAdd(count, 1u) : atomicInc(count, 1u << 31);
+__device__ __forceinline__ u32 atomic_next_index(u32* count, bool contended = false) {
+  return contended ? atomicAdd(count, 1u) : atomicInc(count, 1u << 31);
 }
 
 __device__ __forceinline__ u32 warp_min(u32 x) { return ~warp_max(~x); }
@@ -34,33 +34,36 @@ __device__ __forceinline__ u64 warp_sum(u64 x) {
 
 // A fixed tree: the rounding does not depend on the launch.
 __device__ __forceinline__ float warp_sum(float x) {
-  for (int flip = 16; flip; flip >>= 1) x = ieee_add(x, __shfl_xor_sync(~0u, x, flip));
+  for (int lane_mask = 16; lane_mask; lane_mask >>= 1)
+    x = ieee_add(x, __shfl_xor_sync(~0u, x, lane_mask));
   return x;
 }
 
 // Lane n gets the value of warp n's last lane, or 0 if there is no such warp.
-__device__ __forceinline__ u64 from_each_warp(u64 x) {
-  struct Slots { u64 of[32]; };
-  Slots& slots = shared<Slots>();
+__device__ __forceinline__ u64 gather_from_warps(u64 x) {
+  struct WarpValues { u64 of[32]; };
+  WarpValues& values = shared<WarpValues>();
   __syncthreads();
-  if (lane() == 31) slots.of[warp()] = x;
+  if (lane() == 31) values.of[warp()] = x;
   __syncthreads();
-  return lane() < warps() ? slots.of[lane()] : 0;
+  return lane() < warps() ? values.of[lane()] : 0;
 }
 
-__device__ __forceinline__ u64 block_max(u64 x) { return warp_max(from_each_warp(warp_max(x))); }
+__device__ __forceinline__ u64 block_max(u64 x) { return warp_max(gather_from_warps(warp_max(x))); }
 __device__ __forceinline__ u64 block_min(u64 x) { return ~block_max(~x); }
-__device__ __forceinline__ u64 block_sum(u64 x) { return warp_sum(from_each_warp(warp_sum(x))); }
+__device__ __forceinline__ u64 block_sum(u64 x) { return warp_sum(gather_from_warps(warp_sum(x))); }
 
-__device__ __forceinline__ u32 block_sum(u32 x) { return warp_sum(u32(from_each_warp(warp_sum(x)))); }
+__device__ __forceinline__ u32 block_sum(u32 x) {
+  return warp_sum(u32(gather_from_warps(warp_sum(x))));
+}
 
 __device__ __forceinline__ uint2 block_sums(u32 x, u32 y) {
-  const u64 both = from_each_warp(u64(warp_sum(y)) << 32 | warp_sum(x));
+  const u64 both = gather_from_warps(u64(warp_sum(y)) << 32 | warp_sum(x));
   return {warp_sum(u32(both)), warp_sum(u32(both >> 32))};
 }
 
 // The sum over this lane and the lower ones.
-__device__ __forceinline__ u64 warp_running_sum(u64 x) {
+__device__ __forceinline__ u64 warp_inclusive_sum(u64 x) {
   for (int distance = 1; distance < 32; distance *= 2) {
     const u64 lower = __shfl_up_sync(~0u, x, distance);
     if (lane() >= distance) x += lower;
@@ -68,11 +71,11 @@ __device__ __forceinline__ u64 warp_running_sum(u64 x) {
   return x;
 }
 
-struct Prefix {
+struct PrefixSum {
   u64 before, total;  // the sum over lower threads, and over all
 };
 
-__device__ __forceinline__ Prefix block_prefix(u64 x) {
-  const u64 through = warp_running_sum(x), part = from_each_warp(through);
-  return {through - x + warp_sum(lane() < warp() ? part : 0), warp_sum(part)};
+__device__ __forceinline__ PrefixSum block_prefix_sum(u64 x) {
+  const u64 inclusive = warp_inclusive_sum(x), part = gather_from_warps(inclusive);
+  return {inclusive - x + warp_sum(lane() < warp() ? part : 0), warp_sum(part)};
 }

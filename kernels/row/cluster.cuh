@@ -1,15 +1,15 @@
 // How the warps of one or several blocks share out a row's tiles.
 #pragma once
-#include "core/block.cuh"
+#include "core/reduce.cuh"
 #include "row/logits.cuh"
 
 // A row's blocks, which are a cluster if there are several. A kernel starts by making one.
-struct Team {
+struct Cluster {
   int blocks;
 
-  __device__ explicit Team(int blocks) : blocks(blocks) {
+  __device__ explicit Cluster(int blocks) : blocks(blocks) {
     if (blocks == 1) return;
-    if (threadIdx.x == 0) inbox_open(blocks);
+    if (threadIdx.x == 0) mbarrier_init(blocks);
     cluster_arrive();
   }
 
@@ -20,12 +20,12 @@ struct Team {
   __device__ int own_tiles(int tiles) const { return (tiles + rank()) >> (__ffs(blocks) - 1); }
 
   // Every thread calls this, after some set-up that hides the wait. It empties the L1 cache.
-  __device__ void meet() const {
+  __device__ void wait_for_start() const {
     if (blocks > 1) cluster_wait();
   }
 
-  // After `meet`, for every thread: global writes that a block has fenced reach the others.
-  __device__ void meet_again() const {
+  // After `wait_for_start`, for every thread: global writes that a block has fenced reach the others.
+  __device__ void sync() const {
     if (blocks > 1) cluster_arrive(), cluster_wait();
   }
 
@@ -37,20 +37,21 @@ struct Team {
 
   // The first block calls this between a scan and its first look at what the scan left.
   __device__ void await_summary() const {
-    if (blocks > 1) inbox_wait();
+    if (blocks > 1) mbarrier_wait();
   }
 
-  // Gives every block the first one's `value`. Every thread of the team calls this, once at most.
+  // Gives every block the first one's `value`. Every thread of the cluster calls this, once at most.
   template <class S>
   __device__ S broadcast(S value) const {
     if (blocks == 1) return value;
-    struct Copy { u32 words[sizeof(S) / 4]; };
-    Copy& copy = shared<Copy>();
+    struct BroadcastWords { u32 words[sizeof(S) / 4]; };
+    BroadcastWords& copy = shared<BroadcastWords>();
     if (rank() == 0 && threadIdx.x < blocks) {
-      Copy own;
+      BroadcastWords own;
       memcpy(&own, &value, sizeof own);
 #pragma unroll
-      for (int i = 0; i < sizeof(S) / 4; ++i) cluster_store(threadIdx.x, copy.words + i, own.words[i]);
+      for (int i = 0; i < sizeof(S) / 4; ++i)
+        cluster_store(threadIdx.x, copy.words + i, own.words[i]);
     }
     cluster_sync();
     memcpy(&value, &copy, sizeof copy);
@@ -59,14 +60,14 @@ struct Team {
 
   // What a block calls in place of a scan, before it exits. The blocks need not agree on whether
   // to scan, as they may not if another stream is changing what they go by.
-  __device__ void leave() const {
+  __device__ void skip_scan() const {
     if (blocks == 1 || threadIdx.x) return;
-    inbox_announce(0);
-    if (rank() == 0) inbox_wait();
+    mbarrier_expect_bytes(0);
+    if (rank() == 0) mbarrier_wait();
   }
 };
 
-__device__ __forceinline__ void store_here(void* to, u32 bits) { *static_cast<u32*>(to) = bits; }
+__device__ __forceinline__ void store_local(void* to, u32 bits) { *static_cast<u32*>(to) = bits; }
 
 // Takes a row of `size` ids through a Scanner, a tile a warp. A warp calls each of its two
 // methods as one:
@@ -75,24 +76,24 @@ __device__ __forceinline__ void store_here(void* to, u32 bits) { *static_cast<u3
 //   leave(found, tile, store)   calls `store(address, bits)` for each word of shared memory that
 //                               the first block is to get: as many for one tile as for another
 //
-// Every thread of the team calls this, after `meet`. It returns true in the first block, which
+// Every thread of the cluster calls this, after `wait_for_start`. It returns true in the first block, which
 // needs a barrier and `await_summary` before it reads those words.
 template <class Scanner>
-__device__ __forceinline__ bool scan_tiles(Scanner&& scanner, int size, Team team) {
+__device__ __forceinline__ bool scan_tiles(Scanner&& scanner, int size, Cluster cluster) {
   const int tiles = count_tiles(size);
   // The shuffle tells the compiler that the warp stays together.
 #pragma unroll 1
-  for (int tile = __shfl_sync(~0u, team.first_tile(), 0); tile < tiles;
-       tile += team.blocks * warps()) {
-    const auto found = scanner.read(tile);
-    if (team.blocks == 1) scanner.leave(found, tile, store_here);
-    else scanner.leave(found, tile, inbox_send);
+  for (int tile = __shfl_sync(~0u, cluster.first_tile(), 0); tile < tiles;
+       tile += cluster.blocks * warps()) {
+    const auto result = scanner.scan_tile(tile);
+    if (cluster.blocks == 1) scanner.store_result(result, tile, store_local);
+    else scanner.store_result(result, tile, send_to_first_block);
   }
-  if (team.blocks > 1 && warp() == warps() - 1) {
+  if (cluster.blocks > 1 && warp() == warps() - 1) {
     u32 words = 0;
-    scanner.leave({}, 0, [&](void*, u32) { ++words; });
-    words = warp_sum(words) * team.own_tiles(tiles);
-    if (lane() == 0) inbox_announce(4 * words);
+    scanner.store_result({}, 0, [&](void*, u32) { ++words; });
+    words = warp_sum(words) * cluster.own_tiles(tiles);
+    if (lane() == 0) mbarrier_expect_bytes(4 * words);
   }
-  return team.rank() == 0;
+  return cluster.rank() == 0;
 }

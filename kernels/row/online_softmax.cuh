@@ -1,44 +1,44 @@
 // Peaks and sums of weights, from a lane's to a row's. Every sum follows a fixed tree.
 #pragma once
-#include "core/block.cuh"
+#include "core/reduce.cuh"
 #include "core/softmax.cuh"
 
 // A lane's running peak and sum of weights.
-struct Tally {
+struct OnlineSoftmax {
   float peak = -INF, sum = 0;
 
   // Takes in `values[0]` to `values[N - 1]`, of which `top` is the largest.
-  template <bool NanWins, int N, class Values>
+  template <bool PropagateNan, int N, class Values>
   __device__ __forceinline__ void add(const Values& values, float top, float scale) {
-    add<NanWins, N, false>(values, top, scale, [](float, float) {});
+    add<PropagateNan, N, false>(values, top, scale, [](float, float) {});
   }
 
   // The same for a slab. The scan is bound by its instructions, so it guards against +inf and NaN
   // only where it has met one.
-  template <bool NanWins, class Slab>
+  template <bool PropagateNan, class Slab>
   __device__ __forceinline__ void add_slab(const Slab& slab, float scale) {
-    const float top = slab.template peak<true>(), best = larger<true>(peak, top);
-    if (best < INF) return add<NanWins, 32, true>(slab, top, scale, [](float, float) {});
-    if (!NanWins) return add<false, 32>(slab, slab.template peak<false>(), scale);
+    const float top = slab.template peak<true>(), best = float_max<true>(peak, top);
+    if (best < INF) return add<PropagateNan, 32, true>(slab, top, scale, [](float, float) {});
+    if (!PropagateNan) return add<false, 32>(slab, slab.template peak<false>(), scale);
     // Only +inf has weight beside +inf, and no sum is used beside NaN.
     sum = fmaf(sum, Weights{best, scale}.of(peak), __popc(slab.at_least(INF))), peak = best;
   }
 
-  // Also calls `visit(weight, its exponent)` for each value. `Tame` promises that none is +inf or
+  // Also calls `visit(weight, its exponent)` for each value. `BelowInf` promises that none is +inf or
   // NaN, nor is the peak, which saves an instruction a value and changes no bit.
-  template <bool NanWins, int N, bool Tame, class Values, class F>
+  template <bool PropagateNan, int N, bool BelowInf, class Values, class F>
   __device__ __forceinline__ void add(const Values& values, float top, float scale, F visit) {
-    const Weights weights{larger<NanWins>(peak, top), scale};
+    const Weights weights{float_max<PropagateNan>(peak, top), scale};
     if (scale) {
       // With a finite base, saturating makes the weight of +inf 1, and that of NaN 0. Beside +inf,
       // the offset leaves no weight to a finite value.
       const Weights finite{clamp_finite(weights.best), scale};
-      const float offset = !Tame && weights.best == INF ? -256 : 0;
+      const float offset = !BelowInf && weights.best == INF ? -256 : 0;
       float parts[2];
 #pragma unroll
       for (int i = 0; i < N; ++i) {
         const float exponent = finite.exponent(values[i], offset);
-        const float weight = Tame ? fast_exp2(exponent) : __saturatef(fast_exp2(exponent));
+        const float weight = BelowInf ? fast_exp2(exponent) : __saturatef(fast_exp2(exponent));
         visit(weight, exponent);
         parts[i % 2] = i < 2 ? weight : parts[i % 2] + weight;
       }
@@ -48,14 +48,15 @@ struct Tally {
   }
 
   // The tile's peak and the bits of its sum. A warp calls as one.
-  __device__ uint2 of_warp(u32 level, float scale) const {
-    const u32 top = warp_max(level);
+  __device__ uint2 warp_reduce(u32 ordered, float scale) const {
+    const u32 top = warp_max(ordered);
     if (!scale) return {top, 0};
-    return {top, __float_as_uint(warp_sum(ieee_mul(sum, Weights{value_at(top), scale}.of(peak))))};
+    return {top,
+            __float_as_uint(warp_sum(ieee_mul(sum, Weights{from_ordered(top), scale}.of(peak))))};
   }
 };
 
-struct alignas(16) Tiles {
+struct alignas(16) TileStats {
   u32 peak[TILES];  // levels; NaN is above all
   union {
     float sum[TILES];    // of weights relative to the peak
@@ -66,33 +67,34 @@ struct alignas(16) Tiles {
   __device__ u32* word(bool second, int tile) { return (second ? peak_id : peak) + tile; }
 
   // For the tiles past the row's end.
-  __device__ void clear(int tile) { peak[tile] = ABSENT, sum[tile] = 0; }
+  __device__ void clear(int tile) { peak[tile] = ORDERED_NEG_INF, sum[tile] = 0; }
 };
 
 // In the functions below a lane takes four consecutive tiles, and a warp calls as one.
-__device__ __forceinline__ u32 row_peak(const Tiles& tiles) {
+__device__ __forceinline__ u32 row_peak(const TileStats& tiles) {
   const uint4 peaks = reinterpret_cast<const uint4*>(tiles.peak)[lane()];
   return warp_max(max(max(peaks.x, peaks.y), max(peaks.z, peaks.w)));
 }
 
-__device__ __forceinline__ u32 row_peak_id(const Tiles& tiles, u32 peak) {
+__device__ __forceinline__ u32 row_peak_id(const TileStats& tiles, u32 peak) {
   const uint4 peaks = reinterpret_cast<const uint4*>(tiles.peak)[lane()];
   const uint4 ids = reinterpret_cast<const uint4*>(tiles.peak_id)[lane()];
-  const auto id = [&](u32 level, u32 found) { return level == peak ? found : ~0u; };
+  const auto id = [&](u32 ordered, u32 found) { return ordered == peak ? found : ~0u; };
   return warp_min(min(min(id(peaks.x, ids.x), id(peaks.y, ids.y)),
                       min(id(peaks.z, ids.z), id(peaks.w, ids.w))));
 }
 
-__device__ __forceinline__ void tile_weights(const Tiles& tiles, Weights weights, float (&out)[4]) {
+__device__ __forceinline__ void tile_weights(const TileStats& tiles, Weights weights,
+                                             float (&out)[4]) {
   const uint4 peaks = reinterpret_cast<const uint4*>(tiles.peak)[lane()];
   const float4 sums = reinterpret_cast<const float4*>(tiles.sum)[lane()];
-  out[0] = ieee_mul(sums.x, weights.of(value_at(peaks.x)));
-  out[1] = ieee_mul(sums.y, weights.of(value_at(peaks.y)));
-  out[2] = ieee_mul(sums.z, weights.of(value_at(peaks.z)));
-  out[3] = ieee_mul(sums.w, weights.of(value_at(peaks.w)));
+  out[0] = ieee_mul(sums.x, weights.of(from_ordered(peaks.x)));
+  out[1] = ieee_mul(sums.y, weights.of(from_ordered(peaks.y)));
+  out[2] = ieee_mul(sums.z, weights.of(from_ordered(peaks.z)));
+  out[3] = ieee_mul(sums.w, weights.of(from_ordered(peaks.w)));
 }
 
-__device__ __forceinline__ float row_weight(const Tiles& tiles, Weights weights) {
+__device__ __forceinline__ float row_weight(const TileStats& tiles, Weights weights) {
   float four[4];
   tile_weights(tiles, weights, four);
   return warp_sum(four[0] + four[1] + (four[2] + four[3]));

@@ -1,18 +1,18 @@
 // A block's request. It is read into shared memory once, where it costs no register, and where all
 // threads see the same even while another stream starts or cancels it.
 //
-// Code that every step runs works on a copy of the Turn. The fields that it uses are then loaded
+// Code that every step runs works on a copy of the RequestSnapshot. The fields that it uses are then loaded
 // together, where each test of a shared one would add a load's latency.
 #pragma once
 #include "decoder/state.cuh"
 
-struct alignas(16) Turn {
+struct alignas(16) RequestSnapshot {
   Request request;
   int slot, generated, finish;
   int forced;  // the next token, or -1
 
   // How many more tokens the request may generate: 0 or fewer unless it is running.
-  __device__ int room() const {
+  __device__ int tokens_left() const {
     return (finish == FINISH_RUNNING) * (request.rules.max_new - generated);
   }
 
@@ -21,13 +21,13 @@ struct alignas(16) Turn {
     return min(request.rules.prompt_length + generated, s.max_length);
   }
 
-  __device__ RuledRow ruled(const DecoderState& s) const {
+  __device__ RowRules row_rules(const DecoderState& s) const {
     return {request.rules, s.store, slot, slot};
   }
 };
 
 // Tokens that follow the slot's output: drafts, or what is being committed.
-struct Run {
+struct PendingTokens {
   int count;
   int tokens[MAX_DRAFTS + 1];
 };
@@ -44,21 +44,22 @@ __device__ __forceinline__ int slot_of(const DecoderState& s, const Array& slots
   return __syncthreads_or(taken) ? -1 : slot;
 }
 
-// Starts to fill `shared<Turn>()`. The whole block calls it, and then passes a barrier.
-__device__ __forceinline__ void load_turn(const DecoderState& s, int slot) {
-  Turn& turn = shared<Turn>();
+// Starts to fill `shared<RequestSnapshot>()`. The whole block calls it, and then passes a barrier.
+__device__ __forceinline__ void load_snapshot(const DecoderState& s, int slot) {
+  RequestSnapshot& snapshot = shared<RequestSnapshot>();
   const int from = max(slot, 0);
   if (threadIdx.x < sizeof(Request) / 4)
-    reinterpret_cast<u32*>(&turn.request)[threadIdx.x] =
+    reinterpret_cast<u32*>(&snapshot.request)[threadIdx.x] =
         load_global(reinterpret_cast<const u32*>(s.requests + from) + threadIdx.x);
   if (threadIdx.x != 64) return;
   const int generated = s.lengths[from], finish = s.finish[from];
-  turn.slot = from, turn.generated = generated, turn.finish = slot < 0 ? FINISH_IDLE : finish;
-  turn.forced = -1;
+  snapshot.slot = from, snapshot.generated = generated,
+  snapshot.finish = slot < 0 ? FINISH_IDLE : finish;
+  snapshot.forced = -1;
 }
 
-// With the first `count` tokens of the block's Run.
+// With the first `count` tokens of the block's PendingTokens.
 __device__ __forceinline__ History history_with(const DecoderState& s, int count) {
-  const Turn& turn = shared<Turn>();
-  return {turn.ruled(s).ids(), shared<Run>().tokens, turn.length(s), count};
+  const RequestSnapshot& snapshot = shared<RequestSnapshot>();
+  return {snapshot.row_rules(s).ids(), shared<PendingTokens>().tokens, snapshot.length(s), count};
 }
