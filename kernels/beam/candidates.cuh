@@ -46,7 +46,9 @@ struct RequestPeaks {
   __device__ static RequestPeaks of(const BeamState& s, Peaks all) {
     const int tiles = count_tiles(s.vocab_size);
     const i64 first = i64(blockIdx.x) * s.width * tiles;
-    return {{all.shares + first * 32, all.tiles + first}, s.picked + first * 32, tiles};
+    return {.peaks = {.shares = all.shares + first * 32, .tiles = all.tiles + first},
+            .list = s.picked + first * 32,
+            .tiles = tiles};
   }
 };
 
@@ -68,7 +70,8 @@ struct Candidates {
   __device__ int first_row() const { return blockIdx.x * args.state.width; }
   __device__ const Beam& beam(int i) const { return args.state.beams[first_row() + i]; }
   __device__ RowRules row_rules() const {
-    return {shared<Search>().rules, args.state.store, blockIdx.x, 0};
+    return {
+        .rules = shared<Search>().rules, .store = args.state.store, .slot = blockIdx.x, .row = 0};
   }
 
   __device__ Row<T, ScoreEdits> row(int i) const {
@@ -83,14 +86,17 @@ struct Candidates {
   __device__ CandidatePeaks peaks(int k) const {
     const int live = shared<Search>().live, size = args.state.vocab_size;
     if (live * shared<RequestPeaks>().tiles >= 4 * k)
-      return {request_peaks().tiles, live, size, 32};
-    return {request_peaks().shares, live, size, 1};
+      return {.peaks = request_peaks().tiles, .live = live, .vocab_size = size, .shares = 32};
+    return {.peaks = request_peaks().shares, .live = live, .vocab_size = size, .shares = 1};
   }
 
   __device__ ListedPeaks listed_peaks() const {
-    return {{request_peaks().shares, 0, args.state.vocab_size, 1},
-            list(),
-            int(shared<ListedShares>().shares)};
+    return {.all = {.peaks = request_peaks().shares,
+                    .live = 0,
+                    .vocab_size = args.state.vocab_size,
+                    .shares = 1},
+            .list = list(),
+            .listed = int(shared<ListedShares>().shares)};
   }
 
   // Whether it is an end id or, with a trie, a leaf.
@@ -106,7 +112,11 @@ struct Candidates {
     logprobs.edits.cum_logprob = 0;
     const Trie& trie = args.state.trie;
     const int node = trie.tokens ? child_of(trie, beam(parent).node, token) : 0;
-    return {parent, token, node, logprobs.at(token), value_of(key)};
+    return {.parent = parent,
+            .token = token,
+            .node = node,
+            .logprob = logprobs.at(token),
+            .cum_logprob = value_of(key)};
   }
 
   // Adds to the list the shares of the request's ith tile that may reach the bound.

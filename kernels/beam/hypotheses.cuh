@@ -47,8 +47,9 @@ struct RequestPool {
     for (u32 lanes = __ballot_sync(~0u, entry >= 0); lanes; lanes &= lanes - 1) {
       const int owner = __ffs(lanes) - 1;
       const i64 to = index(__shfl_sync(~0u, entry, owner)) * s.max_new;
-      const Beam other{__shfl_sync(~0u, beam.parent, owner), __shfl_sync(~0u, beam.token, owner), 0,
-                       __shfl_sync(~0u, beam.logprob, owner), 0};
+      const Beam other{.parent = __shfl_sync(~0u, beam.parent, owner),
+                       .token = __shfl_sync(~0u, beam.token, owner),
+                       .logprob = __shfl_sync(~0u, beam.logprob, owner)};
       write_history(s, slot, other, length, pool.output_ids_tgt + to, pool.log_probs + to, lane(),
                     32);
     }

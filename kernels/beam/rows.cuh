@@ -50,14 +50,22 @@ __device__ __forceinline__ Row<T, ScoreEdits> beam_row(const BeamStepArgs& args,
                                                        const Search& search, int slot, int row,
                                                        Normaliser normaliser, float cum_logprob) {
   const Rules rules = search.rules;
-  const RowRules row_rules{rules, args.state.store, slot, row};
+  const RowRules row_rules{.rules = rules, .store = args.state.store, .slot = slot, .row = row};
   const Bitmask mask = row_mask(args.bitmask, args.mask_words, args.row_a_beam ? row : slot);
   const u32* bans =
       args.state.trie.tokens ? row_rules.allowed().words : row_rules.bans(search.length);
-  ScoreEdits scores{row_rules.penalties(mask, bans), normaliser.best, normaliser.log_total,
-                    normaliser.offset, cum_logprob};
+  ScoreEdits scores{.penalties = row_rules.penalties(mask, bans),
+                    .best = normaliser.best,
+                    .log_total = normaliser.log_total,
+                    .offset = normaliser.offset,
+                    .cum_logprob = cum_logprob};
   if (normaliser.forced < 0)
-    return {beam_logits<T>(args, slot, row), scores, scores.penalties.active()};
-  scores.penalties = {{nullptr, 0, -1}, row_rules.allowed().words};
-  return {{(const char*)&ZERO_LOGIT, 0, args.state.vocab_size}, scores, true};
+    return {.logits = beam_logits<T>(args, slot, row),
+            .edits = scores,
+            .edited = scores.penalties.active()};
+  scores.penalties = {.mask = {.words = nullptr, .step = 0, .count = -1},
+                      .allowed = row_rules.allowed().words};
+  return {.logits = {(const char*)&ZERO_LOGIT, 0, args.state.vocab_size},
+          .edits = scores,
+          .edited = true};
 }

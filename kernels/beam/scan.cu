@@ -141,10 +141,14 @@ __global__ void __launch_bounds__(512, 2) beam_scan(const GRID_CONSTANT BeamStep
   if (threadIdx.x == 0) {
     search = s.searches[slot], beam = s.beams[row];
     live = is_running(s, slot, search) & (row % s.width < search.live);
-    shared<Normaliser>().forced = RowRules{search.rules, s.store, slot, row}.forced(search.length);
+    shared<Normaliser>().forced =
+        RowRules{.rules = search.rules, .store = s.store, .slot = slot, .row = row}.forced(
+            search.length);
   }
   if (!__syncthreads_or(live)) return cluster.skip_scan();
-  if (!scan_row(Row<T, Bitmask>{logits, {}, false}, {LOG2_E, false, false, true}, cluster)) return;
+  if (!scan_row(Row<T, Bitmask>{.logits = logits, .edits = {}, .edited = false},
+                {.scale = LOG2_E, .share_peaks = true}, cluster))
+    return;
 
   const i64 own = history_offset(s, slot, row % s.width, search.length);
   write_history(s, slot, beam, search.length, s.tokens + own, s.logprobs + own, threadIdx.x,
@@ -152,13 +156,13 @@ __global__ void __launch_bounds__(512, 2) beam_scan(const GRID_CONSTANT BeamStep
   cluster.await_summary();
   const TileStats& raw = shared<ScanSummary>().tiles;
   const u32 peak = row_peak(raw);
-  const RowRules row_rules{search.rules, s.store, slot, row};
+  const RowRules row_rules{.rules = search.rules, .store = s.store, .slot = slot, .row = row};
   Normaliser& normaliser = shared<Normaliser>();
   const int forced = normaliser.forced, normalize = forced < 0 ? search.normalize : NORMALIZE_NEVER;
   if (warp() == 0) {
     const float log_total = logf(row_weight(raw, {from_ordered(peak), LOG2_E}));
     if (lane() == 0) {
-      Normaliser found{0, 0, 0, forced};
+      Normaliser found{.forced = forced};
       if (normalize != NORMALIZE_NEVER)
         found.best = from_ordered(peak), found.log_total = log_total;
       R own_row = beam_row<T>(args, search, slot, row, found, beam.cum_logprob);
@@ -172,8 +176,10 @@ __global__ void __launch_bounds__(512, 2) beam_scan(const GRID_CONSTANT BeamStep
   const bool scored = ((peak > ORDERED_NEG_INF) | (forced >= 0)) & (peak <= to_ordered(INF));
   const bool edited = scored & shared<R>().edited;
   if (edited) {
-    const History history{row_rules.ids(), s.tokens + own, search.rules.prompt_length,
-                          search.length};
+    const History history{.stored = row_rules.ids(),
+                          .appended = s.tokens + own,
+                          .stored_count = search.rules.prompt_length,
+                          .appended_count = search.length};
     apply_rules(s, row_rules, history, beam.node, forced);
   }
   const ScoreEdits scores = shared<R>().edits;

@@ -40,7 +40,7 @@ template <class T>
 __device__ __forceinline__ int advance(const BeamStepArgs& args, Key& key) {
   const BeamState& s = args.state;
   const Search& search = shared<Search>();
-  const Candidates<T> all{args, false};
+  const Candidates<T> all{.args = args, .unfinished_only = false};
   const RequestPool pool{s, int(blockIdx.x)};
   const int length = search.length + 1;
   const bool last = length == search.rules.max_new;
@@ -64,7 +64,8 @@ __device__ __forceinline__ int advance(const BeamStepArgs& args, Key& key) {
     // Each beam has only so many end ids, but any number of leaves.
     const int ends_per_beam = many_ends ? 0 : search.rules.end_count;
     const int needed = s.trie.tokens ? 1 << 28 : (1 + ends_per_beam) * s.width;
-    key = best_candidates(Candidates<T>{args, true}, from_ordered(peak), needed);
+    key = best_candidates(Candidates<T>{.args = args, .unfinished_only = true}, from_ordered(peak),
+                          needed);
   }
   if (last) return FINISH_LENGTH;
   const bool ends = threadIdx.x == 0 && (!key || cannot_improve(pool, search, value_of(key)));
@@ -80,13 +81,13 @@ __global__ void __launch_bounds__(MAX_BEAM_WIDTH)
   Search& search = shared<Search>();
   if (threadIdx.x == 0) search = s.searches[slot];
   if (threadIdx.x == 32) shared<RequestPeaks>() = RequestPeaks::of(s, s.peaks);
-  Beam beam{int(threadIdx.x), s.pad_id, 0, 0, 0};
+  Beam beam{.parent = int(threadIdx.x), .token = s.pad_id};
 
   if (__syncthreads_or(threadIdx.x == 0 && is_running(s, slot, search))) {
     Key key = 0;
     const int finish = advance<T>(args, key);
     const bool lives = key && finish == FINISH_RUNNING;
-    if (lives) beam = Candidates<T>{args, false}.extended(key);
+    if (lives) beam = Candidates<T>{.args = args, .unfinished_only = false}.extended(key);
     const int live = __syncthreads_count(lives);  // after this, no thread reads the old beams
     if (lives) s.beams[row] = beam;
     if (threadIdx.x == 0) {

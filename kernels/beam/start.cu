@@ -39,7 +39,11 @@ __global__ void beam_start(const GRID_CONSTANT BeamStartArgs args) {
   ListReader{args.upload.lists + header.own_at}.next().copy_to(s.divisors + slot * s.max_new);
   const Rules rules = load_rules(s.store, args.upload, header.common);
   if (threadIdx.x) return;
-  s.searches[slot] = {rules, header.patience, header.normalize, 0, 1};
+  s.searches[slot] = {.rules = rules,
+                      .patience = header.patience,
+                      .normalize = header.normalize,
+                      .length = 0,
+                      .live = 1};
   s.beams[slot * s.width] = {};
   s.lengths[slot] = 0, s.finish[slot] = FINISH_RUNNING, s.status[slot] = STATUS_OK;
 }

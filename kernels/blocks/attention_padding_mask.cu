@@ -99,8 +99,11 @@ __global__ void mask_scores(const GRID_CONSTANT MaskScoresArgs a) {
   if (number >= a.rows) return;
   const RowIndex index = row_index_of(a.shape, u32(number));
   const int kept = min(a.pad_begin.at<int>(index), a.columns);
-  const ScoreRow<T> row{&a.scores.at<T>(index), &a.out.at<T>(index), a.in_place ? kept : 0, kept,
-                        a.columns};
+  const ScoreRow<T> row{.from = &a.scores.at<T>(index),
+                        .to = &a.out.at<T>(index),
+                        .first_store = a.in_place ? kept : 0,
+                        .kept = kept,
+                        .columns = a.columns};
 
   const int lane = thread - number * a.lanes, misalignment = u64(row.to) / sizeof(T) % WIDTH;
   const auto first = [&](int i) { return (lane + i * int(a.lanes)) * WIDTH - misalignment; };

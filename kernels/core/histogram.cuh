@@ -147,13 +147,17 @@ __device__ __noinline__ FoundBin find_bin(const Bin* bins, Target target) {
   const u64 both = own + (per_thread == 2 && first < BINS ? bins[first + 1].total() : 0);
   const auto [before, total] = block_prefix_sum(both);
   const u64 wanted = target.of(total);
-  if (total < wanted) return {BINS, total, total, 0};
+  if (total < wanted) return {.bin = BINS, .before = total, .inclusive = total, .remaining = 0};
 
   FoundBin& found = shared<FoundBin>();
   if (before < wanted && wanted <= before + own)
-    found = {first, before, before + own, wanted - before};
+    found = {
+        .bin = first, .before = before, .inclusive = before + own, .remaining = wanted - before};
   else if (before < wanted && wanted <= before + both)
-    found = {first + 1, before + own, before + both, wanted - before - own};
+    found = {.bin = first + 1,
+             .before = before + own,
+             .inclusive = before + both,
+             .remaining = wanted - before - own};
   __syncthreads();
   return found;
 }

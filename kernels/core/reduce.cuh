@@ -77,5 +77,5 @@ struct PrefixSum {
 
 __device__ __forceinline__ PrefixSum block_prefix_sum(u64 x) {
   const u64 inclusive = warp_inclusive_sum(x), part = gather_from_warps(inclusive);
-  return {inclusive - x + warp_sum(lane() < warp() ? part : 0), warp_sum(part)};
+  return {.before = inclusive - x + warp_sum(lane() < warp() ? part : 0), .total = warp_sum(part)};
 }

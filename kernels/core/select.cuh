@@ -89,12 +89,13 @@ __device__ __noinline__ Cutoff select(SelectionScratch& s, KeySource source, Key
   u64 above = 0;
 #pragma unroll 1
   for (bool first = true;; first = false) {
-    const Histogram histogram{s.bins, {range, first}, measure};
+    const Histogram histogram{.bins = s.bins, .binning = {range, first}, .measure = measure};
     __syncthreads();
     histogram.clear();
     if (threadIdx.x == 0) s.count = 0;
-    Appender append{s.list + PRESERVED_KEYS, &s.count, SHORT_LIST, first};
-    KeyRange seen{~Key(0), 0};
+    Appender append{
+        .list = s.list + PRESERVED_KEYS, .count = &s.count, .capacity = SHORT_LIST, .full = first};
+    KeyRange seen{.low = ~Key(0), .high = 0};
     source.for_each(range.low, [&](Key key) {
       if (key > range.high) return;
       append(key), histogram.add(value_of(key), key);
@@ -246,7 +247,7 @@ __device__ __forceinline__ u32 gather_best(SelectionScratch& s, KeySource source
   for (int round = 0;; ++round) {
     __syncthreads();
     if (threadIdx.x == 0) s.count = 0;
-    Appender append{s.list, &s.count, capacity};
+    Appender append{.list = s.list, .count = &s.count, .capacity = capacity};
     Key mine = 0;
     source.for_each(bound, [&](Key key) { append(key), mine = max(mine, key); });
     const u32 count = s.count;

@@ -59,7 +59,7 @@ __device__ __forceinline__ StopResult check_stops(const DecoderState& s,
   static_assert(MAX_END_IDS == 64);
   const int low = lane() < end_count ? end_ids[lane()] : -1;
   const int high = lane() + 32 < end_count ? end_ids[lane() + 32] : -1;
-  StopResult stop{0, FINISH_RUNNING, {}};
+  StopResult stop{.count = 0, .finish = FINISH_RUNNING};
 #pragma unroll 1
   while (stop.count < count && stop.finish == FINISH_RUNNING) {
     const int token = shared<PendingTokens>().tokens[stop.count++];

@@ -59,16 +59,23 @@ __device__ __forceinline__ bool scan_request(const DecoderState& s, const Reques
   if (threadIdx.x == blockDim.x - 1) {
     const RowRules row_rules = snapshot.row_rules(s);
     const Edits edits{row_rules.penalties(mask, own_bans ? own_bans : row_rules.bans(step))};
-    const Noise noise{request.seed, u64(step), 0};
+    const Noise noise{.seed = request.seed, .step = u64(step), .stream = 0};
     const int top = logprobs ? s.top_count : 0;
-    shared<SampleJob>() = {request.filters, noise, logprobs, top, false, peaks_are_upper_bounds};
-    shared<Row<T, Edits>>() = {logits, edits, unforced && edits.active()};
+    shared<SampleJob>() = {.filters = request.filters,
+                           .noise = noise,
+                           .logprobs = logprobs,
+                           .top_logprobs = top,
+                           .rank = false,
+                           .peaks_are_upper_bounds = peaks_are_upper_bounds};
+    shared<Row<T, Edits>>() = {
+        .logits = logits, .edits = edits, .edited = unforced && edits.active()};
     scanned = edits;
     if (peaks_are_upper_bounds) scanned.marks = {};
   }
   if (edit_scan) __syncthreads(), snapshot.row_rules(s).prefetch_state();
   const ScanOptions options = scan_options_for(request.filters, logprobs, peaks_are_upper_bounds);
-  return scan_row(Row<T, const Edits&>{logits, scanned, edit_scan}, options, cluster);
+  return scan_row(Row<T, const Edits&>{.logits = logits, .edits = scanned, .edited = edit_scan},
+                  options, cluster);
 }
 
 // In place of `sample_row`. The filtered distribution holds the forced token alone.
@@ -80,9 +87,13 @@ __device__ __noinline__ DrawResult take_forced(Cluster cluster) {
   const bool raw = job.logprobs == LOGPROBS_RAW;
   if (raw && job.top_logprobs && row_peak(shared<ScanSummary>().raw_tiles) > ORDERED_NEG_INF) {
     recompute_peaks<R>(to_ordered(INF) + 1);  // NaN is no error here
-    return find_logprob_details<R>({key, {MIN_FINITE_KEY}, 0});
+    return find_logprob_details<R>({.key = key, .kept = {.threshold = MIN_FINITE_KEY}, .best = 0});
   }
-  if (threadIdx.x == 0) shared<LogprobDetails>() = {1, !raw, {0, 1, 0}}, short_list()[0] = key;
+  if (threadIdx.x == 0)
+    shared<LogprobDetails>() = {.rank = 1,
+                                .listed = !raw,
+                                .filtered = {.best = 0, .temperature = 1, .log_total = 0}},
+    short_list()[0] = key;
   __syncthreads();
   return {key};
 }

@@ -63,7 +63,7 @@ __device__ __forceinline__ bool prepare(const VerifyArgs& args, Cluster cluster)
   const int row = u32(cluster.row()) % args.rows;
   const int position = args.drafting ? args.draft_count : u32(cluster.row()) / args.rows;
   const LogitSpan span = span_of(args, row);
-  const DraftPosition at{row, position, span.first};
+  const DraftPosition at{.row = row, .position = position, .first = span.first};
   const bool has_logits = position < span.count;
   if (has_logits & (cluster.blocks > 1 || !position)) cluster.prefetch_row(at.logits<T>(args));
   if (threadIdx.x == 0) shared<DraftPosition>() = at;

@@ -17,7 +17,8 @@ __global__ void __launch_bounds__(512) lookup(const GRID_CONSTANT LookupArgs arg
   load_snapshot(s, slot);
   __syncthreads();
   const RequestSnapshot snapshot = shared<RequestSnapshot>();
-  const History history{ids, nullptr, snapshot.tokens_left() > 0 ? snapshot.length(s) : 0, 0};
+  const History history{.stored = ids,
+                        .stored_count = snapshot.tokens_left() > 0 ? snapshot.length(s) : 0};
 
   // The longest match wins, then the one with most ids after it, then the latest.
   u64 best = 0;

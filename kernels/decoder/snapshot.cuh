@@ -22,7 +22,7 @@ struct alignas(16) RequestSnapshot {
   }
 
   __device__ RowRules row_rules(const DecoderState& s) const {
-    return {request.rules, s.store, slot, slot};
+    return {.rules = request.rules, .store = s.store, .slot = slot, .row = slot};
   }
 };
 
@@ -61,5 +61,8 @@ __device__ __forceinline__ void load_snapshot(const DecoderState& s, int slot) {
 // With the first `count` tokens of the block's PendingTokens.
 __device__ __forceinline__ History history_with(const DecoderState& s, int count) {
   const RequestSnapshot& snapshot = shared<RequestSnapshot>();
-  return {snapshot.row_rules(s).ids(), shared<PendingTokens>().tokens, snapshot.length(s), count};
+  return {.stored = snapshot.row_rules(s).ids(),
+          .appended = shared<PendingTokens>().tokens,
+          .stored_count = snapshot.length(s),
+          .appended_count = count};
 }

@@ -52,8 +52,8 @@ __global__ void __launch_bounds__(512, 2)
   closer.copy_to(s.markers_of(slot) + MAX_THINKING_IDS);
 
   const Rules rules = load_rules(s.store, args.upload, a);
-  const RowRules row_rules{rules, s.store, slot, slot};
-  const History history{row_rules.ids(), nullptr, a.prompt_length + a.generated, 0};
+  const RowRules row_rules{.rules = rules, .store = s.store, .slot = slot, .row = slot};
+  const History history{.stored = row_rules.ids(), .stored_count = a.prompt_length + a.generated};
   if (rules.marked) {
     row_rules.write_marks(history);
     __syncthreads();
@@ -61,7 +61,10 @@ __global__ void __launch_bounds__(512, 2)
         [&](int id, int times) { row_rules.penalties({}, nullptr).add_count(id, times); });
   }
   if (rules.has_temporary_bans(a.generated)) row_rules.write_bans(history, row_rules.allowed());
-  Thinking thinking{header.thinking_budget, opener.count, closer.count, 0};
+  Thinking thinking{.budget = header.thinking_budget,
+                    .opener_count = opener.count,
+                    .closer_count = closer.count,
+                    .opened_at = 0};
   if (opener.count) {
     const int opened = after_last(history, opener.values, opener.count);
     if (opened > after_last(history, closer.values, closer.count)) thinking.opened_at = opened;
@@ -73,9 +76,15 @@ __global__ void __launch_bounds__(512, 2)
   const bool has_strings = automaton.count, watched = stops.count || has_strings || opener.count;
   const bool peaks_are_upper_bounds =
       rules.marked && !rules.penalty_values.may_raise && filters.uses_short_list();
-  s.requests[slot] = {header.seed, rules,           filters,
-                      thinking,    header.logprobs, stops.count,
-                      has_strings, watched,         peaks_are_upper_bounds};
+  s.requests[slot] = {.seed = header.seed,
+                      .rules = rules,
+                      .filters = filters,
+                      .thinking = thinking,
+                      .logprobs = header.logprobs,
+                      .stop_count = stops.count,
+                      .has_strings = has_strings,
+                      .watched = watched,
+                      .peaks_are_upper_bounds = peaks_are_upper_bounds};
   s.lengths[slot] = a.generated;
   s.last_tokens[slot] = history.size() ? history[history.size() - 1] : s.pad_id;
   s.running[slot] = true, s.finish[slot] = FINISH_RUNNING, s.status[slot] = STATUS_OK;

@@ -46,7 +46,8 @@ struct Bitmask {
 };
 
 __device__ __forceinline__ Bitmask row_mask(const Array& bitmask, int words, RowIndex row) {
-  return {words < 0 ? nullptr : &bitmask.at<char>(row), bitmask.step, words};
+  return {
+      .words = words < 0 ? nullptr : &bitmask.at<char>(row), .step = bitmask.step, .count = words};
 }
 
 // A chunk's nth value by selects, so that the chunk stays in registers.

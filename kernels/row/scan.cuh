@@ -92,7 +92,9 @@ struct SummaryScanner {
     if (options.raw_sums)
       if (const uint2 raw_pair = raw.warp_reduce(to_ordered(raw.peak), LOG2_E); lane() >= 2)
         pair = raw_pair;
-    return {ordered, __float_as_uint(edited.sum), lane() % 2 ? pair.y : pair.x};
+    return {.share_peak = ordered,
+            .share_sum = __float_as_uint(edited.sum),
+            .tile_word = lane() % 2 ? pair.y : pair.x};
   }
 
   template <class Store>

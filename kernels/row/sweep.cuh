@@ -14,7 +14,7 @@ struct SweepArgs {
   bool only_count;
 
   __device__ Histogram histogram() const {
-    return {shared<ScanSummary>().selection.bins, binning, measure};
+    return {.bins = shared<ScanSummary>().selection.bins, .binning = binning, .measure = measure};
   }
 };
 
@@ -152,7 +152,10 @@ __device__ __noinline__ SweepResult sweep(SweepArgs given) {
 // How many tokens are ahead of a key.
 template <class R>
 __device__ __forceinline__ u32 count_ahead(Key key) {
-  return sweep<R>({{key + 1, highest_key(INF)}, {}, CountOrMass::by_count(), true}).count;
+  return sweep<R>({.range = {key + 1, highest_key(INF)},
+                   .measure = CountOrMass::by_count(),
+                   .only_count = true})
+      .count;
 }
 
 // About how far below `best` most of the row lies. Where even the lowest of many tiles' peaks is
@@ -184,7 +187,8 @@ __device__ __noinline__ RowCutoff select_in_row(Key low, float best, CountOrMass
 #pragma unroll 1
   for (bool first = true, done = listed; !done; first = false) {
     const Binning binning(range, first, row_span(best, ScannedRow<R>::tiles()));
-    const SweepResult result = sweep<R>({range, binning, measure, false});
+    const SweepResult result =
+        sweep<R>({.range = range, .binning = binning, .measure = measure, .only_count = false});
     listed = result.count, done = listed <= PRESERVED_KEYS;
     if (done) break;
     const FoundBin found = find_bin(s.bins, target);

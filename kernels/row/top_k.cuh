@@ -114,7 +114,7 @@ __device__ __noinline__ ListAttempt try_list_top_k(Key bound, float best, int k,
   for (bool guessed = peaks_are_upper_bounds;; guessed = false) {
     __syncthreads();
     count = gather_tokens<R>(bound, capacity, !guessed);
-    if (count > capacity) return {bound, 0, true};
+    if (count > capacity) return {.bound = bound, .count = 0, .overflowed = true};
     if (!guessed && count <= MAX_RANK_SORT) break;
     const Key safe_bound = trim_list<R>(count, guessed, bound, best, k);
     count = s.count;
@@ -122,7 +122,7 @@ __device__ __noinline__ ListAttempt try_list_top_k(Key bound, float best, int k,
     bound = safe_bound;
   }
   rank_sort(s.list, count, short_list(), k);
-  return {bound, min(count, k), false};
+  return {.bound = bound, .count = min(count, k), .overflowed = false};
 }
 
 // For when too many keys reach `bound`. If it was `guessed`, fewer than k may do so once penalised.

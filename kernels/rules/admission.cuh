@@ -65,20 +65,23 @@ __device__ __forceinline__ Rules load_rules(const RuleStore& store, const Upload
   const int bans_until = a.no_repeat_ngram_size || bad_words.count ? FOREVER
                          : end_ids.count                           ? a.min_new_tokens
                                                                    : 0;
-  const Rules rules{a.prompt_length,
-                    a.min_new_tokens,
-                    a.max_new,
-                    a.no_repeat_ngram_size,
-                    end_ids.count,
-                    bad_words.count,
-                    forced.count ? int(block_max(forced_until)) : 0,
-                    bans_until,
-                    a.table_capacity,
-                    {a.repetition_penalty, a.frequency_penalty, a.presence_penalty, a.may_raise},
-                    a.marked,
-                    bias.count > 0,
-                    a.confined || bad_ids.count};
-  const RowRules row_rules{rules, store, a.slot, 0};
+  const Rules rules{.prompt_length = a.prompt_length,
+                    .min_new = a.min_new_tokens,
+                    .max_new = a.max_new,
+                    .ngram = a.no_repeat_ngram_size,
+                    .end_count = end_ids.count,
+                    .bad_count = bad_words.count,
+                    .forced_until = forced.count ? int(block_max(forced_until)) : 0,
+                    .bans_until = bans_until,
+                    .table_capacity = a.table_capacity,
+                    .penalty_values = {.repetition = a.repetition_penalty,
+                                       .frequency = a.frequency_penalty,
+                                       .presence = a.presence_penalty,
+                                       .may_raise = a.may_raise},
+                    .marked = a.marked,
+                    .biased = bias.count > 0,
+                    .restricted = a.confined || bad_ids.count};
+  const RowRules row_rules{.rules = rules, .store = store, .slot = a.slot, .row = 0};
   int* output = row_rules.ids() + a.prompt_length;
 
   IntList{upload.ids + a.ids_at, a.prompt_length + a.generated}.copy_to(row_rules.ids());
@@ -95,8 +98,9 @@ __device__ __forceinline__ Rules load_rules(const RuleStore& store, const Upload
   forced.for_each_pair([&](int n, int id) {
     if (n >= a.generated && n < a.max_new) output[n] = id;
   });
-  bias.for_each_pair(
-      [&](int id, int bits) { row_rules.table().insert({id, 0, __uint_as_float(bits)}); });
+  bias.for_each_pair([&](int id, int bits) {
+    row_rules.table().insert({.id = id, .count = 0, .bias = __uint_as_float(bits)});
+  });
   allowed_ids.for_each([&](int, int id) { row_rules.permitted().allow(id); });
   __syncthreads();
   bad_ids.for_each([&](int, int id) { row_rules.permitted().ban(id); });

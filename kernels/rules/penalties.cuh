@@ -136,10 +136,11 @@ struct PenaltyEdits {
 
   // Counts a token that was generated `times` more. Threads may count different ones at once.
   __device__ void add_count(int id, int times) const {
-    const u32 mark = EditBits{0, marks.share_planes(id)}.mark(Marks::bit(id));
+    const u32 mark = EditBits{.planes = marks.share_planes(id)}.mark(Marks::bit(id));
     u32 new_mark = max(mark, MARK_SEEN) + times;
     if (mark >= MARK_IN_TABLE) table.find(id).count += times;
-    else if (new_mark >= MARK_IN_TABLE) table.insert({id, int(new_mark - MARK_SEEN), 0});
+    else if (new_mark >= MARK_IN_TABLE)
+      table.insert({.id = id, .count = int(new_mark - MARK_SEEN), .bias = 0});
     if (new_mark >= MARK_IN_TABLE) new_mark = MARK_IN_TABLE | MARK_SEEN;
     marks.remove(id, mark & ~new_mark);
     marks.add(id, new_mark & ~mark);

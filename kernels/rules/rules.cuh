@@ -55,7 +55,8 @@ struct RowRules {
   __device__ HashTable table() const { return {entries(), u32(rules.table_capacity)}; }
 
   __device__ Marks marks() const {
-    return {store.marks + row * slabs() * (SLAB / CHUNK), store.touched + row * slabs()};
+    return {.planes = store.marks + row * slabs() * (SLAB / CHUNK),
+            .touched = store.touched + row * slabs()};
   }
 
   // Starts the loads that would otherwise wait for others. The whole block calls it.
@@ -85,7 +86,11 @@ struct RowRules {
   }
 
   __device__ PenaltyEdits penalties(Bitmask mask, const u32* bans) const {
-    return {mask, bans, rules.marked ? marks() : Marks{}, table(), rules.penalty_values};
+    return {.mask = mask,
+            .allowed = bans,
+            .marks = rules.marked ? marks() : Marks{},
+            .table = table(),
+            .penalty_values = rules.penalty_values};
   }
 
   // Marks the biased ids, and the history as seen, without counts.

@@ -37,7 +37,7 @@ struct ThinkingMarkers {
 __device__ __forceinline__ int after_last(const History& history, const int* marker, int count) {
   u32 end = 0;
   history.for_each_index_of(marker[count - 1], [&](int i) {
-    if (History{history.stored, nullptr, i + 1, 0}.ends_with(marker, count, count))
+    if (History{.stored = history.stored, .stored_count = i + 1}.ends_with(marker, count, count))
       end = max(end, u32(i + 1));
   });
   return block_max(end);

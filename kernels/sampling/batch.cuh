@@ -43,7 +43,7 @@ __device__ __forceinline__ Logits<T> row_logits(const Batch& batch, RowIndex row
 template <class T>
 __device__ __forceinline__ Row<T, Bitmask> masked_row(const Batch& batch, RowIndex row) {
   const Bitmask mask = row_mask(batch.bitmask, batch.mask_words, row);
-  return {row_logits<T>(batch, row), mask, mask.count >= 0};
+  return {.logits = row_logits<T>(batch, row), .edits = mask, .edited = mask.count >= 0};
 }
 
 // A warp calls as one, so that its lanes can load the parameters side by side.

@@ -34,7 +34,9 @@ __device__ __forceinline__ Choice draw_from_list(int listed, const Filters& filt
 #pragma unroll
   for (int first = 0; first < SHORT_LIST; first += 32)
     if (first + lane() < kept) result = max(result, s.list[first + lane()]);
-  return {keys[entrant_of(warp_max(result))], {keys[kept - 1], 0, u32(kept)}, weights.best};
+  return {.key = keys[entrant_of(warp_max(result))],
+          .kept = {.threshold = keys[kept - 1], .listed = u32(kept)},
+          .best = weights.best};
 }
 
 constexpr int PARALLEL_PROPOSALS = 4;  // proposals, a warp each
@@ -48,8 +50,10 @@ struct Variates {
 __device__ __forceinline__ Variates variates_for(const Noise& noise, int attempt) {
   const u32 race = 1 + 3 * attempt;
   const uint4 four = noise.bits(race, lane()), more = noise.bits(race + 1, lane());
-  return {{exponential(four.x), exponential(four.y), exponential(four.z), exponential(four.w)},
-          exponential(more.x), exponential(more.y)};
+  return {
+      .tiles = {exponential(four.x), exponential(four.y), exponential(four.z), exponential(four.w)},
+      .share = exponential(more.x),
+      .token = exponential(more.y)};
 }
 
 struct Proposals {
@@ -151,8 +155,8 @@ __device__ __forceinline__ Choice first_kept_by_threshold(const Filters& filters
 #pragma unroll 1
   for (; attempt < PROPOSALS; ++attempt)
     if (clearly_kept || proposals[attempt] >= kept.threshold)
-      return {proposals[attempt], kept, weights.best};
-  return {race_kept_tokens<R>(kept, weights, noise), kept, weights.best};
+      return {.key = proposals[attempt], .kept = kept, .best = weights.best};
+  return {.key = race_kept_tokens<R>(kept, weights, noise), .kept = kept, .best = weights.best};
 }
 
 // The first proposal that is kept or, failing that, the winner of a race of the kept tokens.
@@ -169,7 +173,7 @@ __device__ __forceinline__ Choice first_kept(const Filters& filters, float best,
     if (attempt == PARALLEL_PROPOSALS) propose_more<R>(weights, noise);
     if (proposals[attempt] < lower_bound) continue;
     const Estimate estimate = estimate_kept<R>(filters, weights, proposals[attempt]);
-    if (estimate == SHORT_OF_TARGET) return {proposals[attempt], {}, best};
+    if (estimate == SHORT_OF_TARGET) return {.key = proposals[attempt], .best = best};
     if (estimate == UNCLEAR) break;
     lower_bound = proposals[attempt] + 1;
   }

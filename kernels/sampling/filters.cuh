@@ -16,9 +16,16 @@ struct Filters {
     const bool valid = temperature >= 0 && temperature < double(INF) && top_p >= 0 && top_p <= 1 &&
                        min_p >= 0 && min_p <= 1;
     const float t = fminf(temperature, MAX_TEMPERATURE), p = top_p, m = min_p;
-    if (!valid || fminf(t, p) < FLOAT_MIN_NORMAL || top_k == 1) return {1, LOG2_E, 1, 1, 0, valid};
+    if (!valid || fminf(t, p) < FLOAT_MIN_NORMAL || top_k == 1)
+      return {
+          .temperature = 1, .scale = LOG2_E, .top_k = 1, .top_p = 1, .min_p = 0, .valid = valid};
     const int k = top_k > 0 && top_k < vocab_size ? int(top_k) : 0;
-    return {t, ieee_div(LOG2_E, t), k, p, m < FLOAT_MIN_NORMAL ? 0 : m, true};
+    return {.temperature = t,
+            .scale = ieee_div(LOG2_E, t),
+            .top_k = k,
+            .top_p = p,
+            .min_p = m < FLOAT_MIN_NORMAL ? 0 : m,
+            .valid = true};
   }
 
   __device__ bool uses_short_list() const { return top_k > 0 && top_k <= SHORT_LIST; }
@@ -39,7 +46,7 @@ struct Filters {
 
   // A token stays while the mass before it is below this.
   __device__ u64 nucleus_mass(u64 total) const {
-    return top_p < 1 ? Target{0, top_p}.of(total) : ~0ull;
+    return top_p < 1 ? Target{.fraction = top_p}.of(total) : ~0ull;
   }
 };
 

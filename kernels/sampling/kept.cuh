@@ -113,7 +113,7 @@ template <class R>
 __device__ __noinline__ KeptSet find_kept(const Filters& filters, Weights weights,
                                           Key lower_bound) {
   const float best = weights.best, total = row_weight(shared<ScanSummary>().tiles, weights);
-  if (!filters.any()) return {lower_bound, total, 0};
+  if (!filters.any()) return {.threshold = lower_bound, .weight = total, .listed = 0};
   const int k = filters.top_k, size = ScannedRow<R>::row().logits.size;
   const CountOrMass measure = CountOrMass::by_mass(weights, total);
   RowCutoff found{{lower_bound}};
@@ -125,13 +125,16 @@ __device__ __noinline__ KeptSet find_kept(const Filters& filters, Weights weight
     found.cutoff.key = max(lower_bound, top_p_lower_bound(filters, weights, total, size));
   }
   if (filters.top_p < 1) {
-    const Target nucleus_mass{k ? 0 : filters.nucleus_mass(__float2ull_rn(measure.unit * total)),
-                              filters.top_p};
+    const Target nucleus_mass{
+        .amount = k ? 0 : filters.nucleus_mass(__float2ull_rn(measure.unit * total)),
+        .fraction = filters.top_p};
     found = select_in_row<R>(found.cutoff.key, best, measure, nucleus_mass, found.listed);
   }
   if (filters.top_p == 1 ||
       found.cutoff.key < lower_bound)  // a target out of reach gets their whole mass
-    found =
-        select_in_row<R>(max(found.cutoff.key, lower_bound), best, measure, {~0ull}, found.listed);
-  return {found.cutoff.key, measure.weight(found.cutoff.amount), found.listed};
+    found = select_in_row<R>(max(found.cutoff.key, lower_bound), best, measure, {.amount = ~0ull},
+                             found.listed);
+  return {.threshold = found.cutoff.key,
+          .weight = measure.weight(found.cutoff.amount),
+          .listed = found.listed};
 }

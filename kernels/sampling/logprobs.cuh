@@ -51,7 +51,8 @@ __device__ __forceinline__ void write_logprobs(const SampleJob& job, DrawResult 
       x = ScannedRow<R>::row().logits.at(drawn.token());
       const TileStats& raw = shared<ScanSummary>().raw_tiles;
       const Weights weights{from_ordered(row_peak(raw)), LOG2_E};
-      log_softmax = {weights.best, 1, logf(row_weight(raw, weights))};
+      log_softmax = {
+          .best = weights.best, .temperature = 1, .log_total = logf(row_weight(raw, weights))};
     } else {
       log_softmax = shared<LogprobDetails>().filtered;
     }
@@ -101,7 +102,7 @@ template <class R>
 __device__ __forceinline__ KeptStats kept_stats(const SampleJob& job, Choice choice) {
   const Weights weights{choice.best, job.filters.scale};
   const ScanSummary& summary = shared<ScanSummary>();
-  if (job.filters.top_k == 1) return {1, 0};
+  if (job.filters.top_k == 1) return {.weight = 1, .ahead = 0};
   if (!job.filters.any()) choice.kept.weight = row_weight(summary.tiles, weights);
   if (!choice.kept.listed) return {choice.kept.weight, job.rank ? count_ahead<R>(choice.key) : 0};
   const bool all_kept = job.filters.uses_short_list();
@@ -127,13 +128,15 @@ __device__ __noinline__ DrawResult find_logprob_details(Choice choice) {
   // With high peaks, this is above the best token's value.
   const float peak = from_ordered(row_peak(raw ? summary.raw_tiles : summary.tiles));
   if (raw) {
-    choice = {make_key(to_ordered(row.logits.at(drawn.token())), drawn.token()), {MIN_FINITE_KEY}};
+    choice = {.key = make_key(to_ordered(row.logits.at(drawn.token())), drawn.token()),
+              .kept = {.threshold = MIN_FINITE_KEY}};
     if (row.edited) drop_edits<R>(job.top_logprobs);
     if (const u32 ahead = job.rank ? count_ahead<R>(choice.key) : 0; threadIdx.x == 0)
       details.rank = 1 + ahead;
   } else if (const auto [weight, ahead] = kept_stats<R>(job, choice); threadIdx.x == 0) {
     details.rank = 1 + ahead;
-    details.filtered = {choice.best, job.filters.temperature, logf(weight)};
+    details.filtered = {
+        .best = choice.best, .temperature = job.filters.temperature, .log_total = logf(weight)};
   }
   if (job.top_logprobs) {
     __syncthreads();  // the draw has finished with the lists

@@ -22,7 +22,7 @@ __device__ __forceinline__ KeptSet kept_of_list(const Filters& filters, Weights 
   u64 mass = 0;
 #pragma unroll 1
   for (int i = lane(); i < kept; i += 32) mass += weights.mass(short_list()[i]);
-  return {short_list()[kept - 1], Weights::to_weight(warp_sum(mass))};
+  return {.threshold = short_list()[kept - 1], .weight = Weights::to_weight(warp_sum(mass))};
 }
 
 // The whole first block calls this after `scan_row`.
@@ -30,13 +30,14 @@ template <class R>
 __device__ __noinline__ Distribution distribution_of(const Filters& filters, Cluster cluster) {
   cluster.await_summary();
   const u32 peak = row_peak(shared<ScanSummary>().tiles);
-  if (row_status(filters, peak) != STATUS_OK) return {~Key(0), 0, 0};
+  if (row_status(filters, peak) != STATUS_OK)
+    return {.threshold = ~Key(0), .best = 0, .inverse_total = 0};
   const Weights weights{from_ordered(peak), filters.scale};
   const KeptSet kept =
       filters.uses_short_list()
           ? kept_of_list<R>(filters, weights)
           : find_kept<R>(filters, weights, filters.threshold_at(filters.min_p, weights.best));
-  return {kept.threshold, weights.best, 1 / kept.weight};
+  return {.threshold = kept.threshold, .best = weights.best, .inverse_total = 1 / kept.weight};
 }
 
 // A warp writes the `count` columns from `first` on, a slab at most. Its lanes take neighbouring
@@ -88,7 +89,8 @@ __global__ void __launch_bounds__(512, 2)
   const Filters given = row_filters(args.batch, index);
   if (threadIdx.x == 0) shared<R>() = row, filters = given;
   Distribution dist{};
-  const ScanOptions options{given.uses_short_list() ? 0 : given.scale, false, false, true};
+  const ScanOptions options{.scale = given.uses_short_list() ? 0 : given.scale,
+                            .share_peaks = true};
   const bool has_summary = scan_row(row, options, cluster);
   if (has_summary) dist = distribution_of<R>(filters, cluster);
   dist = cluster.broadcast(dist);

@@ -21,13 +21,19 @@ struct OutputPointers {
 
 // One thread calls this. Out of line, it would read `args` by a chain of loads from global memory.
 __device__ __forceinline__ void prepare_job(const SampleArgs& args, RowIndex row, Filters filters) {
-  const Noise noise{row_value(args.seed, row), row_value(args.step, row),
-                    args.first_stream + args.stream.of(row)};
+  const Noise noise{.seed = row_value(args.seed, row),
+                    .step = row_value(args.step, row),
+                    .stream = args.first_stream + args.stream.of(row)};
   if (args.step.rows.kind == 'i' && i64(noise.step) < 0) filters.valid = false;
-  shared<OutputPointers>() = {&args.tokens.at<i64>(row),
-                              args.status.data ? &args.status.at<int>(row) : nullptr, row};
-  shared<SampleJob>() = {filters, noise, args.mode, args.top_count, args.ranks.data != nullptr,
-                         false};
+  shared<OutputPointers>() = {.token = &args.tokens.at<i64>(row),
+                              .status = args.status.data ? &args.status.at<int>(row) : nullptr,
+                              .row = row};
+  shared<SampleJob>() = {.filters = filters,
+                         .noise = noise,
+                         .logprobs = args.mode,
+                         .top_logprobs = args.top_count,
+                         .rank = args.ranks.data != nullptr,
+                         .peaks_are_upper_bounds = false};
 }
 
 template <class R>

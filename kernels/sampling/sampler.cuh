@@ -5,7 +5,10 @@
 __device__ __forceinline__ ScanOptions scan_options_for(const Filters& filters, int logprobs,
                                                         bool peaks_are_upper_bounds) {
   const bool greedy = filters.top_k == 1, shares = !greedy || logprobs || peaks_are_upper_bounds;
-  return {filters.uses_short_list() ? 0 : filters.scale, logprobs == LOGPROBS_RAW, greedy, shares};
+  return {.scale = filters.uses_short_list() ? 0 : filters.scale,
+          .raw_sums = logprobs == LOGPROBS_RAW,
+          .greedy = greedy,
+          .share_peaks = shares};
 }
 
 template <class R>
@@ -45,7 +48,7 @@ __device__ __forceinline__ DrawResult sample_row(Cluster cluster) {
     const u32 id = row_peak_id(tiles, peak);
     const R& row = ScannedRow<R>::row();
     if (id < row.logits.size && (!job.peaks_are_upper_bounds || to_ordered(row.at(id)) == peak))
-      choice = {make_key(peak, id), {make_key(peak, id)}, best};
+      choice = {.key = make_key(peak, id), .kept = {.threshold = make_key(peak, id)}, .best = best};
   }
   if (!filters.uses_short_list()) {
     const Key first = first_proposal<R>(filters, best, job.noise, variates);
@@ -53,7 +56,7 @@ __device__ __forceinline__ DrawResult sample_row(Cluster cluster) {
     if (filters.any() && (job.logprobs == LOGPROBS_FILTERED ||
                           !is_clearly_kept(filters, {best, filters.scale}, first)))
       return finish_by_rejection<R>(best);
-    choice = {first, {filters.threshold_at(0, best)}, best};
+    choice = {.key = first, .kept = {.threshold = filters.threshold_at(0, best)}, .best = best};
   } else if (!choice.key) {
     const int listed = list_top_k<R>(best, filters.top_k, job.peaks_are_upper_bounds);
     if (!listed) return {STATUS_NO_CANDIDATE};  // a penalty overflowed

@@ -45,10 +45,10 @@ __device__ __forceinline__ bool find_dense_gradient(const GradientArgs& args, Ro
     sum += weight, weighted |= weight != 0;
   }
   // A bad row's entropy is NaN, and so then is all of its gradient.
-  dense = {{softmax.best, temperature.scale},
-           -softmax.log_total * LOG2_E,
-           -fmaf(h, softmax.entropy, warp_sum(sum)) / temperature.value,
-           -h * LN_2 / temperature.value};
+  dense = {.weights = {.best = softmax.best, .scale = temperature.scale},
+           .best_exponent = -softmax.log_total * LOG2_E,
+           .constant = -fmaf(h, softmax.entropy, warp_sum(sum)) / temperature.value,
+           .per_exponent = -h * LN_2 / temperature.value};
   return __ballot_sync(~0u, weighted) && !is_padding(args.rows, index);
 }
 
@@ -151,7 +151,7 @@ __global__ void __launch_bounds__(256) score_gradient(const GRID_CONSTANT Gradie
   const Temperature temperature = row_temperature(args.rows, index);
   DenseGradient dense;
   const bool needed = find_dense_gradient(args, index, temperature, dense);
-  if (!needed) dense = {{0, 1}};
+  if (!needed) dense = {.weights = {.best = 0, .scale = 1}};
 
   // Chunks are counted from the first cell whose address is a multiple of 16, so that rows of any
   // width move 16 bytes at a time. The first and last piece take the odd cells at each end.

@@ -40,9 +40,10 @@ template <class T>
 __device__ __forceinline__ ScoredRow<T> scored_row(const ScoredRows& rows, RowIndex index,
                                                    int skip = 0) {
   const Bitmask mask = row_mask(rows.bitmask, rows.mask_words, index);
-  return {{&rows.logits.at<char>(index, skip), rows.logits.step, max(rows.size - skip, 0)},
-          {mask, rows.first + skip},
-          mask.count >= 0};
+  return {
+      .logits = {&rows.logits.at<char>(index, skip), rows.logits.step, max(rows.size - skip, 0)},
+      .edits = {mask, rows.first + skip},
+      .edited = mask.count >= 0};
 }
 
 struct Temperature {
@@ -52,7 +53,7 @@ struct Temperature {
 __device__ __forceinline__ Temperature row_temperature(const ScoredRows& rows, RowIndex index) {
   if (!rows.temperatures.data) return {rows.temperature, rows.scale};
   const double given = rows.temperatures.real(index);
-  if (!(given >= FLOAT_MIN_NORMAL && given < double(INF))) return {1, 0};
+  if (!(given >= FLOAT_MIN_NORMAL && given < double(INF))) return {.value = 1, .scale = 0};
   const float value = fminf(given, MAX_TEMPERATURE);
   return {value, ieee_div(LOG2_E, value)};
 }
@@ -81,7 +82,9 @@ struct RowSoftmax {
 constexpr float LN_2 = 0.6931471806f;
 
 __device__ __forceinline__ float logprob_of(float x, RowSoftmax softmax, Temperature temperature) {
-  return LogSoftmax{softmax.best, temperature.value, softmax.log_total}.of(x);
+  return LogSoftmax{
+      .best = softmax.best, .temperature = temperature.value, .log_total = softmax.log_total}
+      .of(x);
 }
 
 // Where a row's scores go. An array that was not asked for has no data.
@@ -111,7 +114,8 @@ struct ScoreArrays {
 __device__ __noinline__ void write_blanks(const ScoredRows& rows, const ScoreArrays& out,
                                           RowIndex index, int status) {
   const float blank = status ? NOT_A_NUMBER : 0;
-  if (threadIdx.x == 0) out.set_row(index, status, {0, blank, blank});
+  if (threadIdx.x == 0)
+    out.set_row(index, status, {.best = 0, .log_total = blank, .entropy = blank});
   out.set_top(index, nullptr, 0, 0, [&](float x) { return x + blank; });
   for (u32 n = threadIdx.x; n < rows.count; n += blockDim.x) {
     if (out.logprobs.data)

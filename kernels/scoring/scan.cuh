@@ -105,7 +105,7 @@ struct ScoreScanner {
                                                 {from_ordered(pair.x), options.scale}));
     if (options.ranked) ahead = warp_sum(ahead);
     const uint2 mine = lane() & 2 ? uint2{__float_as_uint(entropy_sum), ahead} : pair;
-    return {ordered, lane() & 1 ? mine.y : mine.x};
+    return {.share_peak = ordered, .tile_word = lane() & 1 ? mine.y : mine.x};
   }
 
   template <class Store>
@@ -161,11 +161,13 @@ __device__ __forceinline__ RowSoftmax row_softmax(u32 peak, const ScoreScanOptio
   const TileStats& tiles = shared<ScanSummary>().tiles;
   const Weights weights{from_ordered(peak), options.scale};
   const float total = row_weight(tiles, weights), log_total = logf(total);
-  if (!options.entropy_sum) return {weights.best, log_total, 0};
+  if (!options.entropy_sum) return {.best = weights.best, .log_total = log_total, .entropy = 0};
   float entropy_sum = 0;
 #pragma unroll
   for (int tile = lane(); tile < TILES; tile += 32)
     entropy_sum += rebase_entropy_sum(shared<TileExtras>().entropy_sum[tile], tiles.sum[tile],
                                       from_ordered(tiles.peak[tile]), weights);
-  return {weights.best, log_total, fmaf(warp_sum(entropy_sum) / total, LN_2, log_total)};
+  return {.best = weights.best,
+          .log_total = log_total,
+          .entropy = fmaf(warp_sum(entropy_sum) / total, LN_2, log_total)};
 }

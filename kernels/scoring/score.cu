@@ -49,9 +49,10 @@ __global__ void __launch_bounds__(512, 2) score(const GRID_CONSTANT ScoreArgs ar
     return x == x ? rank_key(rows, token, x) : 0;
   };
   const bool ranks = out.ranks.data, sums = !args.partial || out.softmax.data;
-  const ScoreScanOptions options{
-      sums ? row_temperature(rows, index).scale : 0, out.entropy.data != nullptr,
-      out.top_count || (ranks && rows.count > 1), ranks && rows.count == 1 ? key(0) : 0};
+  const ScoreScanOptions options{.scale = sums ? row_temperature(rows, index).scale : 0,
+                                 .entropy_sum = out.entropy.data != nullptr,
+                                 .share_peaks = out.top_count || (ranks && rows.count > 1),
+                                 .ranked = ranks && rows.count == 1 ? key(0) : 0};
   IdChecks ids;
   if (!scan_scored(rows, index, row, options, cluster, ids)) return;
 

@@ -17,7 +17,9 @@ struct ShardDrawArgs {
 __global__ void __launch_bounds__(512) draw_from_shards(const GRID_CONSTANT ShardDrawArgs args) {
   await_earlier_kernels();
   const RowIndex row = row_index_of(args.shape, blockIdx.x);
-  const Noise noise{row_value(args.seed, row), row_value(args.step, row), args.stream.of(row)};
+  const Noise noise{.seed = row_value(args.seed, row),
+                    .step = row_value(args.step, row),
+                    .stream = args.stream.of(row)};
   const Filters filters =
       Filters::normalised(row_value(args.temperature, row), args.summaries.first.top_count,
                           row_value(args.top_p, row), row_value(args.min_p, row), args.vocab_size);

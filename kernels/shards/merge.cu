@@ -30,7 +30,8 @@ __device__ __forceinline__ RowSoftmax merged_softmax(const Summaries& summaries,
     if (const float weight = expf(log_weight))
       total += weight, entropy_sum += weight * (part.entropy - log_weight);
   });
-  return {weights.best, logf(total), logf(total) + entropy_sum / total};
+  return {
+      .best = weights.best, .log_total = logf(total), .entropy = logf(total) + entropy_sum / total};
 }
 
 __global__ void __launch_bounds__(SHORT_LIST) merge_scores(const GRID_CONSTANT MergeArgs args) {
