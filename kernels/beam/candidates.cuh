@@ -1,5 +1,6 @@
-// One request's candidates as a KeySource (core/select.cuh), through the peaks that beam_scan left.
-// A key's id is the beam above ID_BITS and the token below, so ties go to the lower beam.
+// One request's candidates as a KeySource (core/select.cuh), found through the peaks that
+// `beam_scan` left. A candidate is a live beam with one more token. Its key's id has the token in
+// the low ID_BITS and the beam above them, so ties go to the lower beam.
 #pragma once
 #include "beam/rows.cuh"
 #include "core/select.cuh"
@@ -7,11 +8,12 @@
 __device__ __forceinline__ int beam_of(Key key) { return id_of(key) >> ID_BITS; }
 __device__ __forceinline__ int token_of(Key key) { return id_of(key) % (1u << ID_BITS); }
 
-// The peaks of the live beams' tiles or shares, each with the highest id that it covers.
+// A key for each tile or share of the live beams, made of its peak and the highest id that it
+// covers.
 struct CandidatePeaks {
   const u32* peaks;
   int live, vocab_size;
-  int shares;  // under one peak: 32 or 1
+  int shares;  // how many shares one peak covers: 32 for tiles, or 1
 
   __device__ u32 per_beam() const { return count_tiles(vocab_size) * (shares == 1 ? 32 : 1); }
   __device__ int count() const { return live * per_beam(); }
@@ -23,7 +25,7 @@ struct CandidatePeaks {
   }
 };
 
-// Those of the shares in a list, where each is its beam times MAX_SHARES plus its own number.
+// The CandidatePeaks of the shares in a list. An entry of the list is beam * MAX_SHARES + share.
 struct ListedPeaks {
   CandidatePeaks all;
   const u32* list;
@@ -37,11 +39,11 @@ struct ListedPeaks {
   __device__ Key key(u32 i) const { return all.key(index(i)); }
 };
 
-// Where the request's part of the peaks and of the list of shares starts. One thread works that out.
+// Where this request's part of the peaks and of the list of shares starts. One thread computes it.
 struct RequestPeaks {
   Peaks peaks;
   u32* list;
-  int tiles;  // of each beam
+  int tiles;  // the number of tiles in each beam's row
 
   __device__ static RequestPeaks of(const BeamState& s, Peaks all) {
     const int tiles = count_tiles(s.vocab_size);
@@ -54,14 +56,15 @@ struct RequestPeaks {
 
 constexpr int TILE_BATCH = 4096;
 
+// The state of `Candidates::list_shares`. The list of shares itself is in global memory.
 struct ListedShares {
-  Key bound;             // that they were picked for
-  u32 shares, tiles;     // how many
-  u16 list[TILE_BATCH];  // of tiles
+  Key bound;             // the bound for which the shares were listed
+  u32 shares, tiles;     // how many of each are listed
+  u16 list[TILE_BATCH];  // the listed tiles of the present batch
 };
 
-// The block's request is `shared<Search>()` with `shared<RequestPeaks>()`, and its slot is the block's
-// number.
+// The KeySource itself. It reads the request from `shared<Search>()` and `shared<RequestPeaks>()`,
+// and the request's slot is the block's index.
 template <class T>
 struct Candidates {
   const BeamStepArgs& args;
@@ -82,7 +85,8 @@ struct Candidates {
   __device__ static Peaks request_peaks() { return shared<RequestPeaks>().peaks; }
   __device__ static u32* list() { return shared<RequestPeaks>().list; }
 
-  // Tiles are quicker to go through, but bound the kth candidate well only if there are many.
+  // Returns the peaks from which to bound the kth best candidate. Those of tiles are quicker to go
+  // through, but give a tight bound only if there are many tiles.
   __device__ CandidatePeaks peaks(int k) const {
     const int live = shared<Search>().live, size = args.state.vocab_size;
     if (live * shared<RequestPeaks>().tiles >= 4 * k)
@@ -99,13 +103,14 @@ struct Candidates {
             .listed = int(shared<ListedShares>().shares)};
   }
 
-  // Whether it is an end id or, with a trie, a leaf.
+  // Says whether the candidate's token is an end id or, with a trie, a leaf.
   __device__ __noinline__ bool finishes_beam(Key key) const {
     const Trie& trie = args.state.trie;
     if (!trie.tokens) return row_rules().is_end_id(token_of(key));
     return is_leaf(trie, child_of(trie, beam(beam_of(key)).node, token_of(key)));
   }
 
+  // Returns the Beam that a candidate becomes.
   __device__ Beam extended(Key key) const {
     const int parent = beam_of(key), token = token_of(key);
     Row<T, ScoreEdits> logprobs = row(parent);
@@ -119,7 +124,7 @@ struct Candidates {
             .cum_logprob = value_of(key)};
   }
 
-  // Adds to the list the shares of the request's ith tile that may reach the bound.
+  // Appends to the list those shares of the request's ith tile that may reach the bound.
   __device__ __forceinline__ static void list_tile_shares(u32 i, Key bound) {
     const u32 tiles = shared<RequestPeaks>().tiles, beam = i / tiles, first = i % tiles * 32;
     const u32* peaks = Candidates::request_peaks().shares + i * 32;
@@ -138,8 +143,8 @@ struct Candidates {
     }
   }
 
-  // Lists the shares that may reach the bound. Their tiles are few and bunched, so those are listed
-  // first, a batch at a time, and then dealt out evenly.
+  // Lists the shares that may reach the bound. Their tiles are few and lie close together, so the
+  // tiles are listed first, a batch at a time, and then divided evenly among the threads.
   __device__ __noinline__ static void list_shares(Key bound) {
     const u32 tiles = shared<RequestPeaks>().tiles, count = shared<Search>().live * tiles;
     const u32* peaks = Candidates::request_peaks().tiles;
@@ -164,7 +169,7 @@ struct Candidates {
     }
   }
 
-  // These candidates must have been picked before, for any bound.
+  // `list_shares` must have been called before, with any bound.
   template <class F>
   __device__ __forceinline__ void for_each(Key bound, F visit) const {
     if (bound == shared<ListedShares>().bound) __syncthreads();
@@ -176,8 +181,8 @@ struct Candidates {
     };
 #pragma unroll 1
     for (u32 i = threadIdx.x; i < chunks; i += blockDim.x) {
-      const u32 beam = list[i / LANE_CHUNKS] / MAX_SHARES,
-                share = list[i / LANE_CHUNKS] % MAX_SHARES;
+      const u32 beam = list[i / LANE_CHUNKS] / MAX_SHARES;
+      const u32 share = list[i / LANE_CHUNKS] % MAX_SHARES;
       row(beam).visit_chunks(nth_id(share, i % LANE_CHUNKS * CHUNK), beam << ID_BITS, bound,
                              if_wanted);
     }

@@ -1,8 +1,9 @@
-// Merging beams into a request's pool of finished ones. Entries never move: `order` ranks them.
+// Merging beams into a request's pool of finished hypotheses. Entries never move, and `order` holds
+// their ranking.
 #pragma once
 #include "beam/state.cuh"
 
-// How many of the descending `ordered_scores` are `ordered` or more.
+// Returns how many of `ordered_scores`, which are in descending order, are `ordered` or more.
 __device__ __forceinline__ int count_at_least(const u32* ordered_scores, int count, u64 ordered) {
   int low = 0;
   while (low < count) {
@@ -13,10 +14,11 @@ __device__ __forceinline__ int count_at_least(const u32* ordered_scores, int cou
   return low;
 }
 
-// Where the pool's entries and some new beams, each best first, stand among both. On equal scores
-// the pool's come first. Fill in `pooled` and `incoming`, and pass a barrier, before asking.
+// Ranks the pool's entries and some incoming beams together. Each of the two lists is sorted best
+// first, and on equal scores the pool's entries come first. Fill in both arrays and pass a barrier
+// before calling the methods.
 struct MergeRanks {
-  u32 pooled[MAX_BEAM_WIDTH], incoming[MAX_BEAM_WIDTH];  // levels of scores
+  u32 pooled[MAX_BEAM_WIDTH], incoming[MAX_BEAM_WIDTH];  // scores, as ordered bits
 
   __device__ int rank_pooled(int i, int incoming_count) const {
     return i + count_at_least(incoming, incoming_count, pooled[i] + 1ull);
@@ -36,8 +38,8 @@ struct RequestPool {
   __device__ i64 index(int entry) const { return i64(slot) * 2 * s.width + entry; }
   __device__ float score(int entry) const { return s.pool.normed_scores[index(entry)]; }
 
-  // Stores each lane's beam in its `entry`, unless that is negative. A warp calls as one.
-  // An entry is only ever replaced by a longer one, so its padding stays right.
+  // Stores each lane's beam in its `entry`, unless that is negative. The whole warp calls this. An
+  // entry is only ever replaced by a longer one, so its padding stays correct.
   __device__ void store(int entry, const Beam& beam, int length, float score) const {
     const Pool& pool = s.pool;
     if (entry >= 0) {
@@ -55,15 +57,15 @@ struct RequestPool {
     }
   }
 
-  // Adds the beams of the threads that `join`, which are in rank order, and keeps the best K.
-  // The whole block calls it.
+  // Adds the beam of each thread whose `join` is true, and keeps the best `width` entries. Those
+  // threads' beams must be in rank order. The whole block calls this.
   __device__ __forceinline__ void add(bool join, const Beam& beam, int length, float score) const {
     MergeRanks& merge = shared<MergeRanks>();
     const int pooled = count(), i = threadIdx.x, width = s.width;
     const PrefixSum joining = block_prefix_sum(join);
     const int incoming = joining.total, n = joining.before;
     const int old_entry = i < pooled ? order()[i] : -1;
-    // A new beam takes a free entry or else that of the worst one, which it pushes out.
+    // A new beam takes a free entry if there is one, and otherwise evicts the worst entry.
     const int new_entry = !join ? -1 : pooled + n < width ? pooled + n : order()[width - 1 - n];
     if (i < pooled) merge.pooled[i] = to_ordered(this->score(old_entry));
     if (join) merge.incoming[n] = to_ordered(score);

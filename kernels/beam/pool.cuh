@@ -1,4 +1,4 @@
-// The fields of BeamHypotheses, for B requests of K beams and length L.
+// The arrays of BeamHypotheses, the pool of finished beams, for B requests of K beams and length L.
 #pragma once
 #include "core/array.cuh"
 

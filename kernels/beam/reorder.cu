@@ -9,9 +9,9 @@ struct ReorderBeamsArgs {
   Array array;  // transposed: a row is a position within a beam, and `step` is one beam
   Array parents;
   RowShape shape;
-  u32 columns;  // Units in a beam
-  u32 tiles;    // blocks a request
-  u32 lanes;    // columns a block; it divides blockDim.x
+  u32 columns;  // the number of Units in a beam
+  u32 tiles;    // blocks per request
+  u32 lanes;    // columns per block; it divides blockDim.x
   u32 beam_width;
 };
 

@@ -1,5 +1,6 @@
-// Each request's best hypotheses, in order. Its live beams compete too, from the pool's spare half.
-// A block for each request, and a thread for each beam.
+// Writes each request's best hypotheses, in order. Its live beams compete too, and are stored for
+// that in the spare half of the pool. There is one block for each request, and one thread for each
+// beam.
 #include "beam/hypotheses.cuh"
 
 struct BeamResultsArgs {

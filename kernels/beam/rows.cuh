@@ -5,12 +5,13 @@
 struct BeamStepArgs {
   BeamState state;
   Array logits, bitmask, tokens, parents;
-  int mask_words;  // negative if there is no mask
-  int blocks;      // a row, in beam_scan
-  bool row_a_beam;  // otherwise a request's beams share one
+  int mask_words;   // negative if there is no mask
+  int blocks;       // blocks per row, in beam_scan
+  bool row_a_beam;  // whether each beam has a row of logits; if not, a request's beams share one
 };
 
-// The Edits (row/row.cuh) that turn a logit into a sum of logprobs.
+// The Edits (row/row.cuh) that turn a logit into a candidate's score, which is the sum of its
+// beam's logprobs and its own.
 struct ScoreEdits {
   PenaltyEdits penalties;
   float best, log_total, offset, cum_logprob;
@@ -42,9 +43,10 @@ __device__ __forceinline__ Logits<T> beam_logits(const BeamStepArgs& args, int s
           args.state.vocab_size};
 }
 
-// At a forced step, a row reads as this for every id.
+// When a token is forced, the row reads as this value for every id.
 __device__ const double ZERO_LOGIT = 0;
 
+// Returns a beam's row, edited so that its values are the scores of the beam's candidates.
 template <class T>
 __device__ __forceinline__ Row<T, ScoreEdits> beam_row(const BeamStepArgs& args,
                                                        const Search& search, int slot, int row,

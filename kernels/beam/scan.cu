@@ -1,13 +1,16 @@
-// The first half of a beam step, for each live beam: the best score in each share and tile.
+// The first half of a beam step. For each live beam, it finds the best score in each share and
+// tile.
 //
-// A score rises with its logit, so the peaks of the raw row convert directly. Only the shares that
-// hold a penalised or banned token are read again.
+// A score rises with its logit, so the peaks of the raw row convert directly to scores. Only the
+// shares that hold a penalised or banned token are read again.
 #include "beam/rows.cuh"
 #include "row/scanned_row.cuh"
 
+// Stands in for a share's peak that must be recomputed.
 constexpr u32 STALE = ~0u;
 
-// Writes the row's marks and bans. `forced` is its next token or -1. The whole block calls it.
+// Writes the row's marks and bans. `forced` is the token that is forced next, or -1. The whole
+// block calls this.
 __device__ __forceinline__ void apply_rules(const BeamState& s, const RowRules& row_rules,
                                             const History& history, int node, int forced) {
   const Rules& rules = row_rules.rules;
@@ -36,7 +39,8 @@ __device__ __forceinline__ void apply_rules(const BeamState& s, const RowRules& 
   __syncthreads();
 }
 
-// A share's best score, from its best logit; STALE if the edits may have changed which that is.
+// Converts a share's best logit to its best score. Returns STALE if the edits may have changed
+// which token is best.
 __device__ __forceinline__ u32 converted_peak(const ScoreEdits& scores, int share, int size) {
   if (scores.penalties.active()) {
     u32 some_banned = 0, all_banned = ~0u, marked = 0;
@@ -52,8 +56,9 @@ __device__ __forceinline__ u32 converted_peak(const ScoreEdits& scores, int shar
   return peak == ORDERED_NEG_INF ? peak : to_ordered(scores.unmarked_value(from_ordered(peak)));
 }
 
-// Normalises the edited row, whose peaks have just been refreshed with a sum of 0, and makes them
-// those of its scores. Only the refreshed shares are read again. The whole block calls it.
+// Applies a second log-softmax, after the edits, and turns the shares' peaks into scores. The peaks
+// must have just been recomputed with a `cum_logprob` of 0. Only the recomputed shares are read
+// again. The whole block calls this.
 template <class R>
 __device__ __noinline__ void renormalise(float cum_logprob) {
   R& row = shared<R>();
@@ -86,7 +91,8 @@ __device__ __noinline__ void renormalise(float cum_logprob) {
   __syncthreads();
 }
 
-// Finds anew the peaks of the shares that hold an end id, without any. The whole block calls it.
+// Recomputes the peak of each share that holds an end id, leaving out all end ids. The whole block
+// calls this.
 template <class R>
 __device__ __noinline__ void exclude_end_ids(const int* end_ids, int count) {
   static_assert(MAX_END_IDS == 64);
@@ -115,6 +121,7 @@ __device__ __noinline__ void exclude_end_ids(const int* end_ids, int count) {
   __syncthreads();
 }
 
+// Copies the shares' peaks to global memory, with the peak of each tile.
 __device__ __forceinline__ void store_peaks(Peaks to, i64 row, int tiles) {
   for (int tile = warp(); tile < tiles; tile += warps()) {
     const i64 index = row * tiles + tile;
@@ -183,7 +190,7 @@ __global__ void __launch_bounds__(512, 2) beam_scan(const GRID_CONSTANT BeamStep
     apply_rules(s, row_rules, history, beam.node, forced);
   }
   const ScoreEdits scores = shared<R>().edits;
-  // A row of NaN or of -inf passes its peak on as it is.
+  // A row that has a NaN, or only -inf, gives every share the row's peak unconverted.
   for (int share = threadIdx.x; share < 32 * tiles; share += blockDim.x)
     share_peaks()[share] = scored ? converted_peak(scores, share, s.vocab_size) : peak;
   __syncthreads();

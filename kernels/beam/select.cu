@@ -1,18 +1,19 @@
-// The second half of a beam step, a block for each request and a thread for each beam: rank the
-// best candidates, move the finished ones to the pool, and decide whether the search goes on.
+// The second half of a beam step, with one block for each request and one thread for each beam. It
+// ranks the best candidates, moves the finished ones to the pool, and decides whether the search
+// continues.
 #include "beam/candidates.cuh"
 #include "beam/hypotheses.cuh"
 #include "core/sort.cuh"
 
-// Thread i gets the ith best of K candidates, or 0. At least `needed` of all the candidates must be
-// looked at to find those.
+// Finds the best `width` candidates. Thread i gets the key of the ith best, or 0. They must be
+// among the best `needed` of all candidates, counting those that `unfinished_only` filters out.
 template <class T>
 __device__ __noinline__ Key best_candidates(Candidates<T> candidates, float best, int needed) {
   SelectionScratch& s = shared<SelectionScratch>();
   const int width = candidates.args.state.width;
   Key bound = bound_from_peaks(s, candidates.peaks(needed), best, needed);
   candidates.list_shares(bound);
-  // Where logits tie, all of a tile's shares reach its peak.
+  // If logits tie, all of a tile's shares may reach its peak, so the bound is tightened.
   if (shared<ListedShares>().shares > 4 * needed + 1024) {
     const IndexedSource<ListedPeaks> listed{candidates.listed_peaks()};
     bound = kth_best(s, listed, bound, best, needed, needed / 4);
@@ -24,7 +25,7 @@ __device__ __noinline__ Key best_candidates(Candidates<T> candidates, float best
   return threadIdx.x < min(count, width) ? (few ? s.sorted : s.list)[threadIdx.x] : 0;
 }
 
-// Whether the pool is full, and nothing more is expected of the best live beam.
+// Says whether the pool is full and the best live beam is not expected to improve it.
 __device__ __forceinline__ bool cannot_improve(const RequestPool& pool, const Search& search,
                                                float cum_logprob) {
   if (pool.count() < pool.s.width) return false;
@@ -35,7 +36,8 @@ __device__ __forceinline__ bool cannot_improve(const RequestPool& pool, const Se
          to_ordered(pool.s.pool.min_normed_scores[pool.slot]);
 }
 
-// Returns how the request stands. If it is running, thread i has its ith live beam in `key`, or 0.
+// Advances the search by one token, and returns its Finish code. If it is still running, thread i
+// has the ith live beam in `key`, or 0.
 template <class T>
 __device__ __forceinline__ int advance(const BeamStepArgs& args, Key& key) {
   const BeamState& s = args.state;
@@ -61,7 +63,7 @@ __device__ __forceinline__ int advance(const BeamStepArgs& args, Key& key) {
     if (many_ends && threadIdx.x == 0)
       shared<RequestPeaks>() = RequestPeaks::of(s, s.unfinished_peaks);
     __syncthreads();
-    // Each beam has only so many end ids, but any number of leaves.
+    // A beam has at most `end_count` candidates that finish it, but with a trie it has any number.
     const int ends_per_beam = many_ends ? 0 : search.rules.end_count;
     const int needed = s.trie.tokens ? 1 << 28 : (1 + ends_per_beam) * s.width;
     key = best_candidates(Candidates<T>{.args = args, .unfinished_only = true}, from_ordered(peak),

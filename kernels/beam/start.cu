@@ -1,8 +1,9 @@
-// Puts each search in its slot, with one live beam that is empty. A block for each.
+// Puts each new search in its slot, with one live beam that is empty. There is one block for each.
 #include "beam/state.cuh"
 #include "rules/admission.cuh"
 
-// Its own list holds the divisors.
+// A BeamSearch request's header. `own_at` is the offset of its own list, the length penalty's
+// divisors.
 struct BeamAdmission {
   Admission common;
   i64 own_at;
@@ -14,15 +15,16 @@ struct BeamStartArgs {
   Upload upload;
 };
 
-// Erases as much of the slot's pool as the last search wrote. The whole block calls it.
+// Erases as much of the slot's pool as the previous search wrote. The whole block calls this.
 __device__ __forceinline__ void clear_pool(const BeamState& s, i64 slot) {
   const Pool& pool = s.pool;
   const i64 first = slot * 2 * s.width, end = first + 2 * s.width;
   for (i64 entry = first + warp(); entry < end; entry += warps())
 #pragma unroll 1
-    for (int i = lane(); i < pool.sequence_lengths_tgt[entry]; i += 32)
-      pool.output_ids_tgt[entry * s.max_new + i] = s.pad_id,
-                                              pool.log_probs[entry * s.max_new + i] = 0;
+    for (int i = lane(); i < pool.sequence_lengths_tgt[entry]; i += 32) {
+      pool.output_ids_tgt[entry * s.max_new + i] = s.pad_id;
+      pool.log_probs[entry * s.max_new + i] = 0;
+    }
   __syncthreads();
   for (i64 entry = first + threadIdx.x; entry < end; entry += blockDim.x)
     pool.sequence_lengths_tgt[entry] = 0, pool.cum_log_probs[entry] = pool.normed_scores[entry] = 0;

@@ -1,8 +1,8 @@
 // Replaces the attention scores of trailing pads, at the speed of a copy.
 //
-// find_pad_begin scans each source row backwards. mask_scores then cuts the score rows into chunks
-// at 16-byte boundaries of memory, so rows of any length move in wide accesses and only their
-// ragged ends go element by element. A chunk that is wholly masked is never read.
+// `find_pad_begin` scans each source row backwards. `mask_scores` then cuts the score rows into
+// chunks at 16-byte boundaries of memory, so that rows of any length move in wide accesses, and
+// only their unaligned ends go element by element. A chunk that is entirely masked is never read.
 #include "core/array.cuh"
 
 struct PadBeginArgs {
@@ -17,7 +17,7 @@ __device__ __forceinline__ bool is_pad(const PadBeginArgs& a, i64 row, i64 colum
   return a.ids.integer(row, column) == a.pad_id;
 }
 
-// One block a source row.
+// Finds where each source row's trailing pads begin, with one block for each row.
 __global__ void find_pad_begin(const GRID_CONSTANT PadBeginArgs a) {
   await_earlier_kernels();
   const i64 row = blockIdx.x;
@@ -46,12 +46,12 @@ struct MaskScoresArgs {
   RowShape shape;
   u64 rows;
   u64 fill;   // the mask value's bits, repeated
-  u32 lanes;  // threads a row; each takes every `lanes`th chunk
+  u32 lanes;  // threads per row; each takes every `lanes`th chunk
   int columns;
   bool in_place;
 };
 
-// The first `bytes` bytes of `kept`, and the rest of `fill`.
+// Returns the first `bytes` bytes of `kept`, followed by the remaining bytes of `fill`.
 template <class Word>
 __device__ __forceinline__ Word splice(Word kept, int bytes, u64 fill) {
   if (bytes >= int(sizeof(Word))) return kept;
@@ -60,15 +60,15 @@ __device__ __forceinline__ Word splice(Word kept, int bytes, u64 fill) {
 }
 
 __device__ __forceinline__ uint4 splice(uint4 kept, int bytes, u64 fill) {
-  // Most chunks are all of one kind.
+  // Most chunks are either entirely kept or entirely masked.
   if (bytes == 16) return kept;
   if (bytes == 0) return {u32(fill), u32(fill >> 32), u32(fill), u32(fill >> 32)};
   return {splice(kept.x, bytes, fill), splice(kept.y, bytes - 4, fill >> 32),
           splice(kept.z, bytes - 8, fill), splice(kept.w, bytes - 12, fill >> 32)};
 }
 
-// A row of both arrays. Its columns before `kept` are not masked, and those before `first_store` need
-// no store.
+// One row of the input and of the output. The columns before `kept` are not masked, and those
+// before `first_store` need no store.
 template <class T>
 struct ScoreRow {
   const T* from;
@@ -76,7 +76,7 @@ struct ScoreRow {
   int first_store, kept, columns;
 };
 
-// Stores the part of a chunk that needs it, element by element. The row is dense.
+// Stores, element by element, the part of a chunk that needs a store. The row must be contiguous.
 template <int WIDTH, class T>
 __device__ __forceinline__ void mask_part(const ScoreRow<T>& row, int first, T fill) {
   T values[WIDTH];
@@ -88,8 +88,8 @@ __device__ __forceinline__ void mask_part(const ScoreRow<T>& row, int first, T f
     if (first + k >= row.first_store && first + k < row.columns) row.to[first + k] = values[k];
 }
 
-// T is any type of the elements' size. Chunk is uint4 where the rows of both arrays are dense and
-// equally far from a 16-byte boundary, and otherwise T.
+// T is any type of the elements' size. Chunk is uint4 if the rows of both arrays are contiguous and
+// equally far from a 16-byte boundary, and is otherwise T.
 template <class T, class Chunk>
 __global__ void mask_scores(const GRID_CONSTANT MaskScoresArgs a) {
   await_earlier_kernels();

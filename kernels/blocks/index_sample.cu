@@ -7,7 +7,7 @@
 struct IndexSampleArgs {
   Array x, index, out;  // without `out`, the launch only checks the indices
   i64 rows, columns, samples;
-  u64 lanes;          // threads a row; each takes every `lanes`th sample
+  u64 lanes;          // threads per row; each takes every `lanes`th sample
   int* out_of_range;  // if given, set to 1 by a bad index
 };
 
@@ -40,7 +40,8 @@ __device__ __forceinline__ void gather(const IndexSampleArgs& a, ReadIndex read_
 template <class T>
 __global__ void index_sample(const GRID_CONSTANT IndexSampleArgs a) {
   await_earlier_kernels();
-  // Choosing the width at each load would make each wait for the one before.
+  // The index's width is tested once, since testing it at each load would make each load wait for
+  // the one before.
   if (a.index.itemsize == 8)
     gather<T>(a, [&](i64 row, i64 k) { return a.index.at<i64>(row, k); });
   else if (a.index.itemsize == 4 && a.index.kind == 'i')

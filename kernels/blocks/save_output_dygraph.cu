@@ -19,7 +19,7 @@ __global__ void save_output_dygraph(const GRID_CONSTANT SaveOutputArgs a) {
   const i64 step = a.step_idx.integer(slot);
   if (row < 0 || row >= a.pool_rows || step < 1 || step > a.pool_length) return;
 
-  // Floats of one type travel as integers, which keeps every bit.
+  // Floats of the same type are copied as integers, which keeps every bit.
   if (!a.to_float) a.pool.set_integer(row, step - 1, a.tokens.integer(slot));
   else if (a.pool.itemsize == 8) a.pool.at<double>(row, step - 1) = a.tokens.real(slot);
   else a.pool.at<float>(row, step - 1) = to_float(a.tokens.real(slot));

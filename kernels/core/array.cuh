@@ -1,4 +1,5 @@
-// Number types, and the caller's arrays as kernels see them: any strides, any integer width.
+// Number types, and `Array`, which is how a kernel sees a caller's array of any strides and any
+// integer width.
 #pragma once
 #include "core/intrinsics.cuh"
 
@@ -8,7 +9,7 @@ using u32 = unsigned;
 using u64 = unsigned long long;
 using i64 = long long;
 
-// Logit types under NumPy's names, so that a dtype's name is a template argument.
+// The logit types have NumPy's names, so that a dtype's name can be used as a template argument.
 struct float16 { u16 bits; };
 struct bfloat16 { u16 bits; };
 using float32 = float;
@@ -28,34 +29,36 @@ struct RowIndex {
       : inner(inner), middle(middle), outer(outer) {}
 };
 
-// The sizes of the two inner axes. The outermost that there is counts as endless.
+// The sizes of the two inner axes of a RowIndex. The outermost axis that a batch has is given an
+// unlimited size.
 struct RowShape {
   i64 inner, middle;
 };
 
+// Splits a flat row number into its position on each axis.
 __device__ __forceinline__ RowIndex row_index_of(const RowShape& shape, u32 row) {
   if (row < shape.inner) return RowIndex(row);
   const u32 rest = row / u32(shape.inner);
   return RowIndex(row % u32(shape.inner), rest % u32(shape.middle), rest / u32(shape.middle));
 }
 
-// A number for each row.
+// Gives each row a number that is linear in its position, such as its random stream.
 struct Numbering {
-  u32 first, inner, middle, outer;  // that of row 0, and a step for each axis
+  u32 first, inner, middle, outer;  // row 0's number, and the step along each axis
 
   __device__ u32 of(RowIndex row) const {
     return first + u32(row.inner) * inner + row.middle * middle + row.outer * outer;
   }
 };
 
-// Rows of elements; a 1-D array has one element a row. `data` is null for an array not given.
-// pack_array in cupydecode/_runtime/layout.py writes this struct.
+// A caller's array, as rows of elements. A 1-D array has one element in each row. `data` is null if
+// the array was not given. `pack_array` in cupydecode/_runtime/layout.py writes this struct.
 struct Array {
   char* data;
   i64 stride[3];  // bytes between rows, on each axis of a RowIndex
   i64 step;       // bytes between the elements of a row
   int itemsize;
-  int kind;       // NumPy's letter, or 'B' for bfloat16
+  int kind;       // NumPy's `dtype.kind`, or 'B' for bfloat16
 
   __device__ i64 offset(RowIndex row) const {
     return row.inner * stride[0] + row.middle * stride[1] + row.outer * stride[2];
@@ -66,7 +69,7 @@ struct Array {
     return *reinterpret_cast<T*>(data + offset(row) + column * step);
   }
 
-  // An element of an integer or bool array. uint64 wraps.
+  // Reads an element of an integer or bool array. A uint64 wraps around.
   __device__ i64 integer(RowIndex row, i64 column = 0) const {
     const char* p = &at<char>(row, column);
     if (itemsize == 8) return *(const i64*)p;
@@ -75,7 +78,7 @@ struct Array {
     return kind == 'i' ? i64(*(const signed char*)p) : i64(*(const u8*)p);
   }
 
-  // An element of a float or integer array.
+  // Reads an element of a float or integer array.
   __device__ double real(RowIndex row, i64 column = 0) const {
     const char* p = &at<char>(row, column);
     if (kind == 'B') return ieee_to_double(to_float(*(const bfloat16*)p));

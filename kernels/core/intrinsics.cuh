@@ -1,19 +1,21 @@
-// Everything that is not plain C++ or a standard CUDA built-in. tests/support/emulator/intrinsics.h has a
-// C++ twin of what kernels need, and defines this guard to take the file's place.
+// Everything that is not plain C++ or a standard CUDA built-in. The emulator has a C++ version of
+// each function in tests/support/emulator/intrinsics.h, which defines this file's include guard in
+// order to replace it.
 #ifndef CUPYDECODE_INTRINSICS
 #define CUPYDECODE_INTRINSICS
 
 #define GRID_CONSTANT __grid_constant__
 
-// From sm_90 a kernel is launched while the one before it in the stream is still ending. So every
-// kernel starts with this, which returns once all earlier writes can be read.
+// From sm_90, a kernel may start while the one before it in the stream is still finishing
+// (programmatic dependent launch). So every kernel first calls this, which returns once all earlier
+// kernels' writes can be read.
 __device__ __forceinline__ void await_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
-// Lets the next kernel take its place on the card and wait there.
+// Lets the next kernel in the stream start early. It then waits in `await_earlier_kernels`.
 __device__ __forceinline__ void let_next_kernel_start() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
@@ -27,14 +29,14 @@ __device__ __forceinline__ T load_global(const T* address) {
   return *address;
 }
 
-// The block's one S in shared memory, uninitialised.
+// Returns the block's one variable of type S in shared memory. It starts uninitialised.
 template <class S>
 __device__ __forceinline__ S& shared() {
   __shared__ S storage;
   return storage;
 }
 
-// The shared memory whose size the launch gives, uninitialised.
+// Returns the dynamic shared memory, whose size the launch gives. It starts uninitialised.
 __device__ __forceinline__ char* dynamic_shared() {
   extern __shared__ __align__(16) char storage[];
   return storage;
@@ -46,7 +48,7 @@ __device__ __forceinline__ float half_to_float(unsigned short bits) {
   return value;
 }
 
-// Two floats, rounded to the nearest 16-bit ones.
+// Rounds two floats to the nearest float16 or bfloat16, and packs them into one word.
 template <bool Bfloat>
 __device__ __forceinline__ unsigned round_to_pair(float low, float high) {
   unsigned pair;
@@ -71,8 +73,8 @@ __device__ __forceinline__ float fast_exp2(float x) {
   return x;
 }
 
-// CuPy compiles with subnormals flushed to zero, and the compiler fuses a multiply with an add.
-// These do neither, so they round as NumPy does.
+// CuPy compiles with subnormals flushed to zero, and the compiler fuses a multiply with an add. The
+// functions below do neither, so they round as NumPy does.
 #define CUPYDECODE_IEEE(name, instruction)                    \
   __device__ __forceinline__ float name(float a, float b) {   \
     float result;                                             \
@@ -98,7 +100,7 @@ __device__ __forceinline__ float ieee_fma(float a, float b, float c) {
   return result;
 }
 
-// Rounds towards -inf.
+// A fused multiply-add that rounds towards -inf.
 __device__ __forceinline__ float fma_down(float a, float b, float c) {
   float result;
   asm("fma.rm.f32 %0, %1, %2, %3;" : "=f"(result) : "f"(a), "f"(b), "f"(c));
@@ -112,12 +114,14 @@ __device__ __forceinline__ bool ieee_at_least(float a, float b) {
   return result;
 }
 
+// The larger of two floats. If one is NaN, the result is NaN with `PropagateNan`, and otherwise the
+// other float.
 template <bool PropagateNan>
 __device__ __forceinline__ float float_max(float a, float b) {
   return PropagateNan ? max_or_nan(a, b) : max_skipping_nan(a, b);
 }
 
-// `float_max` for two pairs of 16-bit floats at once.
+// Applies `float_max` to two pairs of 16-bit floats at once.
 #if __CUDA_ARCH__ >= 800
 #define HAS_PAIR_MAX
 template <bool PropagateNan, bool Bfloat>
@@ -130,7 +134,8 @@ __device__ __forceinline__ unsigned pair_max(unsigned a, unsigned b) {
 }
 #endif
 
-// `ieee_at_least` for a pair of 16-bit floats: each half of the result is all ones or all zeros.
+// Applies `ieee_at_least` to a pair of 16-bit floats. Each half of the result is all ones or all
+// zeros.
 #if __CUDA_ARCH__ >= 900
 #define HAS_PAIR_COMPARE
 template <bool Bfloat>
@@ -156,7 +161,7 @@ __device__ __forceinline__ double ieee_to_double(float x) {
   return result;
 }
 
-// All 32 lanes call these, and all get the result.
+// All 32 lanes call these two reductions, and all get the result.
 __device__ __forceinline__ unsigned warp_max(unsigned x) {
 #if __CUDA_ARCH__ >= 800
   return __reduce_max_sync(~0u, x);
@@ -175,7 +180,8 @@ __device__ __forceinline__ unsigned warp_sum(unsigned x) {
 #endif
 }
 
-// Hides how a pointer came about, or the compiler turns a run of additions into multiplications.
+// Hides from the compiler how a pointer was computed. It would otherwise turn a series of additions
+// into multiplications.
 __device__ __forceinline__ const char* opaque(const char* pointer) {
   asm volatile("" : "+l"(pointer));
   return pointer;
@@ -185,15 +191,16 @@ __device__ __forceinline__ void prefetch(const void* address) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }
 
-// How the blocks of a cluster hand results to the first one. Unlike a releasing barrier, an inbox
-// needs no memory fence and lets the senders exit at once:
+// The blocks of a cluster send their results to the first block by asynchronous stores, which an
+// mbarrier in that block counts. Unlike a releasing barrier, this needs no memory fence and lets
+// the senders exit at once. The calls are:
 //
 //   the first block's thread 0:   mbarrier_init(the number of blocks)
-//   every thread of the cluster:  cluster_arrive, cluster_wait, then any number of send_to_first_block
-//   one thread of each block:     mbarrier_expect_bytes(the bytes that its block sends), at any time
+//   every thread of the cluster:  cluster_arrive, cluster_wait, and then any send_to_first_block
+//   one thread of each block:     mbarrier_expect_bytes(all that its block sends), at any time
 //   the first block:              mbarrier_wait
 //
-// Clusters exist from sm_90. Older cards get one block a row and never call these.
+// Clusters exist from sm_90. On older cards a row has one block, which never calls these.
 struct Mbarrier {
   unsigned long long state;
 };
@@ -210,7 +217,8 @@ __device__ __forceinline__ void cluster_wait() {
   asm volatile("barrier.cluster.wait;" ::: "memory");
 }
 
-// Stores to a block's copy of a 4-byte shared variable. It may read that after `cluster_sync`.
+// Stores to block `rank`'s copy of a 4-byte shared variable. That block may read it after
+// `cluster_sync`.
 __device__ __forceinline__ void cluster_store(unsigned rank, void* local, unsigned bits) {
   asm volatile(
       "{ .reg .u32 to; mapa.shared::cluster.u32 to, %0, %1; st.shared::cluster.u32 [to], %2; }"

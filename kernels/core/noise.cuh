@@ -1,4 +1,4 @@
-// Random numbers as a pure function of a seed, a step and what they are for.
+// Random numbers as a pure function of a seed, a step, a stream and what they are used for.
 #pragma once
 #include "core/reduce.cuh"
 
@@ -14,22 +14,24 @@ __device__ __forceinline__ uint4 philox(uint4 counter, u64 key) {
   return counter;
 }
 
-// An Exp(1) variate from 32 random bits: never zero, never infinite. Small variates win races,
-// so they get the fine end of the uniform's resolution.
+// Makes an Exp(1) variate from 32 random bits. It is never zero and never infinite. Small variates
+// win races, so they are made from the uniforms near 0, which have the finest resolution.
 __device__ __forceinline__ float exponential(u32 bits) {
   const float u = fminf((float(bits) + 0.5f) * 0x1p-32f, 1 - 0x1p-24f);
-  // -log(1 - u). The fast logarithm's error is absolute, so near 0 a series takes over.
+  // This is -log(1 - u). The fast logarithm's error is absolute, so a series is used near 0.
   const float series = u * (1 + u * (1 / 2.f + u * (1 / 3.f + u * (1 / 4.f + u * (1 / 5.f)))));
   return u < 1 / 16.f ? series : -__logf(1 - u);
 }
 
-// One draw's random numbers. In a race, the entrant with the largest weight over its variate wins,
-// which happens with probability proportional to its weight.
+// The random numbers of one draw. A draw is made of exponential races, a form of the Gumbel-max
+// trick: each entrant gets an Exp(1) variate, and the largest weight / variate wins. An entrant
+// therefore wins with probability proportional to its weight.
 struct Noise {
   u64 seed, step;
   u32 stream;
 
-  // The bits of runners 4 * group to 4 * group + 3. Races from 32 to 4,095 are spare.
+  // Returns the random bits of entrants 4 * group to 4 * group + 3 in a race. The race numbers from
+  // 32 to 4,095 are unused.
   __device__ uint4 bits(u32 race, u32 group) const {
     return philox({race << 20 | group, stream, u32(step), u32(step >> 32)}, seed);
   }
@@ -41,7 +43,8 @@ struct Noise {
   }
 };
 
-// A entrant's result: the winner has the largest, and `entrant_of` gives its number back.
+// Packs an entrant's weight / variate with its number. The largest result wins the race, and
+// `entrant_of` gives its number back.
 __device__ __forceinline__ u64 race_result(u32 entrant, float weight, float variate) {
   return u64(__float_as_uint(__fdividef(weight, variate))) << 32 | ~entrant;
 }

@@ -1,5 +1,6 @@
-// Reductions. Every thread of the warp or block calls them, and every thread gets the result.
-// The block's functions hold the barriers that they need, so one may follow another at once.
+// Reductions and prefix sums. Every thread of the warp or block calls them, and every thread gets
+// the result. The block-wide ones contain the barriers that they need, so one may directly follow
+// another.
 #pragma once
 #include "core/array.cuh"
 
@@ -13,8 +14,8 @@ __device__ __forceinline__ void unrolled(F step) {
   for (int n = 0; n < N; ++n) step(n);
 }
 
-// Any thread may call this alone. For atomicAdd the compiler pools a warp's calls, which pays only
-// where most lanes make one.
+// Increments a counter and returns its old value. Any thread may call this alone. The compiler
+// aggregates a warp's calls to atomicAdd, which pays only if most lanes make one (`contended`).
 __device__ __forceinline__ u32 atomic_next_index(u32* count, bool contended = false) {
   return contended ? atomicAdd(count, 1u) : atomicInc(count, 1u << 31);
 }
@@ -26,20 +27,20 @@ __device__ __forceinline__ u64 warp_max(u64 x) {
   return u64(high) << 32 | warp_max(x >> 32 == high ? u32(x) : 0);
 }
 
-// In three pieces, so that no 32-bit sum overflows.
+// The sum is taken in three pieces, so that no 32-bit sum overflows.
 __device__ __forceinline__ u64 warp_sum(u64 x) {
   return warp_sum(u32(x) & 0xffffff) + (u64(warp_sum(u32(x >> 24) & 0xffffff)) << 24) +
          (u64(warp_sum(u32(x >> 48))) << 48);
 }
 
-// A fixed tree: the rounding does not depend on the launch.
+// The additions follow a fixed tree, so the rounding does not depend on the launch.
 __device__ __forceinline__ float warp_sum(float x) {
   for (int lane_mask = 16; lane_mask; lane_mask >>= 1)
     x = ieee_add(x, __shfl_xor_sync(~0u, x, lane_mask));
   return x;
 }
 
-// Lane n gets the value of warp n's last lane, or 0 if there is no such warp.
+// Lane n of every warp gets the x of warp n's last lane, or 0 if there is no warp n.
 __device__ __forceinline__ u64 gather_from_warps(u64 x) {
   struct WarpValues { u64 of[32]; };
   WarpValues& values = shared<WarpValues>();
@@ -62,7 +63,7 @@ __device__ __forceinline__ uint2 block_sums(u32 x, u32 y) {
   return {warp_sum(u32(both)), warp_sum(u32(both >> 32))};
 }
 
-// The sum over this lane and the lower ones.
+// Returns the sum of x over this lane and the lower ones.
 __device__ __forceinline__ u64 warp_inclusive_sum(u64 x) {
   for (int distance = 1; distance < 32; distance *= 2) {
     const u64 lower = __shfl_up_sync(~0u, x, distance);
@@ -72,7 +73,7 @@ __device__ __forceinline__ u64 warp_inclusive_sum(u64 x) {
 }
 
 struct PrefixSum {
-  u64 before, total;  // the sum over lower threads, and over all
+  u64 before, total;  // the sum over the lower threads, and over all threads
 };
 
 __device__ __forceinline__ PrefixSum block_prefix_sum(u64 x) {

@@ -1,28 +1,29 @@
-// Exact selection among keys, by one block and with no full sort.
+// Exact selection among keys, such as finding the kth best, by one block and with no full sort.
 //
-// The keys come from a `KeySource`: a type whose `for_each(bound, visit)`, called by the whole block,
-// visits each key of `bound` or more once, on some thread. A barrier comes before the first
-// visit and after the last. Wherever a function takes `best`, no key's value may be above it.
+// The keys come from a KeySource. That is a type with a method `for_each(bound, visit)`, which the
+// whole block calls, and which visits each key of `bound` or more once, on some thread. It has a
+// barrier before the first visit and after the last. Wherever a function takes `best`, no key's
+// value may be above it.
 #pragma once
 #include "core/histogram.cuh"
 #include "core/sort.cuh"
 
-// Shared memory for the functions below. Each may overwrite all of it, except that `select`
-// leaves the first PRESERVED_KEYS keys of the list.
+// SelectionScratch is the shared memory of the functions below. Each may overwrite all of it,
+// except that `select` preserves the first PRESERVED_KEYS keys of the list.
 constexpr int PRESERVED_KEYS = LIST_CAPACITY - SHORT_LIST;
 
 struct SelectionScratch {
   Key list[LIST_CAPACITY];
   union {
     Bin bins[BINS];
-    Key sorted[SHORT_LIST];  // for whoever ranks the list
-    u32 counts[512];         // for whoever needs one a thread
+    Key sorted[SHORT_LIST];  // the best keys of the list, in order
+    u32 counts[512];         // a counter for each thread
   };
   u32 count;
 };
 
-// One thread's side of a list that the block fills in no order. Counting stops soon after the
-// list is full, so that a row of ties does not queue at one address.
+// One thread's handle on a list that the whole block fills, in no order. A thread stops counting
+// once it finds the list full, so that a row of ties does not contend for the counter.
 struct Appender {
   Key* list;
   u32* count;
@@ -37,7 +38,7 @@ struct Appender {
   }
 };
 
-// A KeySource of the first keys of a SelectionScratch's list.
+// A KeySource over the first `count` keys of a SelectionScratch's list.
 struct ListSource {
   const SelectionScratch& s;
   u32 count;
@@ -52,13 +53,13 @@ struct ListSource {
   }
 };
 
-// A key, and what the keys down to it amount to.
+// The result of a selection: a key, and the count or mass of the keys from the best down to it.
 struct Cutoff {
   Key key;
   u64 amount;
 };
 
-// As `select`, among at most SHORT_LIST keys in shared memory. A barrier must come first.
+// Does what `select` does, for at most SHORT_LIST keys in shared memory. A barrier must come first.
 __device__ __noinline__ Cutoff select_among_few(SelectionScratch& s, const Key* keys, int count,
                                                 Key low, CountOrMass measure, Target target) {
   constexpr int PER_LANE = SHORT_LIST / 32;
@@ -79,10 +80,11 @@ __device__ __noinline__ Cutoff select_among_few(SelectionScratch& s, const Key* 
   return {s.sorted[warp_sum(below_target)], ~warp_max(~reached)};
 }
 
-// Walks down a range of keys, to the one at which the amounts reach the target. It stops at the
-// range's end if they fall short, and may go up to `slack` too far.
+// Finds the key in `range` at which the running count or mass, from the best key down, reaches the
+// target. If the whole range falls short, the result is the range's low end. The total may
+// overshoot the target by up to `slack`.
 //
-// A histogram finds the bin that holds the key. That bin is split in turn, until few keys are left.
+// A histogram finds the bin that holds the key. That bin is split in turn, until few keys remain.
 template <class KeySource>
 __device__ __noinline__ Cutoff select(SelectionScratch& s, KeySource source, KeyRange range,
                                       CountOrMass measure, Target target, u32 slack = 0) {
@@ -112,26 +114,28 @@ __device__ __noinline__ Cutoff select(SelectionScratch& s, KeySource source, Key
     range = histogram.binning.bin_range(range, found.bin);
     if (slack && found.inclusive - found.before - found.remaining <= slack)
       return {range.low, above + found.inclusive};
-    above += found.before, target = {found.remaining};
-    // This finds out ties. It can wait, since one round usually leaves few keys.
+    above += found.before, target = {.amount = found.remaining};
+    // Shrinking the range to the keys that were seen detects ties. The first round can skip it,
+    // since one round usually leaves few keys.
     if (!first || slack)
       range = {max(range.low, block_min(seen.low)), min(range.high, block_max(seen.high))};
   }
 }
 
-// The kth best key, or up to `slack` keys below it. `low` if fewer than k reach that.
+// Returns the kth best key, or one up to `slack` places below it. Returns `low` if fewer than k
+// keys reach `low`.
 template <class KeySource>
 __device__ __forceinline__ Key kth_best(SelectionScratch& s, KeySource source, Key low, float best,
                                         int k, u32 slack = 0) {
   return select(s, source, {low, highest_key(best)}, CountOrMass::by_count(), {u64(k)}, slack).key;
 }
 
-// The next two functions find a lower bound for the kth best key from one key a thread: if k
-// threads reach a bound, so do k keys. They stop when not many more than k threads reach it.
+// The bisections below find a lower bound for the kth best key, given one key for each thread: if k
+// threads reach a bound, so do k keys. They stop once not many more than k threads reach it.
 __device__ __forceinline__ bool is_close_to_k(int count, int k) { return count <= k + k / 4; }
 
-// By halving a range of keys, which settles any ties. `mine` is 0 for a thread without a key.
-// Returns MIN_FINITE_KEY if fewer than k threads have one.
+// Finds that bound by bisecting the range of the threads' keys, which also separates ties. `mine`
+// is 0 in a thread without a key. Returns MIN_FINITE_KEY if fewer than k threads have one.
 __device__ __noinline__ Key bisect_thread_keys(Key mine, int k) {
   if (__syncthreads_count(mine >= MIN_FINITE_KEY) < k) return MIN_FINITE_KEY;
   Key low = block_min(mine >= MIN_FINITE_KEY ? mine : ~Key(0)), high = block_max(mine);
@@ -146,11 +150,12 @@ __device__ __noinline__ Key bisect_thread_keys(Key mine, int k) {
 
 struct CountedBound {
   Key bound;
-  int count;  // 0 if no bound was found
+  int count;  // how many keys reach the bound, or 0 if no bound was found
 };
 
-// By halving the distance from the best value, which is quicker, but fails on ties and on a very
-// wide spread. `count_from(x)` gives the whole block the number of keys that reach x.
+// Finds a bound that k keys reach by bisecting its distance below the best value. That is quicker
+// than bisecting keys, but fails on ties and on very widely spread values. `count_from(x)` must
+// give the whole block the number of keys that reach x.
 template <class F>
 __device__ __forceinline__ CountedBound bisect_below_best(float best, int k, F count_from) {
   float least = 0, distance = 8;
@@ -167,19 +172,22 @@ __device__ __forceinline__ CountedBound bisect_below_best(float best, int k, F c
   return {lowest_key(least), reached};
 }
 
-// Returns 0 if that will not do.
+// Applies `bisect_below_best` to one value for each thread. Returns 0 if it finds no bound that is
+// tight enough.
 __device__ __forceinline__ Key bisect_thread_values(float mine, float best, int k) {
   const auto [bound, count] = bisect_below_best(
       best, k, [&](float x) { return __syncthreads_count(ieee_at_least(mine, x)); });
   return count && count <= 2 * k + 32 ? bound : 0;
 }
 
+// Tries the quick bisection by value, and falls back on the one by key.
 __device__ __noinline__ Key bound_from_threads(Key mine, float best, int k) {
   const Key quick = bisect_thread_values(value_of(mine), best, k);
   return quick ? quick : bisect_thread_keys(mine, k);
 }
 
-// A KeySource over a type with `count()`, `key(i)` and that key's `ordered(i)`.
+// A KeySource over a type that has `count()`, `key(i)` and `ordered(i)`, which gives the ordered
+// bits of key i.
 template <class Keys>
 struct IndexedSource {
   Keys keys;
@@ -203,7 +211,7 @@ struct IndexedSource {
   }
 };
 
-// The best of this thread's keys, for `bisect_thread_keys`.
+// Finds a lower bound for the kth best of `keys`, by bisecting the best key of each thread's part.
 template <class Keys>
 __device__ __forceinline__ Key bound_from_indexed_keys(Keys keys, int k) {
   Key mine = 0;
@@ -212,8 +220,9 @@ __device__ __forceinline__ Key bound_from_indexed_keys(Keys keys, int k) {
   return bisect_thread_keys(mine, k);
 }
 
-// A key that k tokens reach, or MIN_FINITE_KEY, from the peaks of groups of tokens. It takes one peak from
-// each thread, so it is tight only if k is well below their number.
+// Returns a key that k tokens reach, or MIN_FINITE_KEY, given the peaks of groups of tokens. It
+// uses one peak from each thread, so the bound is tight only if k is well below the number of
+// threads.
 template <class Keys>
 __device__ __forceinline__ Key bound_from_few_peaks(Keys peaks, float best, int k) {
   u32 ordered = ORDERED_NEG_INF;
@@ -222,12 +231,12 @@ __device__ __forceinline__ Key bound_from_few_peaks(Keys peaks, float best, int 
 #pragma unroll
     for (int n = 0, i = first; n < 8; ++n, i += blockDim.x)
       ordered =
-          max(ordered, peaks.ordered(i < peaks.count() ? i : first));  // no branch between loads
+          max(ordered, peaks.ordered(i < peaks.count() ? i : first));  // loads without a branch
   const Key bound = bisect_thread_values(from_ordered(ordered), best, k);
   return bound ? bound : bound_from_indexed_keys(peaks, k);
 }
 
-// The same for any k.
+// Does what `bound_from_few_peaks` does, but gives a tight bound for any k.
 template <class Keys>
 __device__ __forceinline__ Key bound_from_peaks(SelectionScratch& s, Keys peaks, float best,
                                                 int k) {
@@ -238,8 +247,8 @@ __device__ __forceinline__ Key bound_from_peaks(SelectionScratch& s, Keys peaks,
   return tight ? bound : kth_best(s, IndexedSource<Keys>{peaks}, bound, best, k, k / 4);
 }
 
-// Gathers the keys from `bound` up into the list, in no order, and returns how many. If they are
-// more than `capacity`, it first raises the bound, to one that k keys still reach.
+// Gathers the keys from `bound` up into the list, in no order, and returns how many there are. If
+// they exceed `capacity`, it first raises the bound to one that k keys still reach.
 template <class KeySource>
 __device__ __forceinline__ u32 gather_best(SelectionScratch& s, KeySource source, Key bound,
                                            float best, int k, u32 capacity) {

@@ -1,12 +1,13 @@
-// Putting a list of keys in shared memory in order. The whole block calls each function, after
-// a barrier, and each ends with one.
+// Sorting a list of keys in shared memory. The whole block calls each function, after a barrier,
+// and each function ends with a barrier.
 #pragma once
 #include "core/reduce.cuh"
 #include "core/order.cuh"
 
 constexpr int LIST_CAPACITY = 1536;  // the most keys in a list
 
-// Writes the best k of a few keys to `sorted`, best first: four lanes count each key's betters.
+// Writes the best k of a few keys to `sorted`, best first. Four lanes find each key's rank by
+// counting the keys that are larger.
 __device__ __forceinline__ void rank_sort(const Key* keys, int count, Key* sorted, int k) {
   for (int first = warp() * 8; first < count; first += warps() * 8) {
     const int i = first + lane() / 4;
@@ -23,8 +24,8 @@ __device__ __forceinline__ void rank_sort(const Key* keys, int count, Key* sorte
 
 constexpr int MAX_RANK_SORT = 256;  // the most keys worth giving to rank_sort
 
-// Sorts a list, best first, by merging runs of doubling length: each key finds by
-// bisection how many keys of the other run come before it. It needs 512 threads or more.
+// Sorts a list in place, best first, by merging runs of doubling length. Each key finds by binary
+// search how many keys of the other run come before it. The block needs 512 threads or more.
 __device__ __forceinline__ void merge_sort(Key* keys, int count) {
   constexpr int PER_THREAD = LIST_CAPACITY / 512;
 #pragma unroll 1

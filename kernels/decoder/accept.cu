@@ -1,17 +1,19 @@
-// The second half of `verify`, a block for each row: commits the tokens that `draw_ahead` found, up
-// to the first that differs from its draft or ends the request.
+// The second half of `verify`, with one block for each row. It commits the tokens that `draw_ahead`
+// drew, up to and including the first that differs from its draft or ends the request.
 #include "decoder/drafts.cuh"
 
 struct AcceptedCount {
   int count;
 };
 
-// How many outcomes in the PendingTokens were reached, given for each whether the next was. A warp calls it.
+// Returns how many positions were reached: the first, and one more for each leading draft that
+// matches. The whole warp calls this.
 __device__ __forceinline__ int count_reached(const bool* matches) {
   for (int first = 0;; first += 32)
     if (const u32 lanes = __ballot_sync(~0u, !matches[first + lane()])) return first + __ffs(lanes);
 }
 
+// Copies the logprobs of the first `count` positions from the Scratch to the slot's output.
 __device__ __forceinline__ void copy_records(const VerifyArgs& args, int count) {
   const DecoderState& s = args.state;
   const RequestSnapshot& snapshot = shared<RequestSnapshot>();

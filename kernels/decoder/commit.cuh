@@ -1,21 +1,24 @@
-// The second half of a step: the tokens of the block's PendingTokens join the slot's output.
+// The second half of a decode step, which appends the block's PendingTokens to the slot's output
+// and checks whether they end the request.
 #pragma once
 #include "decoder/snapshot.cuh"
 
-// What a `watched` request keeps track of, as of some token of the PendingTokens.
+// The state of matching stop sequences, stop strings and thinking markers, after some of the
+// pending tokens. Only a `watched` request has any of those.
 struct MatchState {
   u32 strings;  // this lane's part of the Automaton's state
   int opened_at;
   bool stopped;
 };
 
-// How a request stands after some tokens of the PendingTokens.
+// How many of the pending tokens count, and the request's Finish code and MatchState after them.
 struct StopResult {
   int count, finish;
   MatchState match_state;
 };
 
-// A warp calls as one. A stop sequence cannot begin in the prompt.
+// Says whether the history ends with a stop sequence. A stop sequence cannot begin in the prompt.
+// The whole warp calls this.
 __device__ __forceinline__ bool ends_with_stop(const DecoderState& s, const History& history) {
   const RequestSnapshot& snapshot = shared<RequestSnapshot>();
   const Phrases stops{s.stops_of(snapshot.slot)};
@@ -28,7 +31,7 @@ __device__ __forceinline__ bool ends_with_stop(const DecoderState& s, const Hist
   return __ballot_sync(~0u, found);
 }
 
-// Moves past the PendingTokens's nth token, counted from 1. A warp calls as one.
+// Advances the MatchState over the nth pending token, counted from 1. The whole warp calls this.
 __device__ __noinline__ MatchState advance_matchers(const DecoderState& s, MatchState match_state,
                                                     int n) {
   const RequestSnapshot& snapshot = shared<RequestSnapshot>();
@@ -50,8 +53,8 @@ __device__ __noinline__ MatchState advance_matchers(const DecoderState& s, Match
   return match_state;
 }
 
-// Goes through `count` tokens of the PendingTokens, or up to one that ends the request. It changes nothing.
-// A warp calls as one.
+// Checks `count` pending tokens in order, up to the first that ends the request. It writes nothing.
+// The whole warp calls this.
 __device__ __forceinline__ StopResult check_stops(const DecoderState& s,
                                                   const RequestSnapshot& snapshot, int count) {
   const int* end_ids = snapshot.row_rules(s).end_ids();
@@ -72,7 +75,8 @@ __device__ __forceinline__ StopResult check_stops(const DecoderState& s,
   return stop;
 }
 
-// Stores a verdict. `status` is that of the row after its tokens. The warp that judged calls it.
+// Stores a StopResult in the slot. `status` is that of the row of logits that follows the counted
+// tokens. The warp that called `check_stops` calls this.
 __device__ __forceinline__ void store_stop_result(const DecoderState& s,
                                                   const RequestSnapshot& snapshot,
                                                   const StopResult& stop, int status) {
@@ -88,18 +92,18 @@ __device__ __forceinline__ void store_stop_result(const DecoderState& s,
   if (!ended) s.status[slot] = status;
 }
 
-// The bans after `count` tokens of the PendingTokens. The whole block calls it.
+// Writes the bitmap of the ids that may follow `count` pending tokens. The whole block calls this.
 __device__ __noinline__ void write_bans_after(const DecoderState& s, int count, TokenBitmap to) {
   shared<RequestSnapshot>().row_rules(s).write_bans(history_with(s, count), to);
 }
 
-// The slot's own, for its next step.
+// Writes the slot's own bitmap of allowed ids, for its next step.
 __device__ __forceinline__ void update_bans(const DecoderState& s, int count) {
   write_bans_after(s, count, shared<RequestSnapshot>().row_rules(s).allowed());
 }
 
-// Appends `count` tokens of the PendingTokens, and counts them in the marks. The whole block calls it.
-// Counting and storing start in warps of their own, so that their latencies overlap.
+// Appends `count` pending tokens to the output, and counts them in the marks. The whole block calls
+// this. Counting and storing start in different warps, so that their latencies overlap.
 __device__ __forceinline__ void append(const DecoderState& s, const RequestSnapshot& snapshot,
                                        int count) {
   const RowRules row_rules = snapshot.row_rules(s);

@@ -1,35 +1,36 @@
-// What the kernels of `verify` share. The first draws every position of every row at once, each as
-// if the drafts before it had been accepted. The second commits the tokens that were reached.
+// What the two kernels of `verify`, the speculative decoding step, share. `draw_ahead` draws every
+// position of every row at once, each as if the drafts before it had been accepted. `accept` then
+// commits the tokens of the positions that were reached.
 #pragma once
 #include "decoder/commit.cuh"
 
-// A position's outcome is its token or one of these. A status is `FAILED - status`.
+// A position's outcome is its token, PENDING, SKIPPED, or `FAILED - status` if its draw failed.
 constexpr int PENDING = -1, SKIPPED = -2, FAILED = -3;
 
-// What the first kernel leaves for the second, for each slot and each of its `positions`.
+// What `draw_ahead` leaves for `accept`, for each slot and each of its `positions`.
 struct Scratch {
-  int* outcomes;  // PENDING between calls
+  int* outcomes;  // all PENDING between calls
   Records records;
-  u32* allowed;  // a bitmap of bans for each position but the first
+  u32* allowed;  // a bitmap of allowed ids for each position but the first
   int positions;
 };
 
 struct VerifyArgs {
   DecoderState state;
   Scratch scratch;
-  Array logits, bitmask;  // by position, then by row; if ragged, by position alone
+  Array logits, bitmask;  // indexed by position and then by row or, if ragged, by position alone
   Array drafts, slots, offsets, tokens, counts;
   int rows, draft_count;
-  i64 ragged_rows;  // of logits
+  i64 ragged_rows;  // the number of rows of ragged logits
   int mask_words;   // negative if there is no mask
-  int blocks;       // a position
-  bool drafting;    // for `draft`: only the position after all drafts is drawn, into `tokens`
+  int blocks;       // blocks per position
+  bool drafting;    // set by `draft`, which draws only the position after all drafts, into `tokens`
 };
 
-// Where a row's logits are.
+// The positions in `logits` that belong to one row.
 struct LogitSpan {
   i64 first;
-  int count;  // 0 if its offsets make no sense
+  int count;  // 0 if the row's offsets are invalid
 };
 
 __device__ __forceinline__ LogitSpan span_of(const VerifyArgs& args, int row) {
@@ -39,13 +40,14 @@ __device__ __forceinline__ LogitSpan span_of(const VerifyArgs& args, int row) {
   return valid ? LogitSpan{i64(first), int(end - first)} : LogitSpan{0, 0};
 }
 
-// A draft that is no id becomes -1.
+// Returns a row's nth draft, or -1 if it is not an id of the vocabulary.
 __device__ __forceinline__ int draft_at(const VerifyArgs& args, int row, int n) {
   const u64 id = args.drafts.integer(row, n);
   return id < args.state.vocab_size ? int(id) : -1;
 }
 
-// Penalties that also count the drafts in the block's PendingTokens, without a write to the marks.
+// PenaltyEdits that also count the drafts in the block's PendingTokens, without writing to the
+// marks.
 struct DraftEdits : PenaltyEdits {
   template <int Chunks>
   __device__ __forceinline__ EditBits fetch(u32 first) const {

@@ -1,10 +1,10 @@
-// The first half of a step, which changes no state: `sample` on a row whose penalties and bans are
-// applied as it is loaded.
+// The first half of a decode step, which changes no state. It samples from a row whose penalties
+// and bans are applied as it is loaded.
 #pragma once
 #include "decoder/snapshot.cuh"
 #include "sampling/sampler.cuh"
 
-// The token that must follow the first `drafted` ones of the PendingTokens, or -1.
+// Returns the token that is forced after the first `drafted` pending tokens, or -1.
 __device__ __forceinline__ int forced_token(const DecoderState& s, int drafted) {
   const RequestSnapshot& snapshot = shared<RequestSnapshot>();
   if (const int token = snapshot.row_rules(s).forced(snapshot.generated + drafted); token >= 0)
@@ -19,18 +19,22 @@ __device__ __forceinline__ int forced_token(const DecoderState& s, int drafted) 
   return token < s.vocab_size ? int(token) : -1;
 }
 
-// Finds whether that token is forced. If so, the RequestSnapshot becomes that of a greedy request without
-// edits, since the scan is needed only for a raw logprob. The whole block calls it.
+// Stores `forced_token` in the snapshot. If a token is forced, the snapshot becomes that of a
+// greedy request without edits, since the scan is then needed only for a raw logprob. The whole
+// block calls this.
 __device__ __noinline__ void find_forced(const DecoderState& s, int drafted) {
   RequestSnapshot& snapshot = shared<RequestSnapshot>();
   __syncthreads();
-  if (threadIdx.x == 0 && (snapshot.forced = forced_token(s, drafted)) >= 0)
-    snapshot.request.filters = Filters::normalised(0, 0, 1, 0, 1),
+  if (threadIdx.x == 0 && (snapshot.forced = forced_token(s, drafted)) >= 0) {
+    snapshot.request.filters = Filters::normalised(/*temperature=*/0, /*top_k=*/0, /*top_p=*/1,
+                                                   /*min_p=*/0, /*vocab_size=*/1);
     snapshot.request.peaks_are_upper_bounds = false;
+  }
   __syncthreads();
 }
 
-// The RequestSnapshot for the token after `drafted` drafts. The whole block calls it, after a barrier.
+// Returns the snapshot with which to draw the token after `drafted` drafts. The whole block calls
+// this, after a barrier.
 __device__ __forceinline__ RequestSnapshot snapshot_after(const DecoderState& s, int drafted) {
   const RequestSnapshot snapshot = shared<RequestSnapshot>();
   const Request& request = snapshot.request;
@@ -41,9 +45,9 @@ __device__ __forceinline__ RequestSnapshot snapshot_after(const DecoderState& s,
   return shared<RequestSnapshot>();
 }
 
-// Scans the row for the token after `drafted` drafts, which Edits must take into account.
-// `own_bans` is a bitmap in place of the slot's, or null. Every thread of the cluster calls this; it
-// returns as `scan_row` does.
+// Scans the row for the token after `drafted` drafts, which the Edits type must take into account.
+// `own_bans` is a bitmap to use in place of the slot's, or null. Every thread of the cluster calls
+// this, and it returns true in the first block.
 template <class Edits, class T>
 __device__ __forceinline__ bool scan_request(const DecoderState& s, const RequestSnapshot& snapshot,
                                              int drafted, const Logits<T>& logits, Bitmask mask,
@@ -51,8 +55,8 @@ __device__ __forceinline__ bool scan_request(const DecoderState& s, const Reques
   const Request& request = snapshot.request;
   const Rules& rules = request.rules;
   const int step = snapshot.generated + drafted, logprobs = request.logprobs;
-  const bool unforced = snapshot.forced < 0,
-             peaks_are_upper_bounds = request.peaks_are_upper_bounds;
+  const bool unforced = snapshot.forced < 0;
+  const bool peaks_are_upper_bounds = request.peaks_are_upper_bounds;
   const bool bans = (mask.count >= 0) | rules.has_temporary_bans(step) | rules.restricted;
   const bool edit_scan = unforced & (bans | (rules.marked & !peaks_are_upper_bounds));
   Edits& scanned = shared<Edits>();
@@ -78,7 +82,8 @@ __device__ __forceinline__ bool scan_request(const DecoderState& s, const Reques
                   options, cluster);
 }
 
-// In place of `sample_row`. The filtered distribution holds the forced token alone.
+// Replaces `sample_row` when the token is forced. The filtered distribution then holds only that
+// token.
 template <class R>
 __device__ __noinline__ DrawResult take_forced(Cluster cluster) {
   cluster.await_summary();
@@ -86,29 +91,30 @@ __device__ __noinline__ DrawResult take_forced(Cluster cluster) {
   const Key key = make_key(to_ordered(0), shared<RequestSnapshot>().forced);
   const bool raw = job.logprobs == LOGPROBS_RAW;
   if (raw && job.top_logprobs && row_peak(shared<ScanSummary>().raw_tiles) > ORDERED_NEG_INF) {
-    recompute_peaks<R>(to_ordered(INF) + 1);  // NaN is no error here
+    recompute_peaks<R>(to_ordered(INF) + 1);  // drops NaN, which is no error here
     return find_logprob_details<R>({.key = key, .kept = {.threshold = MIN_FINITE_KEY}, .best = 0});
   }
-  if (threadIdx.x == 0)
-    shared<LogprobDetails>() = {.rank = 1,
-                                .listed = !raw,
-                                .filtered = {.best = 0, .temperature = 1, .log_total = 0}},
+  if (threadIdx.x == 0) {
+    shared<LogprobDetails>() = {
+        .rank = 1, .listed = !raw, .filtered = {.best = 0, .temperature = 1, .log_total = 0}};
     short_list()[0] = key;
+  }
   __syncthreads();
   return {key};
 }
 
-// The whole first block calls this after `scan_request`.
+// Draws the token, or takes the forced one. The whole first block calls this after `scan_request`.
 template <class R>
 __device__ __forceinline__ DrawResult draw_token(const DecoderState& s, Cluster cluster) {
   const RequestSnapshot snapshot = shared<RequestSnapshot>();
   snapshot.row_rules(s).prefetch_state();
   const DrawResult drawn = snapshot.forced >= 0 ? take_forced<R>(cluster) : sample_row<R>(cluster);
-  // A cluster whose blocks saw different requests may have found anything.
+  // If the cluster's blocks saw different requests, the token may be any number, so it is checked.
   return {(drawn.key < MIN_FINITE_KEY) | (u32(drawn.token()) < s.vocab_size) ? drawn.key : 0};
 }
 
-// Writes what the request asks to know about a token that was found. The whole block calls it.
+// Writes the logprobs that the request asks for, after a draw that succeeded. The whole block calls
+// this.
 template <class R>
 __device__ __forceinline__ void write_records(const RequestSnapshot& snapshot, const Records& to,
                                               i64 token_index, DrawResult drawn) {

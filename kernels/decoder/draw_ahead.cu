@@ -1,18 +1,22 @@
-// Draws the token that would follow some drafts: the first half of `verify`, and all of `draft`.
+// Draws the token that would follow some drafts. This is the first half of `verify`, and all of
+// `draft`.
 //
-// The teams go through all rows' first positions, then their second, and so on. So at large batch a
-// position mostly starts after the one before it has ended, and need not be read if that differed.
+// The grid holds the first positions of all rows, then their second positions, and so on. So at
+// large batch sizes a position mostly starts after the one before it has finished, and is skipped
+// if that one's token differed from its draft.
 #include "decoder/drafts.cuh"
 #include "decoder/draw.cuh"
 
-// Loads the first `count` drafts into the PendingTokens, and says whether the position after them is out of
-// reach. The whole block calls it; it holds the barrier that `load_snapshot` needs.
+// Loads the first `count` drafts into the PendingTokens, and returns true if the position after
+// them cannot be reached. The whole block calls this. It contains the barrier that `load_snapshot`
+// needs.
 __device__ __forceinline__ bool load_drafts(const VerifyArgs& args, int row, int slot, int count) {
   PendingTokens& pending = shared<PendingTokens>();
   bool rejected = false;
   if (threadIdx.x == blockDim.x - 1) pending.count = count;
   if (const u32 n = threadIdx.x - 32; n < count && slot >= 0) {
-    // A cluster's blocks could see different outcomes, and small batches gain nothing from them.
+    // Earlier outcomes are used only with one block per position. A cluster's blocks could see
+    // different ones, and small batches gain nothing from them.
     const volatile int* outcomes = args.scratch.outcomes + slot * args.scratch.positions;
     const int outcome = args.blocks == 1 && !args.drafting ? outcomes[n] : PENDING;
     const int draft = pending.tokens[n] = draft_at(args, row, n);
@@ -21,24 +25,24 @@ __device__ __forceinline__ bool load_drafts(const VerifyArgs& args, int row, int
   return __syncthreads_or(rejected);
 }
 
-// Whether the drafts end the request. The whole block calls it.
+// Says whether the drafts end the request. The whole block calls this.
 __device__ __noinline__ bool ended_by_drafts(const DecoderState& s) {
   const int count = shared<PendingTokens>().count;
   return __syncthreads_or(warp() == 0 && check_stops(s, shared<RequestSnapshot>(), count).finish !=
                                              FINISH_RUNNING);
 }
 
-// Which position a cluster draws.
+// The row and position that a cluster draws.
 struct DraftPosition {
   int row, position;
-  i64 first;  // of its row's LogitSpan
+  i64 first;  // the row's LogitSpan::first
 
   __device__ RowIndex index() const { return {first + position, u32(row)}; }
   __device__ int scratch_index(const Scratch& scratch, int slot) const {
     return slot * scratch.positions + position;
   }
 
-  // The first position has no bitmap of its own.
+  // Returns the position's bitmap of allowed ids. A row's first position has none of its own.
   __device__ TokenBitmap bans(const VerifyArgs& args, const RequestSnapshot& snapshot) const {
     const int index = scratch_index(args.scratch, snapshot.slot) - snapshot.slot - 1;
     return snapshot.row_rules(args.state).bitmap(args.scratch.allowed, index);
@@ -55,8 +59,9 @@ struct DraftPosition {
   }
 };
 
-// Fills the block's RequestSnapshot, PendingTokens and DraftPosition, and writes the position's bans if it has its own. Returns
-// whether it is to be drawn, and otherwise leaves its outcome. Every thread of the cluster calls it.
+// Fills the block's RequestSnapshot, PendingTokens and DraftPosition, and writes the position's
+// bans if it has its own. Returns true if the position is to be drawn, and otherwise stores SKIPPED
+// as its outcome. Every thread of the cluster calls this.
 template <class T>
 __device__ __forceinline__ bool prepare(const VerifyArgs& args, Cluster cluster) {
   const DecoderState& s = args.state;

@@ -1,4 +1,5 @@
-// Drafts from a request's own ids, a block for each row: what followed its last ids before.
+// Prompt lookup drafting, with one block for each row. It finds an earlier occurrence of the
+// request's last ids, and drafts the ids that followed it.
 #include "decoder/snapshot.cuh"
 
 struct LookupArgs {
@@ -24,7 +25,7 @@ __global__ void __launch_bounds__(512) lookup(const GRID_CONSTANT LookupArgs arg
   u64 best = 0;
   const int before = ids[max(history.size() - 2, 0)];
   history.for_each_index_of(last, [&](int i) {
-    if (args.min_match > 1 && ids[max(i - 1, 0)] != before) return;  // the usual case, and quick
+    if (args.min_match > 1 && ids[max(i - 1, 0)] != before) return;  // a quick exit for most
     const int after = min(history.size() - 1 - i, args.count);
     const int match = after ? history.match_length(history, i + 1, args.max_match) : 0;
     if (match >= args.min_match) best = max(best, u64(match << 8 | after) << 32 | (i + 1));
@@ -32,7 +33,7 @@ __global__ void __launch_bounds__(512) lookup(const GRID_CONSTANT LookupArgs arg
   best = block_max(best);
   if (warp()) return;
 
-  // A placeholder ends the drafts.
+  // The drafts end at the first placeholder, which is an id outside the vocabulary.
   const int first = u32(best);
   int length = u8(best >> 32);
   for (int n = lane(); n - lane() < args.count; n += 32) {

@@ -1,25 +1,26 @@
-// Copies each slot's new tokens, end to end, into the host's memory. One block. It changes nothing
-// on the device: the host says how far it has read, and watches `arrived` in place of waiting.
+// Copies the new tokens of all slots, one slot after another, into pinned host memory. It runs as
+// one block and changes nothing on the device. The host says how far it has read, and polls
+// `arrived` instead of synchronising.
 #include "decoder/state.cuh"
 
-// Host memory, laid out by cupydecode/_decoder/mailbox.py.
+// The fields after `state` point into host memory, which cupydecode/_decoder/mailbox.py lays out.
 struct ReportArgs {
   DecoderState state;
   int* arrived;        // becomes 1 if everything fitted, and 2 if not
-  const int* cursors;  // by slot: the tokens that were reported, or -1 if no more is wanted
-  int* ends;           // by slot: where its tokens end below
-  int* outcomes;       // by slot: Finish + 256 * Status, as of its last token below
+  const int* cursors;  // per slot: how many tokens the host has, or -1 if it wants no more
+  int* ends;           // per slot: the index in `tokens` at which its tokens end
+  int* outcomes;       // per slot: Finish + 256 * Status, as of its last token in `tokens`
   int* tokens;
   Records records;
-  int capacity;  // in tokens
+  int capacity;  // how many tokens fit
 };
 
 constexpr int REPORT_THREADS = 1024;
 
-// A block's worth of slots.
+// Where the tokens of REPORT_THREADS consecutive slots go in the report.
 struct SlotRanges {
   int ends[REPORT_THREADS];
-  i64 shifts[REPORT_THREADS];  // from a token's index in the report to its cell in the state
+  i64 shifts[REPORT_THREADS];  // a token's index in the state, minus its index in the report
 
   __device__ i64 state_index(int index) const {
     int slot = 0;
@@ -49,11 +50,11 @@ __global__ void __launch_bounds__(REPORT_THREADS) report(const GRID_CONSTANT Rep
     }
     __syncthreads();
 
-    const i64 first = clamp_to_capacity(total), end = clamp_to_capacity(total += counts.total),
-              top = s.top_count;
+    const i64 first = clamp_to_capacity(total), end = clamp_to_capacity(total += counts.total);
+    const i64 top = s.top_count;
     for (int i = first + threadIdx.x; i < end; i += REPORT_THREADS) {
       const i64 state_index = ranges.state_index(i);
-      args.tokens[i] = s.tokens[state_index],
+      args.tokens[i] = s.tokens[state_index];
       args.records.logprobs[i] = s.records.logprobs[state_index];
     }
     for (i64 i = first * top + threadIdx.x; i < end * top; i += REPORT_THREADS) {

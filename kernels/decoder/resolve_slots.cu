@@ -1,11 +1,12 @@
-// Copies a slot map, with -1 for each row that has no slot or repeats an earlier row's. One block.
-// The blocks of a step find that out for themselves, in time that is quadratic in the rows.
+// Copies a slot map, writing -1 for each row that has no slot or that repeats an earlier row's
+// slot. It runs as one block. For a short map, a step's blocks make this check themselves, in time
+// that is quadratic in the number of rows.
 #include "core/array.cuh"
 
 struct ResolveSlotsArgs {
   Array slots;
   int* out;
-  int* claims;  // by slot: how far from the map's end its first row is
+  int* claims;  // per slot: the distance from the slot's first row to the end of the map
   int rows, batch_size;
 };
 

@@ -1,22 +1,24 @@
-// A block's request. It is read into shared memory once, where it costs no register, and where all
-// threads see the same even while another stream starts or cancels it.
+// A snapshot of a block's request. It is read into shared memory once, where it costs no registers,
+// and where all threads see the same values even while another stream starts or cancels the
+// request.
 //
-// Code that every step runs works on a copy of the RequestSnapshot. The fields that it uses are then loaded
-// together, where each test of a shared one would add a load's latency.
+// Code that runs in every step works on a local copy of the snapshot. The fields that it uses are
+// then loaded together, whereas each test of a field in shared memory would add a load's latency.
 #pragma once
 #include "decoder/state.cuh"
 
 struct alignas(16) RequestSnapshot {
   Request request;
   int slot, generated, finish;
-  int forced;  // the next token, or -1
+  int forced;  // the token that is forced next, or -1
 
-  // How many more tokens the request may generate: 0 or fewer unless it is running.
+  // Returns how many more tokens the request may generate, which is 0 or less unless it is running.
   __device__ int tokens_left() const {
     return (finish == FINISH_RUNNING) * (request.rules.max_new - generated);
   }
 
-  // The ids in prompt and output. The bound holds even if the two are of different requests.
+  // Returns the number of ids in the prompt and the output. It is clamped, so it stays in bounds
+  // even if the two counts come from different requests.
   __device__ int length(const DecoderState& s) const {
     return min(request.rules.prompt_length + generated, s.max_length);
   }
@@ -26,14 +28,16 @@ struct alignas(16) RequestSnapshot {
   }
 };
 
-// Tokens that follow the slot's output: drafts, or what is being committed.
+// Tokens that follow the slot's output but are not yet part of it: drafts, or the tokens that are
+// being committed.
 struct PendingTokens {
   int count;
   int tokens[MAX_DRAFTS + 1];
 };
 
-// The row's slot, or -1 if it has none, or if an earlier row names the same one. The whole block
-// calls it. A map of over COMPARED_ROWS rows has been through `resolve_slots`.
+// Returns the row's slot, or -1 if it has none or if an earlier row names the same slot. The whole
+// block calls this. `resolve_slots` has already removed the repeats from a map of more than
+// COMPARED_ROWS rows.
 __device__ __forceinline__ int slot_of(const DecoderState& s, const Array& slots, int row) {
   if (!slots.data) return row;
   const i64 slot = slots.integer(row);
@@ -44,7 +48,8 @@ __device__ __forceinline__ int slot_of(const DecoderState& s, const Array& slots
   return __syncthreads_or(taken) ? -1 : slot;
 }
 
-// Starts to fill `shared<RequestSnapshot>()`. The whole block calls it, and then passes a barrier.
+// Fills `shared<RequestSnapshot>()`. The whole block calls this, and must pass a barrier before it
+// reads the snapshot.
 __device__ __forceinline__ void load_snapshot(const DecoderState& s, int slot) {
   RequestSnapshot& snapshot = shared<RequestSnapshot>();
   const int from = max(slot, 0);
@@ -53,12 +58,12 @@ __device__ __forceinline__ void load_snapshot(const DecoderState& s, int slot) {
         load_global(reinterpret_cast<const u32*>(s.requests + from) + threadIdx.x);
   if (threadIdx.x != 64) return;
   const int generated = s.lengths[from], finish = s.finish[from];
-  snapshot.slot = from, snapshot.generated = generated,
+  snapshot.slot = from, snapshot.generated = generated;
   snapshot.finish = slot < 0 ? FINISH_IDLE : finish;
   snapshot.forced = -1;
 }
 
-// With the first `count` tokens of the block's PendingTokens.
+// Returns the request's history followed by the first `count` pending tokens.
 __device__ __forceinline__ History history_with(const DecoderState& s, int count) {
   const RequestSnapshot& snapshot = shared<RequestSnapshot>();
   return {.stored = snapshot.row_rules(s).ids(),

@@ -1,8 +1,10 @@
-// Puts each request in its slot, erasing only as much as the last one wrote. A block for each.
+// Puts each new request in its slot, with one block for each. It erases only as much of the slot as
+// the previous request wrote.
 #include "decoder/state.cuh"
 #include "rules/admission.cuh"
 
-// Its own lists: stop sequences, the Automaton, opener, closer, and the output's ids with counts.
+// A Decoder request's header. `own_at` is the offset of its own lists: the stop sequences, the
+// Automaton, the thinking opener and closer, and the output's distinct ids with their counts.
 struct DecoderAdmission {
   Admission common;
   i64 own_at;
@@ -16,7 +18,7 @@ struct DecoderStartArgs {
   Upload upload;
 };
 
-// Replaces what the slot had generated with `output`, about which nothing is known.
+// Replaces the slot's generated tokens with `output`, whose logprobs are unknown.
 __device__ __forceinline__ void write_output(const DecoderState& s, i64 slot, IntList output,
                                              bool logprobs) {
   const i64 first = slot * s.max_length;

@@ -12,26 +12,26 @@ struct Request {
   Filters filters;
   Thinking thinking;
   int logprobs;
-  int stop_count;  // ids in the slot's stop sequences
+  int stop_count;  // the number of ids in the slot's stop sequences
   bool has_strings;
   // These follow from the fields above, and save a step the time to work them out.
-  bool watched;     // there are stop sequences, stop strings or a thinking budget
-  bool peaks_are_upper_bounds;  // as in SampleJob
+  bool watched;  // whether there are stop sequences, stop strings or a thinking budget
+  bool peaks_are_upper_bounds;  // see SampleJob
 };
 
-// What is recorded about each token besides its id.
+// The logprobs that are recorded for each generated token.
 struct Records {
   float* logprobs;
-  int* top_tokens;  // `top_count` for each token
+  int* top_tokens;  // `top_count` ids for each token
   float* top_logprobs;
 };
 
 struct DecoderState {
   RuleStore store;
   Request* requests;
-  int* stop_sequences;  // Phrases
+  int* stop_sequences;  // Phrases, for each slot
   int* markers;
-  Automaton* automata;  // null without token bytes
+  Automaton* automata;  // null if the Decoder has no token bytes
   TokenBytes text;
   i64* tokens;
   Records records;

@@ -1,4 +1,4 @@
-// The whole decode step for each row: a draw, and its commit.
+// One whole decode step for each row: it draws a token and commits it.
 #include "decoder/commit.cuh"
 #include "decoder/draw.cuh"
 
@@ -6,10 +6,11 @@ struct DecoderStepArgs {
   DecoderState state;
   Array logits, slots, bitmask, out;
   int mask_words;  // negative if there is no mask
-  int blocks;      // a row
+  int blocks;      // blocks per row
 };
 
-// Everything after the draw. The whole block calls it.
+// Writes the drawn token, appends it to the output and checks for a stop. The whole block calls
+// this.
 template <class R>
 __device__ __forceinline__ void commit_draw(const DecoderStepArgs& args, int row,
                                             DrawResult drawn) {

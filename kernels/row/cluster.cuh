@@ -1,9 +1,10 @@
-// How the warps of one or several blocks share out a row's tiles.
+// How the warps of one or several blocks divide a row's tiles among themselves.
 #pragma once
 #include "core/reduce.cuh"
 #include "row/logits.cuh"
 
-// A row's blocks, which are a cluster if there are several. A kernel starts by making one.
+// The blocks that scan one row. Several are launched as a thread block cluster; with one block, no
+// cluster instruction runs. A kernel that scans starts by constructing this.
 struct Cluster {
   int blocks;
 
@@ -15,16 +16,18 @@ struct Cluster {
 
   __device__ int row() const { return blockIdx.x >> (__ffs(blocks) - 1); }
   __device__ int rank() const { return blockIdx.x & (blocks - 1); }
-  // The first block, which has more to do, comes last.
+  // Tiles go to the blocks in reverse order, since the first block has other work to do.
   __device__ int first_tile() const { return warp() * blocks + (blocks - 1 - rank()); }
   __device__ int own_tiles(int tiles) const { return (tiles + rank()) >> (__ffs(blocks) - 1); }
 
-  // Every thread calls this, after some set-up that hides the wait. It empties the L1 cache.
+  // Waits until all the blocks have started. Every thread calls this, after some set-up that hides
+  // the wait. It empties the L1 cache.
   __device__ void wait_for_start() const {
     if (blocks > 1) cluster_wait();
   }
 
-  // After `wait_for_start`, for every thread: global writes that a block has fenced reach the others.
+  // A barrier across the blocks, after which each sees the global writes that the others have
+  // fenced. Every thread calls this, after `wait_for_start`.
   __device__ void sync() const {
     if (blocks > 1) cluster_arrive(), cluster_wait();
   }
@@ -35,12 +38,14 @@ struct Cluster {
     logits.prefetch_slab(first_tile() * SLAB);
   }
 
-  // The first block calls this between a scan and its first look at what the scan left.
+  // Waits for the other blocks' results. The first block calls this after a scan, before it reads
+  // what the scan left in shared memory.
   __device__ void await_summary() const {
     if (blocks > 1) mbarrier_wait();
   }
 
-  // Gives every block the first one's `value`. Every thread of the cluster calls this, once at most.
+  // Gives every block the first block's `value`. Every thread of the cluster calls this, once at
+  // most.
   template <class S>
   __device__ S broadcast(S value) const {
     if (blocks == 1) return value;
@@ -58,8 +63,8 @@ struct Cluster {
     return value;
   }
 
-  // What a block calls in place of a scan, before it exits. The blocks need not agree on whether
-  // to scan, as they may not if another stream is changing what they go by.
+  // A block that does not scan calls this before it exits. The blocks need not agree on whether to
+  // scan, and they may disagree if another stream is changing the state that they decide by.
   __device__ void skip_scan() const {
     if (blocks == 1 || threadIdx.x) return;
     mbarrier_expect_bytes(0);
@@ -69,15 +74,16 @@ struct Cluster {
 
 __device__ __forceinline__ void store_local(void* to, u32 bits) { *static_cast<u32*>(to) = bits; }
 
-// Takes a row of `size` ids through a Scanner, a tile a warp. A warp calls each of its two
-// methods as one:
+// Runs a Scanner over a row of `size` ids, with one warp for each tile. A Scanner has two methods,
+// each of which a whole warp calls:
 //
-//   read(tile)                  returns what it finds in a tile
-//   leave(found, tile, store)   calls `store(address, bits)` for each word of shared memory that
-//                               the first block is to get: as many for one tile as for another
+//   scan_tile(tile)                    reads a tile, and returns a result
+//   store_result(result, tile, store)  calls `store(address, bits)` for each word that the first
+//                                      block's shared memory is to get; every tile must store
+//                                      the same number of words
 //
-// Every thread of the cluster calls this, after `wait_for_start`. It returns true in the first block, which
-// needs a barrier and `await_summary` before it reads those words.
+// Every thread of the cluster calls this, after `wait_for_start`. It returns true in the first
+// block, which needs a barrier and `await_summary` before it reads the stored words.
 template <class Scanner>
 __device__ __forceinline__ bool scan_tiles(Scanner&& scanner, int size, Cluster cluster) {
   const int tiles = count_tiles(size);

@@ -1,13 +1,13 @@
-// Loading logits as they are stored: any float type, stride and alignment.
+// Loading logits as the caller stores them, with any float type, stride and alignment.
 #pragma once
 #include "core/reduce.cuh"
 #include "row/shares.cuh"
 
-// How each type sits in 32-bit words. float64 is narrowed as it is loaded.
+// How logits of type T are held in 32-bit words. float64 is rounded to float32 as it is loaded.
 template <class T>
 struct WordFormat {
   static constexpr int per_word = 1;          // elements in a word
-  static constexpr u32 neg_inf = 0xff800000;  // -inf
+  static constexpr u32 neg_inf = 0xff800000;  // a word in which every element is -inf
   __device__ static u32 read(const char* from) {
     return __float_as_uint(to_float(load_global((const T*)from)));
   }
@@ -33,7 +33,7 @@ struct WordFormat<float16> : PairFormat {
   __device__ static float element(u32 word, int i) { return half_to_float(word >> 16 * i); }
 };
 
-// Some of a share's chunks, still packed.
+// Some of a share's chunks in registers, with 16-bit values still packed in pairs.
 template <class T, int Chunks>
 struct PackedChunks {
   using W = WordFormat<T>;
@@ -44,7 +44,7 @@ struct PackedChunks {
     return W::element(words[n / W::per_word], n % W::per_word);
   }
 
-  // Sets to -inf the values whose bits are set.
+  // Sets value n to -inf wherever bit n of `bits` is set.
   __device__ __forceinline__ void mask_out(u32 bits) {
 #pragma unroll
     for (int n = 0; n < Chunks * CHUNK; ++n) {
@@ -54,12 +54,12 @@ struct PackedChunks {
     }
   }
 
-  // A bit for each value that is `least` or more.
+  // Returns a mask whose bit n is set if value n is `least` or more.
   __device__ __forceinline__ u32 at_least(float least) const {
     u32 bits = 0;
 #ifdef HAS_PAIR_COMPARE
     if constexpr (W::per_word == 2) {
-      u32 halves[2] = {};  // each has the bits of 8 even values low, and of 8 odd ones high
+      u32 halves[2] = {};  // each has 8 even values' bits in its low half, and 8 odd ones' above
 #pragma unroll
       for (int i = 0; i < Chunks * CHUNK / 2; ++i)
         halves[i / 8] |= pair_at_least<is_bfloat>(words[i], least) & 0x20001u << i % 8 * 2;
@@ -73,9 +73,10 @@ struct PackedChunks {
     return bits;
   }
 
-  // For a share's slab from id `first` on: a bit for each token that reaches the bound.
+  // Returns a mask of the tokens whose keys are `bound` or more. The chunks must be a share's part
+  // of one slab, starting at id `first`.
   __device__ __forceinline__ u32 keys_at_least(Key bound, u32 first) const {
-    // A tie with the bound passes up to the bound's id.
+    // A token that ties with the bound's value passes only if its id is at most the bound's id.
     const u32 ordered = bound >> 32, id = id_of(bound), distance = id - first;
     u32 bits = at_least(from_ordered(ordered + (id < first + nth_offset(31))));
     if (distance < nth_offset(31) && id >= first) {
@@ -86,7 +87,7 @@ struct PackedChunks {
     return bits;
   }
 
-  // The largest value in `Count` chunks from `first` on.
+  // Returns the largest value in `Count` chunks, starting at chunk `first`.
   template <bool PropagateNan, int Count = Chunks>
   __device__ __forceinline__ float peak(int first = 0) const {
 #ifdef HAS_PAIR_MAX
@@ -110,7 +111,7 @@ struct PackedChunks {
   }
 };
 
-// A row. Ids from `size` on read as -inf.
+// One row of logits in global memory. Ids from `size` on read as -inf.
 template <class T>
 struct Logits {
   using W = WordFormat<T>;
@@ -130,30 +131,31 @@ struct Logits {
     return W::element(id < size ? W::read(data + id * step) : W::neg_inf, 0);
   }
 
-  // For an id in the row.
+  // Reads a logit without a bounds check, so the id must be in the row.
   __device__ float at_unchecked(u32 id) const { return read(data + id * step); }
   __device__ static float read(const char* from) { return W::element(W::read(from), 0); }
 
-  // Starts to load the slab at id `first`. A warp calls as one.
+  // Prefetches the slab that starts at id `first`. The whole warp calls this.
   __device__ void prefetch_slab(int first) const {
     if (const int id = first + lane() * (SLAB / 32); id < size) prefetch(data + id * step);
   }
 
-  // Starts to load the share's part of its tile's first slab.
+  // Prefetches a share's part of the first slab of its tile.
   __device__ void prefetch_share(u32 share) const {
 #pragma unroll
     for (int n = 0; n < 32; n += CHUNK)
       if (const int id = nth_id(share, n); id < size) prefetch(data + id * step);
   }
 
-  // From the chunk at id `first`, which must be in the row. All loads start before any is used.
+  // Loads consecutive chunks of one share, starting with the chunk at id `first`, which must be in
+  // the row. All the loads are issued before any result is used.
   template <int Chunks>
   __device__ __forceinline__ PackedChunks<T, Chunks> load(int first) const {
     PackedChunks<T, Chunks> loaded;
     u32* words = loaded.words;
     const int remaining = size - first;
     if (first < vector_end) {
-      constexpr int vectors = CHUNK / W::per_word / 4;  // in a chunk
+      constexpr int vectors = CHUNK / W::per_word / 4;  // 16-byte loads in a chunk
       const uint4* from = reinterpret_cast<const uint4*>(data + first * sizeof(T));
 #pragma unroll
       for (int i = 0; i < Chunks * vectors; ++i) {

@@ -1,37 +1,39 @@
-// Peaks and sums of weights, from a lane's to a row's. Every sum follows a fixed tree.
+// Peaks (maxima) and sums of softmax weights, for a lane, a tile and a row. Every sum follows a
+// fixed tree, so its rounding does not depend on the launch.
 #pragma once
 #include "core/reduce.cuh"
 #include "core/softmax.cuh"
 
-// A lane's running peak and sum of weights.
+// A lane's running peak and sum of weights. The sum is rescaled whenever the peak rises.
 struct OnlineSoftmax {
   float peak = -INF, sum = 0;
 
-  // Takes in `values[0]` to `values[N - 1]`, of which `top` is the largest.
+  // Adds `values[0]` to `values[N - 1]`, of which `top` is the largest.
   template <bool PropagateNan, int N, class Values>
   __device__ __forceinline__ void add(const Values& values, float top, float scale) {
     add<PropagateNan, N, false>(values, top, scale, [](float, float) {});
   }
 
-  // The same for a slab. The scan is bound by its instructions, so it guards against +inf and NaN
-  // only where it has met one.
+  // Adds a lane's 32 values of a slab. The scan's speed is limited by its instruction count, so
+  // this guards against +inf and NaN only once it has met one.
   template <bool PropagateNan, class Slab>
   __device__ __forceinline__ void add_slab(const Slab& slab, float scale) {
     const float top = slab.template peak<true>(), best = float_max<true>(peak, top);
     if (best < INF) return add<PropagateNan, 32, true>(slab, top, scale, [](float, float) {});
     if (!PropagateNan) return add<false, 32>(slab, slab.template peak<false>(), scale);
-    // Only +inf has weight beside +inf, and no sum is used beside NaN.
+    // If the peak is +inf, only +inf has any weight. If it is NaN, the sum is never used.
     sum = fmaf(sum, Weights{best, scale}.of(peak), __popc(slab.at_least(INF))), peak = best;
   }
 
-  // Also calls `visit(weight, its exponent)` for each value. `BelowInf` promises that none is +inf or
-  // NaN, nor is the peak, which saves an instruction a value and changes no bit.
+  // Adds N values, and calls `visit(weight, its exponent)` for each. `BelowInf` promises that
+  // neither the values nor the peak are +inf or NaN, which saves an instruction for each value and
+  // changes no bit.
   template <bool PropagateNan, int N, bool BelowInf, class Values, class F>
   __device__ __forceinline__ void add(const Values& values, float top, float scale, F visit) {
     const Weights weights{float_max<PropagateNan>(peak, top), scale};
     if (scale) {
-      // With a finite base, saturating makes the weight of +inf 1, and that of NaN 0. Beside +inf,
-      // the offset leaves no weight to a finite value.
+      // With a finite base, saturating makes the weight of +inf 1, and that of NaN 0. If the peak
+      // is +inf, the offset makes the weight of every finite value 0.
       const Weights finite{clamp_finite(weights.best), scale};
       const float offset = !BelowInf && weights.best == INF ? -256 : 0;
       float parts[2];
@@ -47,7 +49,8 @@ struct OnlineSoftmax {
     peak = weights.best;
   }
 
-  // The tile's peak and the bits of its sum. A warp calls as one.
+  // Combines the lanes into the tile's peak, as ordered bits, and the bits of its sum. `ordered` is
+  // this lane's peak. The whole warp calls this.
   __device__ uint2 warp_reduce(u32 ordered, float scale) const {
     const u32 top = warp_max(ordered);
     if (!scale) return {top, 0};
@@ -56,21 +59,23 @@ struct OnlineSoftmax {
   }
 };
 
+// What a scan finds out about each tile of a row.
 struct alignas(16) TileStats {
-  u32 peak[TILES];  // levels; NaN is above all
+  u32 peak[TILES];  // as ordered bits, in which NaN is above everything
   union {
-    float sum[TILES];    // of weights relative to the peak
-    u32 peak_id[TILES];  // after a greedy scan, for the tiles that reach the row's peak
+    float sum[TILES];    // the sum of the weights, relative to the tile's peak
+    u32 peak_id[TILES];  // set by a greedy scan, in the tiles that reach the row's peak
   };
 
-  // A tile's peak or its second word, so that two lanes can store one each.
+  // Returns the address of a tile's peak or of its second word (`sum` or `peak_id`), so that two
+  // lanes can store one each.
   __device__ u32* word(bool second, int tile) { return (second ? peak_id : peak) + tile; }
 
-  // For the tiles past the row's end.
+  // Makes a tile empty, as those past the row's end must be.
   __device__ void clear(int tile) { peak[tile] = ORDERED_NEG_INF, sum[tile] = 0; }
 };
 
-// In the functions below a lane takes four consecutive tiles, and a warp calls as one.
+// The whole warp calls each function below, and each lane takes four consecutive tiles.
 __device__ __forceinline__ u32 row_peak(const TileStats& tiles) {
   const uint4 peaks = reinterpret_cast<const uint4*>(tiles.peak)[lane()];
   return warp_max(max(max(peaks.x, peaks.y), max(peaks.z, peaks.w)));

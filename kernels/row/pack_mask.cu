@@ -1,7 +1,7 @@
 // Packs a boolean for each token into the words of a bitmask, which is what the scans read.
 //
 // A warp packs one slab. Its lanes load 32 neighbouring booleans at a time, which is quick at any
-// alignment, and their vote is a word. All the loads start before the first vote.
+// alignment, and a ballot turns them into a word. All the loads start before the first ballot.
 #include "core/array.cuh"
 #include "core/reduce.cuh"
 
@@ -9,7 +9,7 @@ struct PackMaskArgs {
   RowShape shape;
   Array flags, words;
   int vocab_size;
-  int pieces;  // blocks a row
+  int pieces;  // blocks per row
 };
 
 __global__ void pack_mask(const GRID_CONSTANT PackMaskArgs args) {

@@ -1,11 +1,13 @@
-// A row of logits with its edits: a mask, or the penalties of rules/penalties.cuh.
+// A row of logits with its edits, which are the kernels' logits processors: a bitmask, or the
+// penalties of rules/penalties.cuh.
 #pragma once
 #include "row/logits.cuh"
 
-// What happens to some of a share's tokens in one slab, a bit for each.
+// The bans and marks (rules/penalties.cuh) of up to 32 tokens of one share in one slab. Bit n of
+// each word belongs to token n.
 struct EditBits {
   u32 banned;
-  uint4 planes;  // each has one bit of the tokens' marks
+  uint4 planes;  // each word holds one of the four bits of the tokens' marks
 
   __device__ u32 marked() const { return planes.x | planes.y | planes.z | planes.w; }
 
@@ -15,14 +17,14 @@ struct EditBits {
   }
 };
 
-// A grammar's bitmask for one row. It is the simplest `Edits`: a type with `fetch` and the last
-// three methods.
+// A grammar's bitmask for one row. It is the simplest Edits type. Every such type has the methods
+// `fetch`, `unmarked_value`, `marked_value` and `may_raise`.
 struct Bitmask {
   const char* words;
   i64 step;
-  int count;  // of words; negative if there is no mask
+  int count;  // the number of words; negative if there is no mask
 
-  // For chunks of one share, from the one at id `first`.
+  // Loads the EditBits of consecutive chunks of one share, starting with the chunk at id `first`.
   template <int Chunks>
   __device__ __forceinline__ EditBits fetch(u32 first) const {
     if (count < 0) return {};
@@ -34,12 +36,13 @@ struct Bitmask {
     return {~allowed, {}};
   }
 
-  // A bit for each of 32 ids, which is set if it is not allowed.
+  // Returns a bit for each of the 32 ids of a word, which is set if the id is not allowed.
   __device__ u32 banned_word(int word) const {
     return count < 0 ? 0 : word < count ? ~load_global((const u32*)(words + word * step)) : ~0u;
   }
 
-  // What a logit becomes without a mark and with one, and whether the second can be larger.
+  // These give a logit's edited value if its token has no mark and if it has one, and say whether a
+  // mark can make the value larger.
   __device__ float unmarked_value(float x) const { return x; }
   __device__ float marked_value(float x, u32, int) const { return x; }
   __device__ bool may_raise() const { return false; }
@@ -50,7 +53,8 @@ __device__ __forceinline__ Bitmask row_mask(const Array& bitmask, int words, Row
       .words = words < 0 ? nullptr : &bitmask.at<char>(row), .step = bitmask.step, .count = words};
 }
 
-// A chunk's nth value by selects, so that the chunk stays in registers.
+// Returns a chunk's nth value. It uses selects, since indexing would move the chunk out of
+// registers.
 template <class T>
 __device__ __forceinline__ float nth_value(const PackedChunks<T, 1>& x, int n) {
   const auto pair = [&](int first) { return n & 1 ? x[first + 1] : x[first]; };
@@ -58,7 +62,8 @@ __device__ __forceinline__ float nth_value(const PackedChunks<T, 1>& x, int n) {
   return n & 4 ? high : low;
 }
 
-// Logits with their edits, which are applied on each load: an edited row is never stored.
+// Logits together with their edits. The edits are applied at each load, so an edited row is never
+// stored.
 template <class T, class Edits>
 struct Row {
   using Slab = PackedChunks<T, LANE_CHUNKS>;
@@ -71,7 +76,7 @@ struct Row {
     return edited ? edits.template fetch<Chunks>(first) : EditBits{};
   }
 
-  // For the nth token of an EditBits, unless it is banned.
+  // Returns the edited value of token n of `edit`, whose logit is x. The token must not be banned.
   __device__ __forceinline__ float value(float x, const EditBits& edit, int n, int id) const {
     return edit.marked() >> n & 1 ? edits.marked_value(x, edit.mark(n), id)
                                   : edits.unmarked_value(x);
@@ -83,9 +88,10 @@ struct Row {
     return edit.banned >> id % CHUNK & 1 ? -INF : value(x, edit, id % CHUNK, id);
   }
 
-  // Reads a share's part of a slab, from id `first` on, for Edits whose `unmarked_value` changes nothing.
-  // Calls `stored(slab)`, then `unedited(slab)` with the edited tokens hidden, then
-  // `marked(value, id)` for each of those that is not banned, or at least those that reach `least`.
+  // Reads a share's part of one slab, starting at id `first`. The Edits' `unmarked_value` must be
+  // the identity. It calls `stored(slab)` with the logits as they are stored, then `unedited(slab)`
+  // with the banned and marked tokens set to -inf, and then `marked(value, id)` for each marked
+  // token that is not banned. It may skip marked tokens whose values are below `least`.
   template <class F, class G, class H>
   __device__ __forceinline__ void read_slab(int first, F stored, G unedited, H marked,
                                             float least = -INF) const {
@@ -96,7 +102,7 @@ struct Row {
     if (least > -INF && edit.marked() && !edits.may_raise()) wanted &= slab.at_least(least);
     if (const u32 hidden = edit.banned | edit.marked()) slab.mask_out(hidden);
     unedited(slab);
-    // After a long prompt nearly all marks are 1, which is quicker as a constant.
+    // After a long prompt nearly all marks are 1, so those get a quicker loop with a constant mark.
     const u32 higher = edit.planes.y | edit.planes.z | edit.planes.w;
     for (u32 remaining = edit.planes.x & ~higher & wanted; remaining; remaining &= remaining - 1) {
       const int id = first + nth_offset(__ffs(remaining) - 1);
@@ -108,8 +114,8 @@ struct Row {
     }
   }
 
-  // Calls `visit(key)` for each token with a key of `bound` or more, in the chunk at `first` and
-  // in those that fold onto it. Keys count ids from `base`.
+  // Calls `visit(key)` for each token whose key is `bound` or more, in the chunk at id `first` and
+  // in the same chunk of the tile's later slabs. `base` is added to the id in each key.
   template <class F>
   __device__ __forceinline__ void visit_chunks(int first, u32 base, Key bound, F visit) const {
     const float least = value_of(bound);
@@ -120,7 +126,7 @@ struct Row {
       u32 hits = edits.may_raise() ? edit.marked() : 0;
 #pragma unroll
       for (int n = 0; n < CHUNK; ++n) hits |= (edits.unmarked_value(chunk[n]) >= least) << n;
-      // Lanes take their nth hits together, wherever those lie.
+      // Looping over the hits lets all lanes handle their nth hit together, wherever it lies.
       for (hits &= ~edit.banned & 0xff; hits; hits &= hits - 1) {
         const int n = __ffs(hits) - 1;
         const float x = value(nth_value(chunk, n), edit, n, first + n);

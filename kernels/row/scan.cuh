@@ -1,7 +1,9 @@
-// The one read of the logits. It leaves a summary in shared memory: the peak and the mass of each
-// share and tile. Whatever follows reads again only the few shares whose peak says that it must.
+// The scan, which is the one pass over all of a row's logits. It leaves a summary in shared memory:
+// the peak and the sum of weights of each share and tile. Later steps read again only the few
+// shares whose peaks show that they matter.
 //
-// At small batch the blocks of a cluster split a row, and the first one carries on alone.
+// At small batch sizes the blocks of a cluster split the row, and the first block then continues
+// alone.
 #pragma once
 #include "core/select.cuh"
 #include "row/row.cuh"
@@ -11,25 +13,26 @@
 struct ScanSummary {
   TileStats tiles, raw_tiles;  // with the edits and temperature, and without
   union {
-    float share_sums[MAX_SHARES];  // as TileStats::sum; gone after any selection
+    float share_sums[MAX_SHARES];  // like TileStats::sum; any selection overwrites them
     SelectionScratch selection;
   };
   u32 listed_shares;  // how many shares are in `share_list`
 };
 
-// The launch's shared memory holds six bytes a share: its peak, and room in a list of shares.
+// The dynamic shared memory holds six bytes for each share: its peak, as ordered bits, and room for
+// one entry in a list of shares.
 __device__ __forceinline__ u32* share_peaks() { return reinterpret_cast<u32*>(dynamic_shared()); }
 __device__ __forceinline__ u16* share_list(int shares) { return (u16*)(share_peaks() + shares); }
 
 // What a scan finds besides the tiles' peaks.
 struct ScanOptions {
-  float scale;  // for sums of the edited row's weights, or 0 for none
-  bool raw_sums;  // the unedited row's sums, at temperature 1
-  bool greedy;  // where the peak is; not with a scale
-  bool share_peaks;  // their peaks
+  float scale;       // Weights::scale for summing the edited row's weights, or 0 for no sums
+  bool raw_sums;     // whether to sum the unedited row's weights, at temperature 1
+  bool greedy;       // whether to find the peak's id; `scale` must then be 0
+  bool share_peaks;  // whether to store each share's peak
 };
 
-// A slab's peak, with the first id of the first chunk that holds it.
+// Returns a key made of a slab's peak and the first id of the first chunk that holds the peak.
 template <class Slab>
 __device__ __forceinline__ Key peak_chunk(const Slab& slab, int first) {
   float top = slab.template peak<true, 1>(LANE_CHUNKS - 1);
@@ -43,7 +46,8 @@ __device__ __forceinline__ Key peak_chunk(const Slab& slab, int first) {
   return make_key(to_ordered(top), first + chunk * CHUNK_STRIDE);
 }
 
-// The first id in a chunk whose value is at `ordered`. A warp calls as one.
+// Returns the first id in a chunk whose value has the given ordered bits. The whole warp calls
+// this.
 template <class R>
 __device__ __forceinline__ u32 find_in_chunk(const R& row, u32 first, u32 ordered) {
   const bool found = lane() < CHUNK && to_ordered(row.at(first + lane())) == ordered;
@@ -56,16 +60,16 @@ struct SummaryScanner {
   using Slab = typename R::Slab;
   const R& row;
   ScanOptions options;
-  u32 warp_peak = 0;  // of this warp's tiles so far
+  u32 warp_peak = 0;  // the highest peak among this warp's tiles so far
 
   struct TileResult {
     u32 share_peak, share_sum;
-    u32 tile_word;  // in lanes 0 to 3: the tile's peak and sum, then its raw ones
+    u32 tile_word;  // lanes 0 to 3 hold the tile's peak, sum, raw peak and raw sum
   };
 
   __device__ __forceinline__ TileResult scan_tile(int tile) {
     OnlineSoftmax edited, raw;
-    Key best = 0;  // if greedy; its id is a chunk's
+    Key best = 0;  // in a greedy scan, the peak so far and the first id of its chunk
 #pragma unroll 1
     for (int first = tile * SLAB + lane() * CHUNK; first < row.logits.size; first += TILE_STRIDE)
       row.read_slab(
@@ -109,7 +113,8 @@ struct SummaryScanner {
   }
 };
 
-// Every thread of the cluster calls this. Returns true in the first block, which gets the ScanSummary.
+// Scans a row. Every thread of the cluster calls this. It returns true in the first block, whose
+// shared memory gets the ScanSummary.
 template <class R>
 __device__ __forceinline__ bool scan_row(const R& row, ScanOptions options, Cluster cluster) {
   if (!scan_tiles(SummaryScanner<R>{row, options}, row.logits.size, cluster)) return false;

@@ -1,8 +1,10 @@
-// A scanned row as a KeySource of keys for core/select.cuh. The row itself is `shared<R>()`.
+// A scanned row as a KeySource for core/select.cuh. It reads only the shares whose peaks reach the
+// bound. The row itself must be in `shared<R>()`.
 #pragma once
 #include "row/scan.cuh"
 
-// Each share's peak with its highest id: a key that the share's best token reaches.
+// A key for each share, made of its peak and its highest id. The share's best token has that key or
+// a larger one.
 struct SharePeaks {
   int size;
 
@@ -16,11 +18,13 @@ struct ScannedRow {
   __device__ static const R& row() { return shared<R>(); }
   __device__ static int tiles() { return count_tiles(row().logits.size); }
 
-  // Out of line, for where it is rare or many callers would each hold a copy.
+  // Reads one edited logit. It is not inlined, for callers that are rare or that would otherwise
+  // each hold a copy of the code.
   __device__ __noinline__ static float value(u32 id) { return row().at(id); }
 
-  // Deals out the shares, calling `visit(n, peak)` for this thread's `own_share(n)`. Neighbours go
-  // to different threads, and constant strides spare the address arithmetic.
+  // Divides the shares among the threads, and calls `visit(n, peak)` for each of this thread's
+  // shares, which is `own_share(n)`. Neighbouring shares go to different threads, and the constant
+  // stride saves address arithmetic.
   static constexpr int STRIDE = MAX_SHARES / 8;
   template <class F>
   __device__ __forceinline__ static void for_own_peaks(F visit) {
@@ -36,14 +40,15 @@ struct ScannedRow {
     return threadIdx.x + n / 8 * blockDim.x + n % 8 * STRIDE;
   }
 
-  // Lists the shares that may reach the bound, calling `visit(share, its peak)` for each.
-  // If they may be many, `contended` is quicker.
+  // Fills `share_list` with the shares that may hold a key of `bound` or more, and calls
+  // `visit(share, its peak)` for each. Setting `contended` is quicker if there may be many. The
+  // whole block calls this.
   template <class F>
   __device__ __forceinline__ static void list_shares(Key bound, F visit, bool contended = false) {
     const int shares = 32 * tiles();
     u32& listed_shares = shared<ScanSummary>().listed_shares;
     if (threadIdx.x == 0) listed_shares = 0;
-    u32 hits = 0;  // the latest in the lowest bit
+    u32 hits = 0;  // a bit for each visited share, with the latest in the lowest bit
     int visited = 0;
     for_own_peaks(
         [&](int n, u32 peak) { hits = 2 * hits + (peak >= u32(bound >> 32)), visited = n + 1; });
@@ -62,7 +67,8 @@ struct ScannedRow {
     list_shares(bound, [](int, u32) {});
   }
 
-  // Spreads the listed shares' chunks over the block, calling `visit(share, its chunk's first id)`.
+  // Spreads the chunks of the listed shares over the block's threads, and calls
+  // `visit(share, the chunk's first id)` for each.
   template <class F>
   __device__ __forceinline__ static void for_each_listed_chunk(F visit) {
     const u16* list = share_list(32 * tiles());
@@ -82,8 +88,8 @@ struct ScannedRow {
   }
 };
 
-// Finds anew, from the row as it now is, the peaks that are at `ordered` or above. NaN is left out.
-// A barrier must come first.
+// Recomputes, from the row with its present edits, each share's peak that is `ordered` or more. NaN
+// is ignored. The whole block calls this, after a barrier.
 template <class R>
 __device__ __forceinline__ void recompute_peaks(u32 ordered) {
   const auto recompute = [](int share, int first) {

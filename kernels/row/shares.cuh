@@ -15,7 +15,7 @@
 constexpr int CHUNK_STRIDE = 32 * CHUNK;          // ids between a lane's chunks within a slab
 constexpr int LANE_CHUNKS = SLAB / CHUNK_STRIDE;  // a lane's chunks in a slab
 constexpr int TILE_STRIDE = TILES * SLAB;         // ids between a tile's slabs
-constexpr int MAX_SHARES = TILES * 32;            // in a row, at most
+constexpr int MAX_SHARES = TILES * 32;            // the most shares in a row
 
 __device__ __forceinline__ int count_tiles(int size) {
   return min(u32(size + SLAB - 1) / SLAB, u32(TILES));
@@ -27,14 +27,14 @@ __device__ __forceinline__ int share_of(u32 id) {
   return id % TILE_STRIDE / SLAB * 32 + id / CHUNK % 32;
 }
 
-// No share of the row has more ids.
+// Returns an upper bound on the number of ids in any share of the row.
 __device__ __forceinline__ int share_size(int size) { return 32 * ((size - 1) / TILE_STRIDE + 1); }
 
-// Within one slab: how far a share's nth token is from its first, and the nth token's id.
+// These give the offset of a share's nth token from its first, and its id, within one slab.
 __device__ __forceinline__ int nth_offset(u32 n) { return n / CHUNK * CHUNK_STRIDE + n % CHUNK; }
 __device__ __forceinline__ int nth_id(u32 share, u32 n) { return first_id(share) + nth_offset(n); }
 
-// No token of the share has a higher id. The share itself may have fewer.
+// Returns an upper bound on the ids in a share. The row may end before that id.
 __device__ __forceinline__ int last_id(u32 share, int size) {
   return nth_id(share, 31) + (size - 1) / TILE_STRIDE * TILE_STRIDE;
 }

@@ -1,12 +1,15 @@
 // Counting and selecting among any number of a scanned row's tokens.
 //
-// `ScannedRow` visits keys singly, which is quickest for a hundred. In a sweep a thread compares 32
-// logits at once, and notes only which ones pass. If those fit in the SelectionScratch's list, all else is
-// done there. If not, they fill a histogram, which narrows the next sweep.
+// A sweep is a pass over the shares that may hold keys in a given range. `ScannedRow` visits keys
+// one by one, which is quickest for about a hundred. In a sweep a thread compares 32 logits at
+// once, and notes only which ones pass. If those fit in the SelectionScratch's list, the rest of
+// the work is done on that list. If not, they fill a histogram, which narrows the range of the next
+// sweep.
 #pragma once
 #include "row/scanned_row.cuh"
 
-// What a sweep is for. In shared memory, it leaves the kernel's own values their registers.
+// The arguments of a sweep. They are kept in shared memory, which leaves the registers to the
+// kernel's own values.
 struct SweepArgs {
   KeyRange range;
   Binning binning;
@@ -18,7 +21,7 @@ struct SweepArgs {
   }
 };
 
-// Of the values that a thread has put in the histogram.
+// The least and greatest value that a thread has added to the histogram.
 struct MinMax {
   float least = INF, most = -INF;
 
@@ -27,12 +30,14 @@ struct MinMax {
   }
 };
 
-// Below, `hits` has a bit for each of some tokens of a share's slab, which starts at id `first`.
+// In the functions below, `hits` is a mask over a share's 32 tokens in one slab, of which the first
+// has id `first`. This one returns the id of the lowest bit that is set.
 __device__ __forceinline__ u32 next_id(int first, u32 hits) {
   return first + nth_offset(__ffs(hits) - 1);
 }
 
-// The slab's tokens in the range. Only if `may_exceed` can any be above it.
+// Returns a mask of the tokens whose keys are in the sweep's range, and sets `marked` to a mask of
+// those with marks. `may_exceed` says whether any key can be above the range.
 template <class R>
 __device__ __forceinline__ u32 hits_in_range(int first, bool may_exceed, u32& marked) {
   const R& row = ScannedRow<R>::row();
@@ -51,7 +56,7 @@ __device__ __forceinline__ u32 hits_in_range(int first, bool may_exceed, u32& ma
   return hits;
 }
 
-// Adds their ids to the list, and returns those for which there is no room.
+// Appends the hits' ids to the list, and returns the hits for which there was no room.
 __device__ __forceinline__ u32 list_ids(int first, u32 hits) {
   SelectionScratch& s = shared<ScanSummary>().selection;
 #pragma unroll 1
@@ -60,7 +65,8 @@ __device__ __forceinline__ u32 list_ids(int first, u32 hits) {
   return hits;
 }
 
-// Adds them to the histogram: a chunk's at once if they tie, and otherwise a few at a time.
+// Adds the hits to the histogram. If the range holds only one value, they all tie and are added a
+// chunk at a time. Otherwise they are loaded and added in small batches.
 template <class R>
 __device__ __forceinline__ void add_hits_to_histogram(int first, u32 hits, u32 marked,
                                                       MinMax& seen) {
@@ -85,7 +91,7 @@ __device__ __forceinline__ void add_hits_to_histogram(int first, u32 hits, u32 m
     float x[BATCH];
     u32 ids[BATCH];
     unrolled<BATCH>([&](int n) {
-      const u32 last = 31 - __clz(hits | 1);  // one slow instruction, where __ffs is two
+      const u32 last = 31 - __clz(hits | 1);  // __clz is one slow instruction, and __ffs two
       ids[n] = first + nth_offset(last);
       seen.include(x[n] = hits ? logits.at_unchecked(ids[n]) : NOT_A_NUMBER);
       hits &= ~(1u << last);
@@ -107,12 +113,15 @@ __device__ __forceinline__ void finish_list(u32 count, MinMax& seen) {
   }
 }
 
+// If `count` is at most PRESERVED_KEYS, the sweep has left its keys in the list. Otherwise it has
+// left them in the histogram. With `only_count` it leaves neither.
 struct SweepResult {
-  u32 count;   // exact if only that was asked, or up to PRESERVED_KEYS: then the list has the keys
-  KeyRange seen;  // otherwise the histogram has them, and they all lie in this
+  u32 count;      // exact with `only_count`, or if the keys are in the list
+  KeyRange seen;  // if the keys are in the histogram, a range that holds them all
 };
 
-// The whole block calls this. It starts and ends with a barrier.
+// Counts, lists or bins the row's keys in a range. The whole block calls this. It starts and ends
+// with a barrier.
 template <class R>
 __device__ __noinline__ SweepResult sweep(SweepArgs given) {
   ScanSummary& summary = shared<ScanSummary>();
@@ -121,10 +130,10 @@ __device__ __noinline__ SweepResult sweep(SweepArgs given) {
   __syncthreads();
   if (!given.only_count) given.histogram().clear();
   if (threadIdx.x == 0) shared<SweepArgs>() = given, summary.selection.count = 0;
-  ScannedRow<R>::list_shares(given.range.low, [](int, u32) {}, true);
+  ScannedRow<R>::list_shares(given.range.low, [](int, u32) {}, /*contended=*/true);
 
   MinMax seen;
-  u32 count = 0;  // of this thread's tokens that are not in the list
+  u32 count = 0;  // how many of this thread's hits are not in the list
 #pragma unroll 1
   for (u32 i = threadIdx.x; i < summary.listed_shares; i += blockDim.x) {
     const int share = share_list(32 * count_tiles(size))[i];
@@ -137,19 +146,20 @@ __device__ __noinline__ SweepResult sweep(SweepArgs given) {
       if (hits && !args.only_count) add_hits_to_histogram<R>(first, hits, marked, seen);
     }
   }
-  if (args.only_count) return {block_sum(count)};
+  if (args.only_count) return {.count = block_sum(count)};
   __syncthreads();
   count = summary.selection.count;
   finish_list<R>(count, seen);
   __syncthreads();
-  if (count <= PRESERVED_KEYS) return {count};
+  if (count <= PRESERVED_KEYS) return {.count = count};
   const u32 most = warp_max(to_ordered(seen.most)), least = warp_min(to_ordered(seen.least));
   const u64 both = gather_from_warps(u64(most) << 32 | ~least);
-  return {count,
-          {make_key(~warp_max(u32(both)), size - 1), make_key(warp_max(u32(both >> 32)), 0)}};
+  return {.count = count,
+          .seen = {.low = make_key(~warp_max(u32(both)), size - 1),
+                   .high = make_key(warp_max(u32(both >> 32)), 0)}};
 }
 
-// How many tokens are ahead of a key.
+// Returns how many tokens have a larger key than `key`.
 template <class R>
 __device__ __forceinline__ u32 count_ahead(Key key) {
   return sweep<R>({.range = {key + 1, highest_key(INF)},
@@ -158,8 +168,9 @@ __device__ __forceinline__ u32 count_ahead(Key key) {
       .count;
 }
 
-// About how far below `best` most of the row lies. Where even the lowest of many tiles' peaks is
-// near it, the row is flat, and bins of the usual width would not separate it. A warp calls as one.
+// Estimates how far below `best` most of the row lies. If even the lowest of many tiles' peaks is
+// near `best`, the row is flat, and bins of the usual width would not separate it. The whole warp
+// calls this.
 __device__ __forceinline__ float row_span(float best, int tiles) {
   const u32* peaks = shared<ScanSummary>().tiles.peak;
   u32 lowest = ~0u;
@@ -172,11 +183,12 @@ __device__ __forceinline__ float row_span(float best, int tiles) {
 
 struct RowCutoff {
   Cutoff cutoff;
-  u32 listed;  // if not 0, the SelectionScratch's list starts with so many keys: all down to the cut
+  // If not 0, the list starts with this many keys, which include all those down to the cutoff.
+  u32 listed;
 };
 
-// As `select`, among the row's tokens from `low` up. `listed` is 0, or that of a RowCutoff at `low` or
-// below. No value may be above `best`.
+// Does what `select` does, among the row's tokens from `low` up. No value may be above `best`. To
+// reuse the list of an earlier RowCutoff at `low` or below, pass its `listed`; otherwise pass 0.
 template <class R>
 __device__ __noinline__ RowCutoff select_in_row(Key low, float best, CountOrMass measure,
                                                 Target target, u32 listed = 0) {
@@ -192,22 +204,22 @@ __device__ __noinline__ RowCutoff select_in_row(Key low, float best, CountOrMass
     listed = result.count, done = listed <= PRESERVED_KEYS;
     if (done) break;
     const FoundBin found = find_bin(s.bins, target);
-    if (found.bin == BINS) return {{range.low, found.inclusive}, 0};
+    if (found.bin == BINS) return {.cutoff = {range.low, found.inclusive}, .listed = 0};
     const KeyRange bin_range = binning.bin_range(range, found.bin);
     range.low = max(bin_range.low, result.seen.low);
     if (!measure.unit && !above && found.inclusive <= PRESERVED_KEYS)
-      continue;  // all will fit, for the caller
+      continue;  // the caller gets a list of all the keys down to the cutoff
     range.high = min(bin_range.high, result.seen.high);
-    above += found.before, target = {found.remaining};
+    above += found.before, target = {.amount = found.remaining};
   }
   const Cutoff cutoff = listed <= SHORT_LIST
                             ? select_among_few(s, s.list, listed, range.low, measure, target)
                             : select(s, ListSource{s, listed}, range, measure, target);
-  return {{cutoff.key, above + cutoff.amount}, above ? 0 : listed};
+  return {.cutoff = {cutoff.key, above + cutoff.amount}, .listed = above ? 0 : listed};
 }
 
-// The kth best key, or `low` if fewer than k reach that.
+// Finds the row's kth best key, or `low` if fewer than k keys reach `low`.
 template <class R>
 __device__ __forceinline__ RowCutoff kth_in_row(Key low, float best, int k) {
-  return select_in_row<R>(low, best, CountOrMass::by_count(), {u64(k)});
+  return select_in_row<R>(low, best, CountOrMass::by_count(), {.amount = u64(k)});
 }

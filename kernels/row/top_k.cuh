@@ -1,12 +1,13 @@
-// A scanned row's best few tokens, in order.
+// Finds a scanned row's best k tokens in order, for k up to SHORT_LIST.
 #pragma once
 #include "row/sweep.cuh"
 
-// The list that `list_top_k` fills. Any selection overwrites it.
+// The short list, which `list_top_k` fills with the best keys in order. Any selection overwrites
+// it.
 __device__ __forceinline__ Key* short_list() { return shared<ScanSummary>().selection.sorted; }
 static_assert(MAX_TOP_LOGPROBS <= SHORT_LIST);
 
-// The highest level among this thread's part of a short row.
+// Returns the ordered bits of the largest value in this thread's part of a short row.
 template <class R>
 __device__ __noinline__ u32 own_token_peak() {
   float peak = -INF;
@@ -16,7 +17,8 @@ __device__ __noinline__ u32 own_token_peak() {
   return to_ordered(peak);
 }
 
-// A key that k shares' peaks reach, or MIN_FINITE_KEY. In a row with too few shares, k tokens reach it.
+// Returns a key that the peaks of k shares reach, or MIN_FINITE_KEY. If the row has fewer than k
+// shares, it returns a key that k tokens reach.
 template <class R>
 __device__ __forceinline__ Key bound_from_shares(float best, int k) {
   const int size = ScannedRow<R>::row().logits.size;
@@ -27,8 +29,9 @@ __device__ __forceinline__ Key bound_from_shares(float best, int k) {
   return bound ? bound : bound_from_indexed_keys(SharePeaks{size}, k);
 }
 
-// Lists the keys from `bound` up, and a few that tie with it, in no order. Returns how many, or more
-// than `capacity` if they do not fit. Without `apply_marks`, only bans apply.
+// Lists the keys from `bound` up, in no order, perhaps with a few lower keys of the same value.
+// Returns how many there are, or more than `capacity` if they do not fit. Without `apply_marks`,
+// only the bans are applied.
 template <class R>
 __device__ __forceinline__ int gather_tokens(Key bound, u32 capacity, bool apply_marks) {
   SelectionScratch& s = shared<ScanSummary>().selection;
@@ -41,12 +44,12 @@ __device__ __forceinline__ int gather_tokens(Key bound, u32 capacity, bool apply
       const auto chunk = row.logits.template load<1>(first);
       const EditBits edit = row.template fetch<1>(first);
       const u32 hits = chunk.at_least(from_ordered((bound >> 32) + (id_of(bound) < first)));
-      const u32 marked = apply_marks ? u8(edit.marked()) : 0,
-                unmarked = hits & ~marked & ~edit.banned;
+      const u32 marked = apply_marks ? u8(edit.marked()) : 0;
+      const u32 unmarked = hits & ~marked & ~edit.banned;
       if (unmarked) {
-        // One turn at the counter and no loop, since the best tokens crowd into few chunks.
-        const u32 at = atomicAdd(&s.count, u32(__popc(unmarked))),
-                  stored = at < capacity ? unmarked : 0;
+        // The best tokens crowd into few chunks, so a chunk uses one atomic and no loop.
+        const u32 at = atomicAdd(&s.count, u32(__popc(unmarked)));
+        const u32 stored = at < capacity ? unmarked : 0;
         Key* to = s.list + at;
         unrolled<CHUNK>([&](int n) {
           if (stored >> n & 1) *to++ = make_key(to_ordered(chunk[n]), first + n);
@@ -64,9 +67,9 @@ __device__ __forceinline__ int gather_tokens(Key bound, u32 capacity, bool apply
   return s.count;
 }
 
-// Drops most keys past the kth from a list of at most two a thread, after applying the penalties if
-// `penalise`. Returns a key that k of them reach, or MIN_FINITE_KEY; the new length is in `s.count`.
-// `guess` is the bound that gathered them.
+// Drops most of the keys past the kth from a list of at most two keys per thread, after applying
+// the penalties if `penalise` is set. `guess` is the bound with which the list was gathered.
+// Returns a key that k of them reach, or MIN_FINITE_KEY, and leaves the new length in `s.count`.
 template <class R>
 __device__ __forceinline__ Key trim_list(int count, bool penalise, Key guess, float best, int k) {
   SelectionScratch& s = shared<ScanSummary>().selection;
@@ -74,7 +77,7 @@ __device__ __forceinline__ Key trim_list(int count, bool penalise, Key guess, fl
   unrolled<2>([&](int n) {
     if (const int i = threadIdx.x + n * blockDim.x; i < count) {
       const u32 id = id_of(mine[n] = s.list[i]);
-      if (penalise)  // a second key is rare, so it goes out of line
+      if (penalise)  // a second key is rare, so its load is not inlined
         mine[n] =
             make_key(to_ordered(n ? ScannedRow<R>::value(id) : ScannedRow<R>::row().at(id)), id);
     }
@@ -82,7 +85,7 @@ __device__ __forceinline__ Key trim_list(int count, bool penalise, Key guess, fl
   const Key top = max(mine[0], mine[1]);
   Key bound = bound_from_threads(top, best, k);
   if (threadIdx.x == 0) s.count = 0;
-  // That bound has slack, so it may lie below a guess that holds.
+  // That bound is not tight, so it may be lower than the guess even if k keys reach the guess.
   if (__syncthreads_count(top >= guess) >= k) bound = max(bound, guess);
   unrolled<2>([&](int n) {
     if (mine[n] >= bound) s.list[atomic_next_index(&s.count)] = mine[n];
@@ -97,17 +100,18 @@ struct ListAttempt {
   bool overflowed;  // too many keys reach the bound, so nothing was listed
 };
 
-// The usual course of `list_top_k`, from a given bound or, if that is 0, from one that it finds.
+// The common path of `list_top_k`. It starts from `bound` or, if that is 0, finds a bound itself.
 //
-// If the peaks are `peaks_are_upper_bounds` (SampleJob::peaks_are_upper_bounds), their bound is a guess, so it covers some spare
-// tokens. These are penalised after the gather, one a thread, since penalised tokens crowd into few
-// chunks. Should too many sink below the guess, their kth is a sure bound for a second gather.
+// If the peaks are only upper bounds (see SampleJob), a bound taken from them is a guess, so it is
+// chosen to cover some extra tokens. Those are penalised after they are gathered, one per thread,
+// since penalised tokens crowd into few chunks. If too many then fall below the guess, the kth best
+// of them is a safe bound for a second gather.
 template <class R>
 __device__ __noinline__ ListAttempt try_list_top_k(Key bound, float best, int k,
                                                    bool peaks_are_upper_bounds) {
   SelectionScratch& s = shared<ScanSummary>().selection;
-  const int extra = peaks_are_upper_bounds ? min(k + 16, int(blockDim.x / 8)) : 0,
-            capacity = 2 * blockDim.x;
+  const int extra = peaks_are_upper_bounds ? min(k + 16, int(blockDim.x / 8)) : 0;
+  const int capacity = 2 * blockDim.x;
   if (!bound) bound = bound_from_shares<R>(best, k + extra);
   int count;
 #pragma unroll 1
@@ -125,8 +129,9 @@ __device__ __noinline__ ListAttempt try_list_top_k(Key bound, float best, int k,
   return {.bound = bound, .count = min(count, k), .overflowed = false};
 }
 
-// For when too many keys reach `bound`. If it was `guessed`, fewer than k may do so once penalised.
-// Within `try_list_top_k`, a `select` among tokens would make the usual course spill registers.
+// The path of `list_top_k` when too many keys reach `bound`. If the bound was `guessed`, fewer than
+// k may reach it once they are penalised. This is a separate function because a `select` among
+// tokens within `try_list_top_k` would make the common path spill registers.
 template <class R>
 __device__ __noinline__ int list_by_selection(Key bound, float best, int k, bool guessed) {
   Key kth = kth_in_row<R>(bound, best, k).cutoff.key;

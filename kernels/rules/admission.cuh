@@ -1,23 +1,25 @@
-// Taking in a request's rules, as `Upload` in cupydecode/_requests/gpu.py sends them.
+// Loads a starting request's rules into its slot, from the buffer that `Upload` in
+// cupydecode/_requests/gpu.py sends.
 #pragma once
 #include "rules/rules.cuh"
 
-// All the requests of one launch. Block n takes header n, which points into the other two.
+// All the requests that one launch starts. Block n takes header n, which holds offsets into `lists`
+// and `ids`.
 struct Upload {
   const char* headers;
   const int* lists;
   const int* ids;
 };
 
-// The part of a header that Decoder and BeamSearch share.
+// The part of a request's header that Decoder and BeamSearch share.
 struct Admission {
   i64 ids_at, lists_at;
   int slot, prompt_length, generated, min_new_tokens, max_new, no_repeat_ngram_size, table_capacity;
   float repetition_penalty, frequency_penalty, presence_penalty;
-  bool may_raise, marked, confined;  // the last: there are `allowed_ids`
+  bool may_raise, marked, confined;  // `confined` says that the request has `allowed_ids`
 };
 
-// The block's threads share the work of each method.
+// A list of ints in the upload. The block's threads share the work of each method.
 struct IntList {
   const int* values;
   int count;
@@ -33,14 +35,14 @@ struct IntList {
     for_each([&](int i, int value) { reinterpret_cast<int*>(to)[i] = value; });
   }
 
-  // For a list of keys and then their values.
+  // Calls `visit(key, value)` for a list that holds all its keys and then all their values.
   template <class F>
   __device__ void for_each_pair(F visit) const {
     IntList{values, count / 2}.for_each([&](int i, int key) { visit(key, values[count / 2 + i]); });
   }
 };
 
-// Lists that lie end to end, each after its length.
+// Reads lists that are stored one after another, each preceded by its length.
 struct ListReader {
   const int* at;
 
@@ -51,7 +53,8 @@ struct ListReader {
   }
 };
 
-// Fills the slot's part of the store, but for its rows. The whole block calls it.
+// Fills the parts of the store that belong to the slot, but not those that belong to its rows, and
+// returns the request's Rules. The whole block calls this.
 __device__ __forceinline__ Rules load_rules(const RuleStore& store, const Upload& upload,
                                             const Admission& a) {
   ListReader lists{upload.lists + a.lists_at};

@@ -2,14 +2,15 @@
 #pragma once
 #include "rules/history.cuh"
 
-// The whole block calls this; `words` is a multiple of 4.
+// Sets `words` words to `value`. The whole block calls this, and `words` must be a multiple of 4.
 __device__ __forceinline__ void fill_words(u32* to, int words, u32 value) {
 #pragma unroll 1
   for (int i = threadIdx.x; i < words / 4; i += blockDim.x)
     reinterpret_cast<uint4*>(to)[i] = {value, value, value, value};
 }
 
-// Laid out as a grammar's bitmask. Ids outside the vocabulary are ignored, and never allowed.
+// A bit for each token, set if it is allowed, in the layout of a grammar's bitmask. Ids outside the
+// vocabulary are ignored, and are never allowed.
 struct TokenBitmap {
   u32* words;
   u32 vocab_size;
@@ -32,7 +33,8 @@ __device__ __forceinline__ u64 power(u64 base, u32 exponent) {
   return result;
 }
 
-// Whether the `count` ids before `end` are also the last ones. A warp calls as one.
+// Says whether the `count` ids before index `end` equal the history's last `count` ids. The whole
+// warp calls this.
 __device__ __forceinline__ bool matches_suffix(const History& history, int end, int count) {
 #pragma unroll 1
   for (int back = 1 + lane(); back - lane() <= count; back += 32)
@@ -41,14 +43,15 @@ __device__ __forceinline__ bool matches_suffix(const History& history, int end, 
   return true;
 }
 
-// As `ban_repeated_ngrams`, in time that does not grow with `count`. A running sum gives the polynomial hash
-// of each window of that many ids, and one that matches the last window's is compared in full.
+// Does what `ban_repeated_ngrams` does, in time that does not grow with `count`. A prefix sum gives
+// the polynomial hash of each window of `count` ids. A window whose hash matches the last window's
+// is then compared in full.
 __device__ __noinline__ void ban_long_ngrams(History history, int count, TokenBitmap allowed) {
   constexpr u64 BASE = 0x9E3779B97F4A7C15;
   const int size = history.size(), per_thread = (size + blockDim.x - 1) / blockDim.x;
   const int first = threadIdx.x * per_thread;
   const u64 span = power(BASE, count), last_weight = power(BASE, size - 1);
-  const auto change = [&](int i) -> u64 {  // as id i enters the window and another leaves it
+  const auto change = [&](int i) -> u64 {  // the hash's change as id i enters the window
     return i < size ? u32(history[i]) * span - (i < count ? 0 : u32(history[i - count])) : 0;
   };
   u64 hash = 0, weight = power(BASE, first);
@@ -61,7 +64,7 @@ __device__ __noinline__ void ban_long_ngrams(History history, int count, TokenBi
   for (int next = first + 1; next <= first + per_thread; ++next, weight *= BASE) {
     hash += change(next - 1) * weight;
     bool is_match = next >= count && next < size && hash * last_weight == sums.total * weight;
-    // A periodic history matches everywhere, but bans few ids.
+    // A periodic history matches everywhere but bans few ids, so ids already banned are skipped.
     while (const u32 lanes = __ballot_sync(~0u, is_match && allowed.has(history[next]))) {
       const int owner = __ffs(lanes) - 1;
       const bool same = matches_suffix(history, __shfl_sync(~0u, next, owner), count);
@@ -71,7 +74,8 @@ __device__ __noinline__ void ban_long_ngrams(History history, int count, TokenBi
   }
 }
 
-// Bans each id that has followed the last `count` ids before. The whole block calls it.
+// Bans each id that has followed an earlier occurrence of the history's last `count` ids. The whole
+// block calls this.
 __device__ __noinline__ void ban_repeated_ngrams(History history, int count, TokenBitmap allowed) {
   const int size = history.size();
   if (count >= size) return;

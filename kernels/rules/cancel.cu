@@ -1,11 +1,11 @@
-// Cancels a request unless it has ended, which the host cannot know without waiting.
+// Cancels a request unless it has already ended, which the host could not know without waiting.
 #include "core/array.cuh"
 
 struct CancelArgs {
   int* finish;
   bool* flags;  // Decoder's `running` or BeamSearch's `is_done`
   int slot;
-  bool ended;  // what the flag of an ended request is
+  bool ended;  // the value that `flags` holds for an ended request
 };
 
 __global__ void cancel(const GRID_CONSTANT CancelArgs args) {

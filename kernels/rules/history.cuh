@@ -1,14 +1,16 @@
-// A request's ids, prompt first, and how they are searched.
+// A request's history, which is its prompt followed by its output, and ways to search it.
 #pragma once
 #include "core/reduce.cuh"
 
-// One id of some phrases that lie end to end. `joined` in cupydecode/_requests/gpu.py writes them.
+// A phrase is a sequence of ids, such as a bad word or a stop sequence. Phrases are stored one
+// after another, and this is one id of them. A phrase's last id is stored complemented, together
+// with the number of ids before it. `joined` in cupydecode/_requests/gpu.py writes them.
 struct PhraseId {
   int bits;
 
   __device__ bool last() const { return bits < 0; }
   __device__ int id() const { return u32(last() ? ~bits : bits) % (1u << ID_BITS); }
-  __device__ int before() const { return ~bits >> ID_BITS; }  // of a last id: its phrase's others
+  __device__ int before() const { return ~bits >> ID_BITS; }  // valid only if `last()`
 };
 
 struct Phrases {
@@ -18,8 +20,8 @@ struct Phrases {
   __device__ int operator[](int i) const { return at(i).id(); }
 };
 
-// The ids that a slot holds, then some that it does not: a beam's tokens, or drafts. A prompt may
-// have placeholders, so an id is checked before anything is indexed by it.
+// The ids that are stored in a slot, followed by some that are not: a beam's tokens, or drafts. A
+// prompt may hold placeholders outside the vocabulary, so check an id before using it as an index.
 struct History {
   const int* stored;  // aligned and padded to 16 bytes
   const int* appended;
@@ -30,7 +32,7 @@ struct History {
     return i < stored_count ? load_global(stored + i) : appended[i - stored_count];
   }
 
-  // How many of its last ids, up to `most`, are also those before `ids[end]`.
+  // Returns how many of the history's last ids, up to `most`, equal the ids just before `ids[end]`.
   template <class Ids>
   __device__ int match_length(const Ids& ids, int end, int most) const {
     most = min(most, min(end, size()));
@@ -40,13 +42,13 @@ struct History {
     return count;
   }
 
-  // Whether it ends with the `count` ids before `ids[end]`.
+  // Says whether the history ends with the `count` ids before `ids[end]`.
   template <class Ids>
   __device__ bool ends_with(const Ids& ids, int end, int count) const {
     return match_length(ids, end, count) == count;
   }
 
-  // Calls `visit(index)` wherever `id` is. The block's threads share the work.
+  // Calls `visit(index)` for each occurrence of `id`. The block's threads share the work.
   template <class F>
   __device__ __forceinline__ void for_each_index_of(int id, F visit) const {
     const int vectors = (stored_count + 3) / 4;

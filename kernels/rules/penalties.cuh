@@ -1,6 +1,6 @@
 // Bias, penalties and bans as the Edits of a Row (row/row.cuh), with no dense table of counts.
 //
-// Each token has a 4-bit mark, which is nearly always 0:
+// Each token has a 4-bit code, called its mark, which is nearly always 0:
 //
 //   0  untouched                 2 to 13  generated mark - 1 times
 //   1  in the prompt only        14, 15   see the hash table; 15 if it is in the history
@@ -12,14 +12,16 @@
 constexpr u32 MARK_SEEN = 1, MARK_IN_TABLE = DIRECT_COUNT + 2;
 static_assert((MARK_IN_TABLE | MARK_SEEN) == 15);
 
+// One row's marks, stored as four bit planes.
 struct Marks {
-  u32* planes;   // Edit::planes, for each share in each slab
+  u32* planes;   // the four words of EditBits::planes, for each share in each slab
   u32* touched;  // a word for each slab, with a bit for each share that has marks in it
 
   __device__ static u32 group(u32 id) { return id / SLAB * 32 + id / CHUNK % 32; }
   __device__ static u32 bit(u32 id) { return id / CHUNK_STRIDE % LANE_CHUNKS * CHUNK + id % CHUNK; }
 
-  // Those of an id's share in its slab. A scan asks `any_in_share` first, to spare the memory traffic.
+  // `share_planes` loads the marks of an id's share in its slab. A scan first asks `any_in_share`
+  // whether there are any, to save memory traffic.
   __device__ uint4 share_planes(u32 id) const {
     return load_global((const uint4*)planes + group(id));
   }
@@ -27,7 +29,7 @@ struct Marks {
     return load_global(touched + id / SLAB) >> group(id) % 32 & 1;
   }
 
-  // Threads may add at once.
+  // Sets bits of a token's mark. Several threads may call this at once.
   __device__ void add(u32 id, u32 bits) const {
 #pragma unroll
     for (int i = 0; i < 4; ++i)
@@ -42,14 +44,16 @@ struct Marks {
   }
 };
 
+// A token's entry in the HashTable.
 struct Entry {
   int id;  // negative if the entry is free
   int count;
   float bias;
 };
 
-// Open addressing. It is never full, and an id that is looked for is there. The loops are bounded
-// all the same, since a start on another stream may be refilling it.
+// A hash table with open addressing. It is never full, and an id that is looked up is always
+// present. The loops are bounded anyway, since a request that starts on another stream may be
+// refilling the table.
 struct HashTable {
   Entry* entries;
   u32 capacity;
@@ -65,7 +69,7 @@ struct HashTable {
     return entries[index];
   }
 
-  // The id must not be there. Threads may insert different ids at once.
+  // Inserts an id that is not yet present. Threads may insert different ids at once.
   __device__ void insert(Entry entry) const {
     u32 index = home(entry.id);
 #pragma unroll 1
@@ -76,6 +80,7 @@ struct HashTable {
   }
 };
 
+// A request's repetition, frequency and presence penalties.
 struct PenaltyValues {
   float repetition, frequency, presence;
   int may_raise;  // whether these or a bias might make a logit larger, or NaN
@@ -85,7 +90,8 @@ struct PenaltyValues {
   }
 };
 
-// `drafted` is how many more times the token was generated than its mark says.
+// Applies the bias and the penalties to a marked token's logit. `drafted` is how many more times
+// the token was generated than its mark says.
 __device__ __noinline__ float penalised(float x, u32 mark, int id, HashTable table,
                                         PenaltyValues penalty_values, int drafted) {
   int count = mark - 1 + drafted;
@@ -100,10 +106,11 @@ __device__ __noinline__ float penalised(float x, u32 mark, int id, HashTable tab
                : x;
 }
 
+// The Edits that apply a grammar's mask, a request's bans, its bias and its penalties.
 struct PenaltyEdits {
   Bitmask mask;
   const u32* allowed;  // laid out as a bitmask; null if nothing is banned
-  Marks marks;         // null if there is no bias or penalty
+  Marks marks;         // its pointers are null if there is no bias or penalty
   HashTable table;
   PenaltyValues penalty_values;
 
@@ -134,7 +141,8 @@ struct PenaltyEdits {
                              : penalised(x, mark, id, table, penalty_values, 0);
   }
 
-  // Counts a token that was generated `times` more. Threads may count different ones at once.
+  // Records that a token was generated `times` more times. Threads may record different tokens at
+  // once.
   __device__ void add_count(int id, int times) const {
     const u32 mark = EditBits{.planes = marks.share_planes(id)}.mark(Marks::bit(id));
     u32 new_mark = max(mark, MARK_SEEN) + times;

@@ -1,41 +1,47 @@
-// What a request's history means for its next token. Decoder and BeamSearch share all of it.
+// The rules by which a request's history restricts and penalises its next token. Decoder and
+// BeamSearch share all of this file.
 #pragma once
 #include "rules/bans.cuh"
 #include "rules/penalties.cuh"
 
-constexpr int FOREVER = 2 * MAX_LENGTH;  // tokens
+constexpr int FOREVER = 2 * MAX_LENGTH;  // more tokens than any request generates
 
-// Each field is safe to use beside any other request's, which a start on another stream may cause.
+// A request's settings for those rules. A request that starts on another stream can leave a step
+// with fields of two requests, so any mix of their fields must be safe to use.
 struct Rules {
   int prompt_length, min_new, max_new, ngram;
-  int end_count, bad_count;  // ids in the slot's `end_ids` and `bad_words`
-  // From these generated tokens on, none is forced, and no id is banned only for now.
+  int end_count, bad_count;  // the number of ids in the slot's `end_ids` and `bad_words`
+  // Once `forced_until` tokens are generated, no more are forced. Once `bans_until` are, no id has
+  // a temporary ban.
   int forced_until, bans_until;
-  int table_capacity;  // no more than this request can need, so that the table stays in cache
+  int table_capacity;  // only what this request can need, so that the table stays in cache
   PenaltyValues penalty_values;
-  bool marked, biased;  // there is a bias or a penalty; a bias
-  bool restricted;      // some ids are banned for good
+  bool marked, biased;  // whether there is a bias or a penalty, and whether there is a bias
+  bool restricted;      // whether some ids are banned for the whole request
 
   __device__ bool bans_by_history() const { return bans_until == FOREVER; }
   __device__ bool has_temporary_bans(int generated) const { return generated < bans_until; }
 };
 
-// The memory behind the rules. A row is a slot of a Decoder, or a beam of a BeamSearch.
+// The global memory that the rules use. Some arrays have a part for each slot, and some for each
+// row of logits. A row is a slot of a Decoder, or a beam of a BeamSearch.
 struct RuleStore {
-  // By slot. The prompt and a Decoder's output, then the forced tokens where they will go, or -1.
+  // Each slot has its prompt and a Decoder's output here. Each later position holds the token that
+  // is forced there, or -1.
   int* ids;
-  int* end_ids;    // by slot
-  int* bad_words;  // by slot: Phrases of two ids or more
-  u32* permitted;  // by slot: all but the ids that are banned for good
-  Entry* tables;   // by slot
-  u32* marks;      // by row
-  u32* touched;    // by row
-  u32* allowed;    // by row: `permitted`, less the ids that are banned for now
+  int* end_ids;    // per slot
+  int* bad_words;  // per slot: Phrases of two ids or more
+  u32* permitted;  // per slot: a bitmap of all ids but those banned for the whole request
+  Entry* tables;   // per slot
+  u32* marks;      // per row: Marks::planes
+  u32* touched;    // per row: Marks::touched
+  u32* allowed;    // per row: `permitted`, without the ids that are temporarily banned
   int id_capacity, table_capacity, vocab_size;
-  int padded_vocab;  // a whole number of slabs
+  int padded_vocab;  // `vocab_size`, rounded up to a whole number of slabs
 };
 
-// One row under one request's rules. The whole block calls the methods that write.
+// One row's parts of the RuleStore, with its request's Rules. The whole block calls the methods
+// that write.
 struct RowRules {
   const Rules& rules;
   const RuleStore& store;
@@ -59,7 +65,8 @@ struct RowRules {
             .touched = store.touched + row * slabs()};
   }
 
-  // Starts the loads that would otherwise wait for others. The whole block calls it.
+  // Prefetches state whose loads would otherwise have to wait for other loads. The whole block
+  // calls this.
   __device__ void prefetch_state() const {
     if (8 * threadIdx.x < rules.table_capacity) prefetch(entries() + 8 * threadIdx.x);
     if (threadIdx.x == 0) prefetch(end_ids()), prefetch(marks().planes);
@@ -71,7 +78,7 @@ struct RowRules {
     return found;
   }
 
-  // What generated token n must be, or -1.
+  // Returns the id that generated token n is forced to be, or -1.
   __device__ int forced(int n) const {
     const int index = rules.prompt_length + n;
     if (n >= rules.forced_until || index >= store.id_capacity) return -1;
@@ -79,7 +86,7 @@ struct RowRules {
     return id < store.vocab_size ? int(id) : -1;
   }
 
-  // The bitmap for the token after `generated` ones, or null if it bans nothing.
+  // Returns the bitmap of allowed ids after `generated` tokens, or null if nothing is banned.
   __device__ const u32* bans(int generated) const {
     if (rules.has_temporary_bans(generated)) return allowed().words;
     return rules.restricted ? permitted().words : nullptr;
@@ -93,7 +100,8 @@ struct RowRules {
             .penalty_values = rules.penalty_values};
   }
 
-  // Marks the biased ids, and the history as seen, without counts.
+  // Rebuilds the marks. It marks the biased ids, and marks the history's ids as seen without
+  // counting them.
   __device__ void write_marks(const History& history) const {
     fill_words(marks().planes, store.padded_vocab / CHUNK, 0);
 #pragma unroll 1
@@ -107,7 +115,7 @@ struct RowRules {
       if (const u32 id = entries()[i].id; id < store.vocab_size) marks().add(id, MARK_IN_TABLE);
   }
 
-  // Bans what would complete a bad word, repeat an n-gram, or end the request too soon.
+  // Bans the ids that would complete a bad word, repeat an n-gram, or end the request too soon.
   __device__ void add_bans(const History& history, TokenBitmap to) const {
     if (history.size() - rules.prompt_length < rules.min_new && threadIdx.x < rules.end_count)
       to.ban(end_ids()[threadIdx.x]);
@@ -120,7 +128,7 @@ struct RowRules {
     if (rules.ngram) ban_repeated_ngrams(history, rules.ngram - 1, to);
   }
 
-  // The whole bitmap for the token after `history`.
+  // Writes the whole bitmap of the ids that may follow `history`.
   __device__ void write_bans(const History& history, TokenBitmap to) const {
     if (rules.restricted) {
 #pragma unroll 1

@@ -1,19 +1,20 @@
 // Stop strings, matched a byte at a time by one warp (Shift-And: Baeza-Yates and Gonnet, 1992).
 //
-// The strings lie end to end, with one bit of the warp's 1,024 for each of their bytes. That bit of
-// the state is set while the output ends with the string up to that byte.
+// The strings are concatenated, and each of their bytes has one of the warp's 1,024 bits of state.
+// That bit is set while the output ends with the byte's string, up to and including that byte.
 #pragma once
 #include "core/reduce.cuh"
 
-// Where each id's bytes are.
+// The vocabulary's text. The bytes of id i run from `starts[i]` to `starts[i + 1]`.
 struct TokenBytes {
   const int* starts;  // [V + 1]
   const u8* bytes;
 };
 
-// A word for each lane. `Stops.automaton` in cupydecode/_decoder/text.py writes it.
+// A request's stop strings and their state, with one word of each array for each lane. The method
+// `automaton` in cupydecode/_decoder/text.py writes it.
 struct Automaton {
-  u32 planes[8][32];  // bit n of each byte
+  u32 planes[8][32];          // plane n holds bit n of each byte
   u32 firsts[32], lasts[32];  // the bytes that begin and end a string
   u32 state[32];
 };
@@ -21,10 +22,10 @@ static_assert(32 * 32 == MAX_STOP_BYTES);
 
 struct StringMatch {
   u32 state;
-  bool completed;  // a string, in the token
+  bool completed;  // whether a stop string ended within the token
 };
 
-// Moves a lane's `state` past a token. A warp calls as one.
+// Advances a lane's `state` over the bytes of a token. The whole warp calls this.
 __device__ __forceinline__ StringMatch match_token(const Automaton& automaton, u32 state,
                                                    TokenBytes text, int token) {
   u32 planes[8], completed = 0;

@@ -4,7 +4,8 @@
 #include "row/row.cuh"
 #include "sampling/filters.cuh"
 
-// A parameter: one value a row, or `scalar` if there is no array.
+// Real and Integer are per-row parameters. Each has an array with a value for every row or, if
+// there is no array, one `scalar` for all rows.
 struct Real {
   Array rows;
   double scalar;
@@ -26,10 +27,10 @@ __device__ __forceinline__ u64 row_value(const Integer& p, RowIndex row) {
 struct Batch {
   RowShape shape;
   Array logits;
-  int vocab_size, blocks;  // blocks a row
+  int vocab_size, blocks;  // `blocks` is the number of blocks per row
   Array bitmask;
   int mask_words;  // negative if there is no mask
-  bool uniform;    // whether `filters` holds every row's, or the fields after it do
+  bool uniform;    // whether `filters` holds for all rows; if not, the fields after it are read
   Filters filters;
   Real temperature, top_p, min_p;
   Integer top_k;
@@ -46,7 +47,8 @@ __device__ __forceinline__ Row<T, Bitmask> masked_row(const Batch& batch, RowInd
   return {.logits = row_logits<T>(batch, row), .edits = mask, .edited = mask.count >= 0};
 }
 
-// A warp calls as one, so that its lanes can load the parameters side by side.
+// Loads and normalises one row's filters. The whole warp calls this, so that its lanes can load the
+// parameters in parallel.
 __device__ __noinline__ Filters load_filters(const Batch& batch, RowIndex row) {
   const Real& mine = lane() == 0 ? batch.temperature : lane() == 1 ? batch.top_p : batch.min_p;
   const double real = row_value(mine, row);

@@ -1,21 +1,28 @@
-// Drawing a token from a scanned row. cupydecode/reference/sampling.py defines which one.
+// Drawing a token from a scanned row. cupydecode/reference/sampling.py defines which token it is.
+//
+// With a small top-k, the kept tokens race each other (core/noise.cuh). Any other filters use
+// rejection sampling: a proposal is drawn from the unfiltered row, and is accepted if the filters
+// keep it. After PROPOSALS rejections, all the kept tokens race.
 #pragma once
 #include "core/noise.cuh"
 #include "sampling/kept.cuh"
 
+// A drawn token's key, with what the draw found out about the row. `kept` is filled in only if it
+// was asked for, and a draw from the short list sets only its `threshold` and `listed`.
 struct Choice {
   Key key;
   KeptSet
-      kept;  // if it was asked for; from a short list, only the threshold and how many are `listed`
+      kept;    // the tokens that the filters keep
   float best;  // the row's highest value
 };
 
-// Out of line, for where it is rare.
+// Does what `Noise::variate` does without being inlined, for paths that are rare.
 __device__ __noinline__ float variate_noinline(const Noise& noise, u32 race, u32 entrant) {
   return noise.variate(race, entrant);
 }
 
-// A small top-k, from the short list: one warp cuts the list while the others race all of it.
+// Draws from the short list, for a small top-k. One warp finds how many of its tokens top-p and
+// min-p keep, while the other warps compute the race results of all of them.
 __device__ __forceinline__ Choice draw_from_list(int listed, const Filters& filters,
                                                  const Noise& noise) {
   const Key* keys = short_list();
@@ -39,7 +46,7 @@ __device__ __forceinline__ Choice draw_from_list(int listed, const Filters& filt
           .best = weights.best};
 }
 
-constexpr int PARALLEL_PROPOSALS = 4;  // proposals, a warp each
+constexpr int PARALLEL_PROPOSALS = 4;  // one warp makes each
 static_assert(PROPOSALS == 2 * PARALLEL_PROPOSALS);
 
 // A lane's random numbers for one proposal.
@@ -60,8 +67,9 @@ struct Proposals {
   Key keys[PROPOSALS];
 };
 
-// Adds to the block's Proposals a draw from the unfiltered row, in three small races: a tile, a
-// share of it, a token of that. A warp calls as one.
+// Draws a proposal from the unfiltered row, and stores it in `shared<Proposals>()`. Three small
+// races choose a tile, then a share of that tile, then a token of that share. The whole warp calls
+// this.
 template <class R>
 __device__ __forceinline__ void propose(Weights weights, const Noise& noise, int attempt,
                                         const Variates& variates) {
@@ -101,7 +109,7 @@ __device__ __noinline__ void propose_more(Weights weights, const Noise& noise) {
   __syncthreads();
 }
 
-// Enters a token in the race of the kept ones, and returns its result or 0.
+// Returns a token's result in the race of the kept tokens, or 0 if it is not kept.
 template <class R>
 __device__ __noinline__ u64 race_token(u32 id, Key threshold, Weights weights, const Noise& noise) {
   const float x = id < ScannedRow<R>::row().logits.size ? ScannedRow<R>::value(id) : -INF;
@@ -110,17 +118,18 @@ __device__ __noinline__ u64 race_token(u32 id, Key threshold, Weights weights, c
              : race_result(id, weights.of(x), variate_noinline(noise, 0, id));
 }
 
-// The winner among all the kept tokens. Its weight over its variate is rarely under a quarter of
-// their whole weight, so a token need be read only if its random bits are small enough for that.
+// Returns the winner of a race among all the kept tokens. The winner's weight / variate is rarely
+// below a quarter of their total weight, so a token is read only if its random bits are small
+// enough to reach that. If no token reaches it, the race is repeated with a lower limit.
 template <class R>
 __device__ __noinline__ Key race_kept_tokens(KeptSet kept, Weights weights, const Noise& noise) {
   const int size = ScannedRow<R>::row().logits.size;
   ScannedRow<R>::list_shares(kept.threshold);
   u64 result = 0;
 #pragma unroll 1
-  for (float least = kept.weight / 4; least > 1e-4f; least /= 16) {  // the best's is over 0.05
+  for (float least = kept.weight / 4; least > 1e-4f; least /= 16) {  // the best token has over 0.05
     ScannedRow<R>::for_each_listed_chunk([&](int share, int chunk) {
-      // A variate is no less than its bits over 2^32.
+      // A variate is at least its random bits divided by 2^32.
       const float most =
           0x1.01p32f * __fdividef(weights.of(from_ordered(share_peaks()[share])), least);
       const u32 limit = most < 0x1p32f ? u32(most) : ~0u;
@@ -141,13 +150,13 @@ __device__ __noinline__ Key race_kept_tokens(KeptSet kept, Weights weights, cons
   return id < size ? make_key(to_ordered(ScannedRow<R>::value(id)), id) : 0;
 }
 
-// The rest of `first_kept`, from the given attempt on and by the exact threshold.
+// Finishes `first_kept` from the given attempt on, by finding the exact threshold.
 template <class R>
 __device__ __forceinline__ Choice first_kept_by_threshold(const Filters& filters, Weights weights,
                                                           const Noise& noise, Key lower_bound,
                                                           int attempt) {
   const Key* proposals = shared<Proposals>().keys;
-  // Finding the threshold overwrites the sums that proposals need.
+  // Finding the threshold overwrites the sums that proposals need, so those are made first.
   const bool clearly_kept =
       attempt < PARALLEL_PROPOSALS && is_clearly_kept(filters, weights, proposals[attempt]);
   if (attempt < PARALLEL_PROPOSALS && !clearly_kept) propose_more<R>(weights, noise);
@@ -159,8 +168,9 @@ __device__ __forceinline__ Choice first_kept_by_threshold(const Filters& filters
   return {.key = race_kept_tokens<R>(kept, weights, noise), .kept = kept, .best = weights.best};
 }
 
-// The first proposal that is kept or, failing that, the winner of a race of the kept tokens.
-// Finding the threshold takes several passes and testing a token one at most, so tests come first.
+// Returns the first proposal that is kept or, if none is, the winner of a race of the kept tokens.
+// Finding the threshold takes several passes, and testing one token takes one at most, so the tests
+// come first.
 template <class R>
 __device__ __forceinline__ Choice first_kept(const Filters& filters, float best, const Noise& noise,
                                              bool needs_edge) {
@@ -180,8 +190,8 @@ __device__ __forceinline__ Choice first_kept(const Filters& filters, float best,
   return first_kept_by_threshold<R>(filters, weights, noise, lower_bound, attempt);
 }
 
-// For any filters but a small top-k: makes the first proposals, and returns the first. The
-// variates are made ahead, during the scan's last wait.
+// Makes the first batch of proposals and returns the first one, for any filters but a small top-k.
+// The caller computes `variates` earlier, while it waits for the end of the scan.
 template <class R>
 __device__ __forceinline__ Key first_proposal(const Filters& filters, float best,
                                               const Noise& noise, Variates variates) {

@@ -1,14 +1,15 @@
-// Whether the tokens ahead of a given one reach a target, in mass or in number.
+// Decides whether the tokens ahead of a given one reach a target, in weight or in number.
 //
-// It is an estimate in float arithmetic that stops as soon as the answer is clear, often before any
-// logit is read. Near the target it gives no answer, so an answer is always the exact one.
+// This is an estimate in float arithmetic that stops as soon as the answer is clear, often before
+// any logit is read. Near the target it returns UNCLEAR, so any other answer is the exact one.
 #pragma once
 #include "row/scanned_row.cuh"
 
 enum Estimate { SHORT_OF_TARGET, PAST_TARGET, UNCLEAR };
 
-// `total` is the row's weight, unless `weights.scale` is 0, which counts tokens. The whole block
-// calls this, while the ScanSummary still has its sums.
+// Compares the weight of the tokens ahead of `key` with `target`. `total` is the row's weight. If
+// `weights.scale` is 0, it counts the tokens instead. The whole block calls this, while the
+// ScanSummary still has its sums.
 template <class R>
 __device__ __noinline__ Estimate estimate_ahead(Key key, Weights weights, float total,
                                                 float target) {
@@ -17,15 +18,15 @@ __device__ __noinline__ Estimate estimate_ahead(Key key, Weights weights, float 
   const int size = row.logits.size, shares = 32 * count_tiles(size), id = id_of(key);
   const u32 ordered = key >> 32;
   const float ids = share_size(size);
-  const float tied = from_ordered(ordered), higher = from_ordered(ordered + 1),
-              own = weights.of(tied);
-  // Without the token itself.
+  const float tied = from_ordered(ordered), higher = from_ordered(ordered + 1);
+  const float own = weights.of(tied);
+  // This gives a share's weight without that of the token itself.
   const auto share_weight = [&](int share, float peak_weight) {
     const float whole = weights.scale ? summary.share_sums[share] * peak_weight : ids;
     return share == share_of(id) ? fmaxf(whole - own, 0) : whole;
   };
 
-  // The tokens ahead weigh from `least` to `most`, in units that make the total 2^30.
+  // The weight of the tokens ahead is bounded from both sides, in units that make the total 2^30.
   constexpr float MARGIN = 1e-5f * 0x1p30f;
   const float unit = __fdividef(0x1p30f, weights.scale ? total : shares * ids);
   const float goal = target * unit;
@@ -44,7 +45,8 @@ __device__ __noinline__ Estimate estimate_ahead(Key key, Weights weights, float 
   // Each share that is read raises the lower bound and lowers the upper one, until they meet.
   if (weights.best == INF) return UNCLEAR;
   const u16* list = share_list(shares);
-  // Ties go by chunk below, so those ahead within the token's own chunk are counted here.
+  // The loop below decides ties by chunk, so the tied tokens that are ahead within the token's own
+  // chunk are counted here.
   const int chunk = id - id % CHUNK;
   const bool tie = chunk + lane() < id && to_ordered(row.at(chunk + lane())) == ordered;
   const float ties = __popc(__ballot_sync(~0u, tie)) * own * unit;

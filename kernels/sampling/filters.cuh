@@ -1,16 +1,18 @@
-// Temperature, top-k, top-p and min-p. Each filter keeps a prefix of the order, so together they
-// come to one key, the threshold: a token is kept if its key is the threshold or more.
+// Temperature, top-k, top-p and min-p. Each filter keeps a prefix of the tokens in order, so
+// together they amount to one key, the threshold. A token is kept if its key is the threshold or
+// more.
 #pragma once
 #include "core/histogram.cuh"
 #include "core/softmax.cuh"
 
 struct Filters {
-  float temperature, scale;  // as in Weights
-  int top_k;  // 1 for every kind of greedy, and 0 when it is off
+  float temperature, scale;  // scale is log2(e) / temperature
+  int top_k;                 // 1 for every kind of greedy decoding, and 0 if top-k is off
   float top_p, min_p;
   int valid;
 
-  // The kernels' twin of `Filters.normalised` in cupydecode/_params/filters.py.
+  // Checks the parameters and puts them in canonical form. It must agree with `Filters.normalised`
+  // in cupydecode/_params/filters.py.
   __device__ static Filters normalised(double temperature, i64 top_k, double top_p, double min_p,
                                        int vocab_size) {
     const bool valid = temperature >= 0 && temperature < double(INF) && top_p >= 0 && top_p <= 1 &&
@@ -32,7 +34,8 @@ struct Filters {
   __device__ bool has_top_k_and_top_p() const { return top_k && top_p < 1; }
   __device__ bool any() const { return top_k || top_p < 1 || min_p > 0; }
 
-  // The least key with at least `ratio` of the best token's weight. The best always reaches it.
+  // Returns the lowest key that has at least `ratio` of the best token's weight. The best token
+  // always reaches it.
   __device__ Key threshold_at(float ratio, float best) const {
     if (best == INF) return lowest_key(INF);
     return ratio > 0 ? key_from_log(ratio, best, temperature) : MIN_FINITE_KEY;
@@ -44,7 +47,7 @@ struct Filters {
     return make_key(to_ordered(rounded) + (ieee_to_double(rounded) < least), ~0u);
   }
 
-  // A token stays while the mass before it is below this.
+  // Top-p keeps a token if the mass of the tokens ahead of it is below this.
   __device__ u64 nucleus_mass(u64 total) const {
     return top_p < 1 ? Target{.fraction = top_p}.of(total) : ~0ull;
   }

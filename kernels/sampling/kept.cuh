@@ -1,10 +1,11 @@
-// Which tokens of a scanned row the filters keep.
+// Finds which tokens of a scanned row the filters keep.
 #pragma once
 #include "row/top_k.cuh"
 #include "sampling/estimate.cuh"
 #include "sampling/filters.cuh"
 
-// How many of the first `listed` keys of the short list top-p and min-p keep. A warp calls as one.
+// Returns how many of the first `listed` keys of the short list top-p and min-p keep. The whole
+// warp calls this.
 __device__ __forceinline__ int count_kept(const Filters& filters, Weights weights, int listed) {
   constexpr int PER_LANE = SHORT_LIST / 32;
   const Key threshold = filters.threshold_at(filters.min_p, weights.best);
@@ -14,8 +15,8 @@ __device__ __forceinline__ int count_kept(const Filters& filters, Weights weight
   for (int i = 0; i < PER_LANE; ++i) {
     const int index = PER_LANE * lane() + i;
     const Key key = short_list()[min(index, listed - 1)];
-    keys[i] =
-        index < listed ? key : lowest_key(-INF);  // weighs nothing, and is below any threshold
+    // The padding weighs nothing, and is below any threshold.
+    keys[i] = index < listed ? key : lowest_key(-INF);
     before[i + 1] = before[i] + weights.mass(keys[i]);
   }
   const u64 inclusive = warp_inclusive_sum(before[PER_LANE]), lower = inclusive - before[PER_LANE];
@@ -27,18 +28,20 @@ __device__ __forceinline__ int count_kept(const Filters& filters, Weights weight
   return warp_sum(count);
 }
 
-// Whether a token's own probability shows that it is kept: top-p drops at most 1 - p in all, and
-// fewer than k tokens outweigh one that has over 1 / k. A warp calls as one.
+// Says whether a token's own probability proves that it is kept. It can, because top-p drops at
+// most 1 - p in all, and because fewer than k tokens can outweigh one whose probability is over 1 /
+// k. The whole warp calls this.
 __device__ __forceinline__ bool is_clearly_kept(const Filters& filters, Weights weights, Key key) {
-  const float own = weights.of(value_of(key)),
-              total = row_weight(shared<ScanSummary>().tiles, weights);
+  const float own = weights.of(value_of(key));
+  const float total = row_weight(shared<ScanSummary>().tiles, weights);
   const float least = fmaxf(1 - filters.top_p, filters.top_k ? __fdividef(1, filters.top_k) : 0);
-  constexpr float MARGIN = 1e-4f;  // for rounding
+  constexpr float MARGIN = 1e-4f;  // covers rounding errors
   return own > filters.min_p + MARGIN && own > total * (least + MARGIN);
 }
 
-// Whether a token that min-p keeps is past the threshold of top-k or top-p, of which one at most is on.
-// The whole block calls this, while the ScanSummary still has its sums.
+// Estimates whether top-k or top-p drops a token that min-p keeps; PAST_TARGET means that it is
+// dropped. At most one of the two may be on. The whole block calls this, while the ScanSummary
+// still has its sums.
 template <class R>
 __device__ __forceinline__ Estimate estimate_kept(const Filters& filters, Weights weights,
                                                   Key key) {
@@ -49,8 +52,9 @@ __device__ __forceinline__ Estimate estimate_kept(const Filters& filters, Weight
                            k ? k - 0.5f : total * filters.top_p);
 }
 
-// Calls `visit(n, share)` for this thread's nth share. Some may be past the row's end.
-constexpr int SHARES_PER_THREAD = MAX_SHARES / 256;  // at most: a smaller block has a narrower row
+// `for_own_shares` calls `visit(n, share)` for this thread's nth share, which may be past the row's
+// end. A block of fewer than 256 threads is launched only for a row with fewer shares.
+constexpr int SHARES_PER_THREAD = MAX_SHARES / 256;  // at most
 template <class F>
 __device__ __forceinline__ void for_own_shares(F visit) {
   constexpr int HALF = SHARES_PER_THREAD / 2;
@@ -59,7 +63,7 @@ __device__ __forceinline__ void for_own_shares(F visit) {
     unrolled<HALF>([&](int n) { visit(HALF + n, threadIdx.x + (HALF + n) * blockDim.x); });
 }
 
-// A lower bound for the threshold of top-k: a value that k shares' peaks reach.
+// Returns a lower bound for top-k's threshold: a value that the peaks of k shares reach.
 __device__ __noinline__ Key top_k_lower_bound(int k, float best, int shares) {
   if (k > shares) return MIN_FINITE_KEY;
   float peaks[SHARES_PER_THREAD];
@@ -74,9 +78,11 @@ __device__ __noinline__ Key top_k_lower_bound(int k, float best, int shares) {
   return count ? bound : MIN_FINITE_KEY;
 }
 
-// A lower bound for the threshold of top-p, from the ScanSummary's sums. The tokens of a share that are
-// lighter than w weigh no more than its sum, less its peak if that is heavier, nor than w each.
-// Bisection finds the largest w for which that is less in all than top-p drops.
+// Returns a lower bound for top-p's threshold, from the ScanSummary's sums.
+//
+// Take the tokens of a share that are lighter than some weight w. Together they weigh at most the
+// share's sum, minus its peak if that is heavier than w, and also at most w each. Bisection finds
+// the largest w for which these limits add up to less than the weight that top-p drops.
 __device__ __forceinline__ Key top_p_lower_bound(const Filters& filters, Weights weights,
                                                  float total, int size) {
   const int shares = 32 * count_tiles(size);
@@ -85,7 +91,7 @@ __device__ __forceinline__ Key top_p_lower_bound(const Filters& filters, Weights
     peaks[n] = weights.of(from_ordered(share < shares ? share_peaks()[share] : ORDERED_NEG_INF));
     sums[n] = share < shares ? shared<ScanSummary>().share_sums[share] * peaks[n] : 0;
   });
-  constexpr float MARGIN = 2e-5f;  // for rounding
+  constexpr float MARGIN = 2e-5f;  // covers rounding errors
   const float unit = __fdividef(0x1p30f, total), dropped = (1 - filters.top_p - MARGIN) * 0x1p30f;
   // Even a whole row of tokens this light would weigh less than what top-p drops.
   float light = (1 - filters.top_p) / (2 * size), heavy = 1;
@@ -103,12 +109,12 @@ __device__ __forceinline__ Key top_p_lower_bound(const Filters& filters, Weights
 
 struct KeptSet {
   Key threshold;
-  float weight;  // of the tokens from the threshold up
-  u32 listed;    // as in RowCutoff
+  float weight;  // the total weight of the tokens from the threshold up
+  u32 listed;    // as RowCutoff::listed
 };
 
-// The exact kept set, given a lower bound for its threshold that covers min-p. The whole block calls
-// this, while the ScanSummary still has its sums.
+// Finds the exact kept set. `lower_bound` is a lower bound for its threshold, and must be at least
+// min-p's threshold. The whole block calls this, while the ScanSummary still has its sums.
 template <class R>
 __device__ __noinline__ KeptSet find_kept(const Filters& filters, Weights weights,
                                           Key lower_bound) {
@@ -116,7 +122,7 @@ __device__ __noinline__ KeptSet find_kept(const Filters& filters, Weights weight
   if (!filters.any()) return {.threshold = lower_bound, .weight = total, .listed = 0};
   const int k = filters.top_k, size = ScannedRow<R>::row().logits.size;
   const CountOrMass measure = CountOrMass::by_mass(weights, total);
-  RowCutoff found{{lower_bound}};
+  RowCutoff found{.cutoff = {.key = lower_bound}};
   if (k) {
     const Key low = top_k_lower_bound(k, best, 32 * count_tiles(size));
     // Top-p needs the mass of all k tokens, whatever min-p drops.
@@ -125,13 +131,13 @@ __device__ __noinline__ KeptSet find_kept(const Filters& filters, Weights weight
     found.cutoff.key = max(lower_bound, top_p_lower_bound(filters, weights, total, size));
   }
   if (filters.top_p < 1) {
-    const Target nucleus_mass{
+    const Target nucleus{
         .amount = k ? 0 : filters.nucleus_mass(__float2ull_rn(measure.unit * total)),
         .fraction = filters.top_p};
-    found = select_in_row<R>(found.cutoff.key, best, measure, nucleus_mass, found.listed);
+    found = select_in_row<R>(found.cutoff.key, best, measure, nucleus, found.listed);
   }
   if (filters.top_p == 1 ||
-      found.cutoff.key < lower_bound)  // a target out of reach gets their whole mass
+      found.cutoff.key < lower_bound)  // an unreachable target sums the whole mass
     found = select_in_row<R>(max(found.cutoff.key, lower_bound), best, measure, {.amount = ~0ull},
                              found.listed);
   return {.threshold = found.cutoff.key,

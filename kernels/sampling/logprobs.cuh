@@ -2,44 +2,47 @@
 #pragma once
 #include "sampling/draw.cuh"
 
-// What is asked of a row. The kernel fills in `shared<SampleJob>()` and `shared<R>()`.
+// What the sampler is to do with a row. The kernel fills in `shared<SampleJob>()`, and puts the row
+// in `shared<R>()`.
 struct SampleJob {
   Filters filters;
   Noise noise;
   int logprobs, top_logprobs;
   bool rank;
-  // The scan left out penalties that only lower logits, so its peaks are upper bounds. That needs a
-  // short list, which has no use for sums.
+  // Whether the scan left out penalties that can only lower logits, so that its peaks are only
+  // upper bounds. This is allowed only with a small top-k, which does not use the scan's sums.
   bool peaks_are_upper_bounds;
 };
 
 // What `find_logprob_details` finds.
 struct LogprobDetails {
   int rank;
-  int listed;           // top tokens, in the short list
-  LogSoftmax filtered;  // if it was asked for
+  int listed;           // how many top tokens are in the short list
+  LogSoftmax filtered;  // set only if filtered logprobs were asked for
 };
 
-// Every thread of the block holds the same.
+// The outcome of sampling a row. Every thread of the block holds the same value.
 struct DrawResult {
-  Key key;  // of the token and its edited logit or, below MIN_FINITE_KEY, perhaps a status
+  Key key;  // the token with its edited logit; a value below MIN_FINITE_KEY may be a status
 
-  // Whatever else a search leaves below MIN_FINITE_KEY means that it found no token.
+  // Any other value below MIN_FINITE_KEY means that a search found no token.
   __device__ int status() const {
     if (key >= MIN_FINITE_KEY) return STATUS_OK;
     return key == STATUS_NAN_LOGITS || key == STATUS_BAD_PARAMETER ? key : STATUS_NO_CANDIDATE;
   }
-  __device__ int token() const { return id_of(key); }  // only if the status is OK
+  __device__ int token() const { return id_of(key); }  // valid only if the status is OK
 
-  // Only if the SampleJob asked for them: the LogprobDetails are otherwise uninitialised.
+  // Call these only if the SampleJob asked for a rank or for top tokens. The LogprobDetails are
+  // otherwise uninitialised.
   __device__ int rank() const { return status() ? 0 : shared<LogprobDetails>().rank; }
   __device__ Key top(int i) const {
     return !status() && i < shared<LogprobDetails>().listed ? short_list()[i] : 0;
   }
 };
 
-// Calls `write(the token's logprob)` once, and `write_top(index, token, logprob)` for each index.
-// Only the warps that write need call it, each as one. It does not read the row's edits.
+// Calls `write(the token's logprob)` once, and `write_top(index, token, logprob)` for each top
+// token. Only the warps that write need to call this, with all their lanes. It does not read the
+// row's edits.
 template <class R, class F, class G>
 __device__ __forceinline__ void write_logprobs(const SampleJob& job, DrawResult drawn, F write,
                                                G write_top) {
@@ -64,8 +67,8 @@ __device__ __forceinline__ void write_logprobs(const SampleJob& job, DrawResult 
   write_top(threadIdx.x, top ? int(id_of(top)) : -1, top ? log_softmax.of(value_of(top)) : -INF);
 }
 
-// Makes the row that of the unedited logits. The shares' peaks are found anew only in the tiles
-// that may hold one of the best n tokens. Elsewhere the tile's peak stands in, as an upper bound.
+// Turns off the row's edits, for raw logprobs. The shares' peaks are recomputed only in the tiles
+// that may hold one of the best n tokens. Elsewhere the tile's peak serves as an upper bound.
 template <class R>
 __device__ __noinline__ void drop_edits(int n) {
   R& row = shared<R>();
@@ -97,7 +100,7 @@ struct KeptStats {
   u32 ahead;
 };
 
-// The whole block calls this.
+// Finds the KeptStats of a draw. The whole block calls this.
 template <class R>
 __device__ __forceinline__ KeptStats kept_stats(const SampleJob& job, Choice choice) {
   const Weights weights{choice.best, job.filters.scale};
@@ -115,8 +118,9 @@ __device__ __forceinline__ KeptStats kept_stats(const SampleJob& job, Choice cho
   return {all_kept ? Weights::to_weight(block_sum(mass)) : choice.kept.weight, block_sum(ahead)};
 }
 
-// The part of logprobs that takes the whole block. It fills in `shared<LogprobDetails>()`, and hands the
-// draw back so that the caller need not hold it.
+// Does the part of the work on logprobs that needs the whole block, and fills in
+// `shared<LogprobDetails>()`. It returns the draw, so that the caller need not keep it in registers
+// across the call.
 template <class R>
 __device__ __noinline__ DrawResult find_logprob_details(Choice choice) {
   const DrawResult drawn{choice.key};
@@ -125,7 +129,7 @@ __device__ __noinline__ DrawResult find_logprob_details(Choice choice) {
   const ScanSummary& summary = shared<ScanSummary>();
   LogprobDetails& details = shared<LogprobDetails>();
   const bool raw = job.logprobs == LOGPROBS_RAW;
-  // With high peaks, this is above the best token's value.
+  // If the peaks are only upper bounds, this may be above the best token's value.
   const float peak = from_ordered(row_peak(raw ? summary.raw_tiles : summary.tiles));
   if (raw) {
     choice = {.key = make_key(to_ordered(row.logits.at(drawn.token())), drawn.token()),
@@ -139,7 +143,7 @@ __device__ __noinline__ DrawResult find_logprob_details(Choice choice) {
         .best = choice.best, .temperature = job.filters.temperature, .log_total = logf(weight)};
   }
   if (job.top_logprobs) {
-    __syncthreads();  // the draw has finished with the lists
+    __syncthreads();  // waits until the draw has finished with the lists
     const bool listed =
         threadIdx.x < list_top_k<R>(peak, job.top_logprobs, job.peaks_are_upper_bounds && !raw);
     const int kept =

@@ -1,11 +1,12 @@
-// The distribution that `sample` draws from: find the kept set and its mass, then write the row.
+// Writes the distribution that `sample` draws from. It finds the kept set and its weight, and then
+// writes the row.
 #include "sampling/batch.cuh"
 #include "sampling/kept.cuh"
 
 struct ProbabilitiesArgs {
   Batch batch;
   Array out;
-  i64 columns;  // may exceed the vocabulary
+  i64 columns;  // the width of `out`, which may exceed the vocabulary
 };
 
 // What turns a logit into its probability.
@@ -14,7 +15,8 @@ struct Distribution {
   float best, inverse_total;
 };
 
-// The kept set under a small top-k, which needs none of the scan's sums. The whole block calls it.
+// Finds the kept set under a small top-k, which needs none of the scan's sums. The whole block
+// calls this.
 template <class R>
 __device__ __forceinline__ KeptSet kept_of_list(const Filters& filters, Weights weights) {
   const int listed = max(list_top_k<R>(weights.best, filters.top_k, false), 1);
@@ -25,7 +27,7 @@ __device__ __forceinline__ KeptSet kept_of_list(const Filters& filters, Weights 
   return {.threshold = short_list()[kept - 1], .weight = Weights::to_weight(warp_sum(mass))};
 }
 
-// The whole first block calls this after `scan_row`.
+// Finds the row's Distribution. The whole first block calls this after `scan_row`.
 template <class R>
 __device__ __noinline__ Distribution distribution_of(const Filters& filters, Cluster cluster) {
   cluster.await_summary();
@@ -40,8 +42,9 @@ __device__ __noinline__ Distribution distribution_of(const Filters& filters, Clu
   return {.threshold = kept.threshold, .best = weights.best, .inverse_total = 1 / kept.weight};
 }
 
-// A warp writes the `count` columns from `first` on, a slab at most. Its lanes take neighbouring
-// ids, so that stores are whole lines at any alignment. Without `any_kept`, nothing is read.
+// One warp writes `count` columns, a slab at most, starting at `first`. Its lanes take neighbouring
+// ids, so that the stores are coalesced at any alignment. Without `any_kept` it reads nothing and
+// writes zeros.
 template <class R>
 __device__ __forceinline__ void write_slab(const R& row, Distribution dist, float scale, float* out,
                                            int first, int count, bool any_kept) {
@@ -50,7 +53,7 @@ __device__ __forceinline__ void write_slab(const R& row, Distribution dist, floa
   float x[PER_LANE] = {};
   if (any_kept) {
     const Logits logits = row.logits;
-    // The loads below go out a few at a time, so this asks for all of their lines first.
+    // The loads below are issued a few at a time, so all their cache lines are prefetched first.
     logits.prefetch_slab(first);
     const char* from = logits.data + id * logits.step;
     unrolled<PER_LANE>([&](int n) {
@@ -63,7 +66,7 @@ __device__ __forceinline__ void write_slab(const R& row, Distribution dist, floa
         if (__shfl_sync(~0u, banned, n) >> lane() & 1) x[n] = -INF;
       });
     }
-    // A tie with the threshold is kept up to the threshold's id.
+    // A token that ties with the threshold's value is kept if its id is at most the threshold's.
     const float tied = value_of(dist.threshold), higher = from_ordered((dist.threshold >> 32) + 1);
     const int distance = int(min(id_of(dist.threshold), u32(MAX_VOCAB))) - id;
     unrolled<PER_LANE>([&](int n) {

@@ -7,7 +7,7 @@ struct ReplaySeedArgs {
   bool captured;  // a launch outside a graph only copies the seed
 };
 
-// This is loaded with the kernel, once for each device, so it lies in no graph's memory pool.
+// This counter is loaded with the kernel, once for each device, so it is in no graph's memory pool.
 __device__ u64 replays = 0;
 
 __global__ void replay_seed(const GRID_CONSTANT ReplaySeedArgs args) {

@@ -1,4 +1,4 @@
-// One token for each row of logits: scan the row once, then draw from its summary.
+// Samples one token for each row of logits. It scans the row once, and then draws from the summary.
 #include "sampling/batch.cuh"
 #include "sampling/sampler.cuh"
 
@@ -8,18 +8,19 @@ struct SampleArgs {
   Batch batch;
   Integer seed, step;
   Numbering stream;
-  u32 first_stream;  // not 0 if these are the later rows of a batch
+  u32 first_stream;  // not 0 if this launch has only the later rows of a batch
   Array tokens, status, logprobs, ranks, top_tokens, top_logprobs;  // all but tokens are optional
 };
 
-// Where a row's results go. Finding these after the draw would add to its latency.
+// Where a row's results go. Computing these addresses after the draw would add to its latency.
 struct OutputPointers {
   i64* token;
-  int* status;  // or null
+  int* status;  // null if no status is wanted
   RowIndex row;
 };
 
-// One thread calls this. Out of line, it would read `args` by a chain of loads from global memory.
+// Fills in the block's SampleJob and OutputPointers. One thread calls this. If it were not inlined,
+// it would read `args` by a chain of loads from global memory.
 __device__ __forceinline__ void prepare_job(const SampleArgs& args, RowIndex row, Filters filters) {
   const Noise noise{.seed = row_value(args.seed, row),
                     .step = row_value(args.step, row),
@@ -65,7 +66,7 @@ __global__ void __launch_bounds__(512, 2) sample(const GRID_CONSTANT SampleArgs 
   const R row = masked_row<T>(args.batch, index);
   cluster.wait_for_start();
   const Filters filters = row_filters(args.batch, index);
-  // The last warp has the fewest tiles.
+  // The last warp has the fewest tiles to scan, so it does the set-up.
   if (threadIdx.x == blockDim.x - 1 && cluster.rank() == 0)
     shared<R>() = row, prepare_job(args, index, filters);
   if (!scan_row(row, scan_options_for(filters, args.mode, false), cluster)) return;

@@ -1,7 +1,8 @@
-// One row from logits to token and logprobs: what `sample` and the decode step have in common.
+// Takes one row from logits to a token and its logprobs. `sample` and the decode step share this.
 #pragma once
 #include "sampling/logprobs.cuh"
 
+// Chooses what the scan must find for these filters and logprobs.
 __device__ __forceinline__ ScanOptions scan_options_for(const Filters& filters, int logprobs,
                                                         bool peaks_are_upper_bounds) {
   const bool greedy = filters.top_k == 1, shares = !greedy || logprobs || peaks_are_upper_bounds;
@@ -11,6 +12,7 @@ __device__ __forceinline__ ScanOptions scan_options_for(const Filters& filters, 
           .share_peaks = shares};
 }
 
+// Finishes a draw, and finds the LogprobDetails if the job needs them.
 template <class R>
 __device__ __forceinline__ DrawResult with_details(Choice choice) {
   const SampleJob& job = shared<SampleJob>();
@@ -19,7 +21,8 @@ __device__ __forceinline__ DrawResult with_details(Choice choice) {
                                                 : DrawResult{choice.key};
 }
 
-// The rarer courses run to their end out of line, so that the kernel holds nothing across them.
+// Continues a draw whose first proposal may be rejected. Rare paths like this one run to their end
+// without being inlined, so that the kernel keeps no value in a register across them.
 template <class R>
 __device__ __noinline__ DrawResult finish_by_rejection(float best) {
   const SampleJob& job = shared<SampleJob>();
@@ -27,15 +30,15 @@ __device__ __noinline__ DrawResult finish_by_rejection(float best) {
       first_kept<R>(job.filters, best, job.noise, job.logprobs == LOGPROBS_FILTERED));
 }
 
-// The whole first block calls this after `scan_row`.
+// Draws the row's token. The whole first block calls this after `scan_row`.
 template <class R>
 __device__ __forceinline__ DrawResult sample_row(Cluster cluster) {
   const SampleJob& job = shared<SampleJob>();
   const Filters& filters = job.filters;
   Variates variates;
   if (warp_proposes(filters)) variates = variates_for(job.noise, warp());
-  const bool token_only =
-      !(filters.any() | job.logprobs);  // found early, while the cluster is awaited
+  // This and the variates are computed early, while the other blocks are still scanning.
+  const bool token_only = !(filters.any() | job.logprobs);
   cluster.await_summary();
 
   const TileStats& tiles = shared<ScanSummary>().tiles;

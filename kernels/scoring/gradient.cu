@@ -1,28 +1,29 @@
-// The gradient of `score` in the logits, in one read and one write. With p the softmax, H the
-// entropy, g the logprobs' weights and h the entropy's, it is
+// The gradient of `score` with respect to the logits, in one read and one write. Let p be the
+// softmax, H the entropy, g the incoming gradients (weights) of the logprobs and h that of the
+// entropy. Then the gradient is
 //
 //   (g at each id  -  p * (sum(g) + h * (log p + H))) / temperature
 //
-// A block writes the second term over a piece of a row, and then rewrites the ids' own cells.
+// A block writes the second term over a piece of a row, and then rewrites the columns of the ids.
 #include "scoring/rows.cuh"
 
 struct GradientArgs {
   ScoredRows rows;
   Array softmax, weights, entropy_weights;  // the last two are optional
-  Array gradient;                           // contiguous along a row
-  i64 columns;                              // may exceed the vocabulary
-  i64 piece;                                // columns a block
-  int pieces;                               // blocks a row
+  Array gradient;  // contiguous along a row
+  i64 columns;  // the width of `gradient`, which may exceed the vocabulary
+  i64 piece;  // columns per block
+  int pieces;  // blocks per row
 };
 
-// The term that every token has.
+// The second term of the gradient, which every token has.
 struct DenseGradient {
   Weights weights;
   float best_exponent;  // log2 p of the best token
   float constant, per_exponent;
 
   __device__ __forceinline__ float at(float x) const {
-    // The minimum drops the NaN of an infinite best, and the maximum keeps 0 * inf out.
+    // fminf drops the NaN that an infinite best gives, and fmaxf avoids 0 * inf.
     const float exponent = fminf(weights.exponent(x, best_exponent), best_exponent);
     return fast_exp2(exponent) * fmaf(fmaxf(exponent, -256), per_exponent, constant);
   }
@@ -32,7 +33,8 @@ __device__ __forceinline__ float id_weight(const GradientArgs& args, RowIndex in
   return row_token(args.rows, index, n) < 0 ? 0 : args.weights.at<float>(index, n);
 }
 
-// Returns false if the row's gradient is zero, whatever its logits. A warp calls as one.
+// Fills in `dense`. Returns false if the row's gradient is zero whatever its logits are. The whole
+// warp calls this.
 __device__ __forceinline__ bool find_dense_gradient(const GradientArgs& args, RowIndex index,
                                                     Temperature temperature, DenseGradient& dense) {
   const RowSoftmax softmax = args.softmax.at<RowSoftmax>(index);
@@ -44,7 +46,7 @@ __device__ __forceinline__ bool find_dense_gradient(const GradientArgs& args, Ro
     const float weight = id_weight(args, index, n);
     sum += weight, weighted |= weight != 0;
   }
-  // A bad row's entropy is NaN, and so then is all of its gradient.
+  // The entropy of a row with an error status is NaN, which makes all of its gradient NaN.
   dense = {.weights = {.best = softmax.best, .scale = temperature.scale},
            .best_exponent = -softmax.log_total * LOG2_E,
            .constant = -fmaf(h, softmax.entropy, warp_sum(sum)) / temperature.value,
@@ -63,7 +65,7 @@ __device__ __forceinline__ void store(T* to, float x) {
   else *to = x;
 }
 
-// To an address that is a multiple of 16.
+// Stores a chunk to an address that is a multiple of 16.
 template <class T>
 __device__ __forceinline__ void store_chunk(T* to, const float (&x)[CHUNK]) {
   if constexpr (sizeof(T) == 2) {
@@ -98,7 +100,8 @@ __device__ __forceinline__ void write_chunks(const ScoredRow<T>& row, DenseGradi
   }
 }
 
-// Calls `visit(its column, n)` for each of the row's ids from `begin` to `end`, on some thread.
+// Calls `visit(its column, n)`, on some thread, for each of the row's ids whose column is from
+// `begin` to `end`.
 template <class F>
 __device__ __forceinline__ void for_each_id(const ScoredRows& rows, RowIndex index, int begin,
                                             int end, F visit) {
@@ -110,8 +113,9 @@ __device__ __forceinline__ void for_each_id(const ScoredRows& rows, RowIndex ind
 
 constexpr int WINDOW = 2048;
 
-// Rewrites the cells from `begin` to `end` that the row's ids name. An id may come several times,
-// so the weights meet in shared memory, a window of cells at a time. The whole block calls this.
+// Rewrites those columns from `begin` to `end` that the row's ids name. An id may occur several
+// times, so its weights are summed in shared memory, for WINDOW columns at a time. The whole block
+// calls this.
 template <class T>
 __device__ __forceinline__ void write_ids(const GradientArgs& args, RowIndex index,
                                           DenseGradient dense, float temperature, T* out, int begin,
@@ -153,8 +157,8 @@ __global__ void __launch_bounds__(256) score_gradient(const GRID_CONSTANT Gradie
   const bool needed = find_dense_gradient(args, index, temperature, dense);
   if (!needed) dense = {.weights = {.best = 0, .scale = 1}};
 
-  // Chunks are counted from the first cell whose address is a multiple of 16, so that rows of any
-  // width move 16 bytes at a time. The first and last piece take the odd cells at each end.
+  // Chunks are counted from the first column whose address is a multiple of 16, so that rows of any
+  // width move 16 bytes at a time. The first and last piece take the leftover columns at each end.
   T* out = &args.gradient.at<T>(index);
   const int head = min(i64(-u64(out) % 16 / sizeof(T)), args.columns);
   const i64 body = (args.columns - head) / CHUNK * CHUNK;

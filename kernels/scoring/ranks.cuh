@@ -1,17 +1,18 @@
-// How many possible tokens come before given ones. A row's only id is counted by the scan. Several
-// ids take one more pass for each block's worth of them, over the shares that reach their worst.
+// Counts how many tokens above -inf come before given ones. If a row has one id, the scan counts
+// for it. Several ids take one more pass for every `blockDim.x` of them, over the shares that reach
+// the worst of those ids.
 #pragma once
 #include "row/scanned_row.cuh"
 #include "scoring/scan.cuh"
 
-// The key to count from, for a token whose logit is x and which may lie outside the shard.
-// An impossible token comes after all the possible ones.
+// Returns the key to count from, for a token whose logit is x and which may lie outside the shard.
+// A token at -inf comes after all the tokens above -inf.
 __device__ __forceinline__ Key rank_key(const ScoredRows& rows, int token, float x) {
   if (to_ordered(x) == ORDERED_NEG_INF) return make_key(ORDERED_NEG_INF, 0);
   return make_key(to_ordered(x), min(max(token - rows.first, 0), rows.size));
 }
 
-// For the key that the scan was given. A warp calls as one.
+// Returns the number of tokens ahead of the key that the scan was given. The whole warp calls this.
 template <class R>
 __device__ __forceinline__ u32 scanned_ahead(const R& row, Key key) {
   const u32 id = id_of(key) / CHUNK * CHUNK + lane();
@@ -21,8 +22,9 @@ __device__ __forceinline__ u32 scanned_ahead(const R& row, Key key) {
   return warp_sum(count);
 }
 
-// For the keys of the first `count` threads. They are sorted, each token is counted at the first
-// key that it beats, and a running sum does the rest. The whole block calls this.
+// Gives each of the first `count` threads the number of tokens ahead of its key. The keys are
+// sorted, each token is counted at the first key that it beats, and a prefix sum gives the totals.
+// The whole block calls this.
 template <class R>
 __device__ __noinline__ u32 count_ahead_of_each(Key mine, int count) {
   SelectionScratch& s = shared<ScanSummary>().selection;
@@ -38,7 +40,7 @@ __device__ __noinline__ u32 count_ahead_of_each(Key mine, int count) {
   }
   __syncthreads();
 
-  // A thread adds a run of tokens at one key at once.
+  // Consecutive tokens that count at the same key are added with one atomic.
   u32 at = 0, streak = 0;
   ScannedRow<R>().for_each(sorted[count - 1] + 1, [&](Key key) {
     int low = 0;
@@ -56,8 +58,8 @@ __device__ __noinline__ u32 count_ahead_of_each(Key mine, int count) {
   return s.counts[rank];
 }
 
-// Calls `write(n, count)` for each of the row's ids, whose keys `key(n)` gives: 0 for one that
-// needs no count. The whole block calls this.
+// Calls `write(n, the number of tokens ahead)` for each of the row's ids. `key(n)` gives the key of
+// id n, or 0 if it needs no count. The whole block calls this.
 template <class R, class F, class G>
 __device__ __forceinline__ void count_all_ahead(const R& row, int ids, F key, G write) {
   if (ids == 1) {

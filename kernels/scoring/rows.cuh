@@ -8,13 +8,13 @@
 struct ScoredRows {
   RowShape shape;
   Array logits;
-  int first, size;  // the id of column 0, and how many columns are in the vocabulary
-  int vocab_size, blocks;  // blocks a row
+  int first, size;         // the id of column 0, and how many columns are in the vocabulary
+  int vocab_size, blocks;  // `blocks` is the number of blocks per row
   Array bitmask;           // over the whole vocabulary
   int mask_words;
-  float temperature, scale;  // as in Weights, unless there are `temperatures`
+  float temperature, scale;  // as in Filters; used unless `temperatures` is given
   Array temperatures, tokens;
-  int count;  // of ids a row
+  int count;  // the number of ids in each row
 };
 
 // A Bitmask for a row that starts at any id.
@@ -26,8 +26,8 @@ struct OffsetMask : Bitmask {
     const u32 shift = offset % CHUNK, from = first + offset - shift;
     const u32 banned = Bitmask::fetch<Chunks>(from).banned;
     if (!shift) return {banned, {}};
-    const u32 next = Bitmask::fetch<Chunks>(from + CHUNK).banned,
-              low = (0xff >> shift) * 0x01010101;
+    const u32 next = Bitmask::fetch<Chunks>(from + CHUNK).banned;
+    const u32 low = (0xff >> shift) * 0x01010101;
     return {(banned >> shift & low) | (next << (CHUNK - shift) & ~low), {}};
   }
 };
@@ -35,7 +35,7 @@ struct OffsetMask : Bitmask {
 template <class T>
 using ScoredRow = Row<T, OffsetMask>;
 
-// A row, from column `skip` on.
+// Returns a row of logits with its mask, starting at column `skip`.
 template <class T>
 __device__ __forceinline__ ScoredRow<T> scored_row(const ScoredRows& rows, RowIndex index,
                                                    int skip = 0) {
@@ -58,14 +58,15 @@ __device__ __forceinline__ Temperature row_temperature(const ScoredRows& rows, R
   return {value, ieee_div(LOG2_E, value)};
 }
 
-// A row's nth id: -1 for any negative one, and `vocab_size` for any from there on.
+// Returns a row's nth id, as -1 if it is negative and as `vocab_size` if it is past the vocabulary.
 __device__ __forceinline__ int row_token(const ScoredRows& rows, RowIndex index, int n) {
   const i64 token = rows.tokens.integer(index, n);
   if (token < 0 && rows.tokens.kind == 'i') return -1;
   return min(u64(token), u64(rows.vocab_size));
 }
 
-// Whether a row has ids, and only negative ones. A warp calls as one.
+// Says whether a row is padding, which means that it has ids and all are negative. The whole warp
+// calls this.
 __device__ __forceinline__ bool is_padding(const ScoredRows& rows, RowIndex index) {
 #pragma unroll 1
   for (int first = 0; first < rows.count; first += 32)
@@ -74,9 +75,9 @@ __device__ __forceinline__ bool is_padding(const ScoredRows& rows, RowIndex inde
   return rows.count;
 }
 
-// What a row's results and gradient follow from.
+// The three numbers from which a row's results and gradient follow.
 struct RowSoftmax {
-  float best, log_total, entropy;  // the last two are NaN for a bad row
+  float best, log_total, entropy;  // the last two are NaN for a row with an error status
 };
 
 constexpr float LN_2 = 0.6931471806f;
@@ -99,8 +100,9 @@ struct ScoreArrays {
     if (softmax.data) softmax.at<RowSoftmax>(row) = found;
   }
 
-  // The block calls this with the row's best keys, of which there may be too few. Their ids count
-  // from `first`, and `to_output` turns a logit into what is written for it.
+  // Writes a row's top tokens, given its best `listed` keys, which may be fewer than `top_count`.
+  // `first` is added to their ids, and `to_output` turns a logit into the value to write. The whole
+  // block calls this.
   template <class F>
   __device__ void set_top(RowIndex row, const Key* keys, int listed, int first, F to_output) const {
     const int n = threadIdx.x;
@@ -110,7 +112,7 @@ struct ScoreArrays {
   }
 };
 
-// The results of a row that is bad, or is padding. The whole block calls this.
+// Writes the results of a row that has an error status or is padding. The whole block calls this.
 __device__ __noinline__ void write_blanks(const ScoredRows& rows, const ScoreArrays& out,
                                           RowIndex index, int status) {
   const float blank = status ? NOT_A_NUMBER : 0;

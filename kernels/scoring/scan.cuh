@@ -4,24 +4,26 @@
 #include "row/scan.cuh"
 #include "scoring/rows.cuh"
 
-// A spread is a sum of weight * -log2(weight), relative to a peak. Every term lies in [0, 0.54], so
-// saturating only turns the 0 * inf of an impossible token, or of an infinite one, into 0.
+// An entropy sum adds up weight * -log2(weight), with weights relative to a peak. This returns one
+// term. Every term lies in [0, 0.54], so saturating changes only the 0 * inf of a token at -inf or
+// +inf, which becomes 0.
 __device__ __forceinline__ float entropy_term(float weight, float exponent) {
   return __saturatef(weight * -exponent);
 }
 
-// A spread, relative to a higher peak.
+// Converts an entropy sum that is relative to `peak` into one that is relative to a higher peak.
 __device__ __forceinline__ float rebase_entropy_sum(float entropy_sum, float sum, float peak,
                                                     Weights higher) {
   const float weight = higher.of(peak);
   return fmaf(entropy_sum, weight, sum * entropy_term(weight, higher.exponent(peak)));
 }
 
+// Each tile's entropy sum, and how many of its tokens are ahead of the ranked key.
 struct TileExtras {
   float entropy_sum[TILES];
   u32 ahead[TILES];
 
-  // As TileStats::word.
+  // Returns the address of either word of a tile, so that two lanes can store one each.
   __device__ u32* word(bool second, int tile) {
     return (second ? ahead : (u32*)entropy_sum) + tile;
   }
@@ -29,12 +31,12 @@ struct TileExtras {
 
 // What a scan finds besides the tiles' peaks.
 struct ScoreScanOptions {
-  float scale;  // for sums of weights, or 0 for none
+  float scale;  // Weights::scale for summing the weights, or 0 for no sums
   bool entropy_sum, share_peaks;
-  Key ranked;  // counts the tokens ahead of this key, unless it is 0
+  Key ranked;  // the scan counts the tokens ahead of this key, unless it is 0
 };
 
-// How many of a slab's values come before `key`. Ties in the key's own chunk are left out.
+// Returns how many of a slab's values come before `key`. Ties in the key's own chunk are left out.
 template <class Slab>
 __device__ __forceinline__ u32 count_ahead_in_slab(const Slab& slab, int first, Key key) {
   u32 count = 0;
@@ -48,8 +50,9 @@ __device__ __forceinline__ u32 count_ahead_in_slab(const Slab& slab, int first, 
   return count;
 }
 
-// Adds a slab, whose peak is `top`, to a lane's tally and, if that is sought, to its spread.
-// The scan is bound by its instructions, so only a slab with an infinity guards against one.
+// Adds a slab whose peak is `top` to a lane's online softmax and, if the options ask for it, to its
+// entropy sum. The scan's speed is limited by its instruction count, so only a slab that has an
+// infinity guards against one.
 template <class Slab>
 __device__ __forceinline__ void add_slab(const Slab& slab, float top,
                                          const ScoreScanOptions& options, OnlineSoftmax& running,
@@ -71,7 +74,7 @@ __device__ __forceinline__ void add_slab(const Slab& slab, float top,
   entropy_sum = rebase_entropy_sum(entropy_sum, before.sum, before.peak, higher) + part;
 }
 
-// A Scanner (row/cluster.cuh).
+// The Scanner (row/cluster.cuh) that fills in the ScanSummary's peaks and sums, and the TileExtras.
 template <class R>
 struct ScoreScanner {
   using Slab = typename R::Slab;
@@ -80,7 +83,7 @@ struct ScoreScanner {
 
   struct TileResult {
     u32 share_peak;
-    u32 tile_word;  // in lanes 0 to 3: the tile's peak, sum, spread and count
+    u32 tile_word;  // lanes 0 to 3 hold the tile's peak, sum, entropy sum and count
   };
 
   __device__ __forceinline__ TileResult scan_tile(int tile) const {
@@ -119,18 +122,19 @@ struct ScoreScanner {
 };
 
 struct IdChecks {
-  bool bad;      // one is past the vocabulary
-  bool padding;  // as `is_padding`
+  bool bad;      // whether an id is past the vocabulary
+  bool padding;  // what `is_padding` would return
 };
 
-// Every thread of the cluster calls this. It returns true in the first block, with `ids` filled in.
-// That block may then call the functions below.
+// Scans a row for `score`. Every thread of the cluster calls this. It returns true in the first
+// block, with `ids` filled in, and that block may then call the functions below.
 template <class R>
 __device__ __forceinline__ bool scan_scored(const ScoredRows& rows, RowIndex index, const R& row,
                                             ScoreScanOptions options, Cluster cluster,
                                             IdChecks& ids) {
   if (options.share_peaks && threadIdx.x == 0) shared<R>() = row;
-  // The last warp has the fewest tiles. It fetches ahead the logits that the results start from.
+  // The last warp has the fewest tiles, so it starts on the ids. It checks them, and prefetches
+  // their logits for the results.
   bool bad = false, real = false;
 #pragma unroll 1
   for (u32 n = blockDim.x - 1 - threadIdx.x; !cluster.rank() && n < rows.count; n += blockDim.x) {
@@ -156,7 +160,7 @@ __device__ __forceinline__ int scored_status(u32 peak, bool bad_parameter) {
   return peak == ORDERED_NEG_INF ? STATUS_NO_CANDIDATE : STATUS_OK;
 }
 
-// A warp calls as one.
+// Combines the tiles' sums into the row's softmax and entropy. The whole warp calls this.
 __device__ __forceinline__ RowSoftmax row_softmax(u32 peak, const ScoreScanOptions& options) {
   const TileStats& tiles = shared<ScanSummary>().tiles;
   const Weights weights{from_ordered(peak), options.scale};

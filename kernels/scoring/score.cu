@@ -11,10 +11,11 @@ struct ScoreArgs {
   bool partial;
   int columns;
   Array width;   // optional: gets `columns` in each row
-  Array picked;  // for partial ranks: each id's logit, or NaN if it has no rank
+  Array picked;  // for ranks in a partial launch: each id's logit, or NaN if it has no rank
 };
 
-// Out of line, so that the kernel holds nothing across a selection.
+// Writes the row's top tokens. It is not inlined, so that the kernel keeps no value in a register
+// across a selection.
 template <class R>
 __device__ __noinline__ void write_top(const ScoreArgs& args, RowSoftmax softmax) {
   const int listed = list_top_k<R>(softmax.best, args.out.top_count, false);
@@ -37,7 +38,7 @@ __global__ void __launch_bounds__(512, 2) score(const GRID_CONSTANT ScoreArgs ar
   cluster.wait_for_start();
   if (args.width.data && cluster.rank() == 0 && threadIdx.x == 0)
     args.width.at<int>(index) = args.columns;
-  // A cluster has few loads to save, so it scans without waiting for the ids.
+  // Skipping a padding row would save a cluster few loads, so it scans without waiting for the ids.
   if (cluster.blocks == 1 && is_padding(rows, index))
     return write_blanks(rows, out, index, STATUS_OK);
 
@@ -56,7 +57,7 @@ __global__ void __launch_bounds__(512, 2) score(const GRID_CONSTANT ScoreArgs ar
   IdChecks ids;
   if (!scan_scored(rows, index, row, options, cluster, ids)) return;
 
-  const Temperature temperature = row_temperature(rows, index);  // again, or it would spill
+  const Temperature temperature = row_temperature(rows, index);  // recomputed, or it would spill
   const u32 peak = row_peak(shared<ScanSummary>().tiles);
   const int status = ids.padding ? STATUS_OK : scored_status(peak, ids.bad || !temperature.scale);
   if (ids.padding || status) return write_blanks(rows, out, index, status);

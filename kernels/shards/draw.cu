@@ -1,4 +1,5 @@
-// The token that `sample` draws with a small top-k, from each shard's best k. A block takes a row.
+// Draws the token that `sample` would draw with a small top-k, from each shard's best k tokens.
+// Each block takes one row.
 #include "sampling/batch.cuh"
 #include "sampling/draw.cuh"
 #include "shards/summaries.cuh"
@@ -30,7 +31,7 @@ __global__ void __launch_bounds__(512) draw_from_shards(const GRID_CONSTANT Shar
     const int listed = merge_lists(shared<ScanSummary>().selection, args.summaries, row);
     drawn = filters.top_k == 1 ? short_list()[0] : draw_from_list(listed, filters, noise).key;
   }
-  __syncthreads();  // a result may replace its row's parameter
+  __syncthreads();  // an output may share memory with a parameter that other threads read
   if (threadIdx.x) return;
   args.tokens.at<i64>(row) = status ? args.invalid_token : id_of(drawn);
   if (args.status.data) args.status.at<int>(row) = status;

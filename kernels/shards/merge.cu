@@ -1,14 +1,15 @@
-// The results of `score` for whole rows, from the summaries of their shards. A block takes a row.
+// Computes the results of `score` for whole rows, from the summaries of their shards. Each block
+// takes one row.
 #include "shards/summaries.cuh"
 
 struct MergeArgs {
   ScoredRows rows;  // only the ids and the temperature are read
   Summaries summaries;
-  ScoreArrays out;  // a rank is 1 or 0 here: the shards have yet to count the tokens ahead
-  Array picked;     // with ranks, for that count
+  ScoreArrays out;  // each rank is 1, or 0 for padding, until the shards count the tokens ahead
+  Array picked;     // if ranks are wanted, gets each id's logit, which that count needs
 };
 
-// Calls `visit(its softmax)` for each shard that has a possible token.
+// Calls `visit(its softmax)` for each shard that has a token above -inf.
 template <class F>
 __device__ __forceinline__ void for_each_shard(const Summaries& summaries, RowIndex row, F visit) {
   for (int shard = 0; shard < summaries.count; ++shard) {
@@ -17,7 +18,7 @@ __device__ __forceinline__ void for_each_shard(const Summaries& summaries, RowIn
   }
 }
 
-// Each thread finds this for itself, in the order of the shards.
+// Combines the shards' softmaxes. Each thread does so for itself, in the order of the shards.
 __device__ __forceinline__ RowSoftmax merged_softmax(const Summaries& summaries, RowIndex row,
                                                      float scale) {
   Weights weights{-INF, scale};
@@ -53,7 +54,7 @@ __global__ void __launch_bounds__(SHORT_LIST) merge_scores(const GRID_CONSTANT M
   if (threadIdx.x == 0) out.set_row(row, STATUS_OK, softmax);
   for (u32 n = threadIdx.x; n < rows.count; n += blockDim.x) {
     const int token = row_token(rows, row, n);
-    float x = -INF;  // in each shard but the token's own, or else NaN
+    float x = -INF;  // every shard but the token's own gives -inf or NaN
     for (int shard = 0; shard < summaries.count; ++shard)
       x = float_max<false>(x, summaries.of<float>(shard, summaries.first.logprobs, row, n));
     out.logprobs.at<float>(row, n) = token < 0 ? 0 : to_output(x);

@@ -1,10 +1,11 @@
-// What a partial launch of scoring/score.cu leaves for each shard of a row, gathered side by side.
+// The summaries that partial launches of scoring/score.cu leave for the shards of a row, after they
+// have been gathered into one buffer.
 #pragma once
 #include "core/select.cuh"
 #include "scoring/rows.cuh"
 
 struct Summaries {
-  ScoreArrays first;  // shard 0's
+  ScoreArrays first;  // the arrays of shard 0
   Array width;
   i64 gap;  // bytes from one shard's arrays to the next one's
   int count;
@@ -14,7 +15,7 @@ struct Summaries {
     return *(const T*)(&array.at<char>(row, column) + shard * gap);
   }
 
-  // The whole row's. A warp calls as one.
+  // Returns the whole row's status. The whole warp calls this.
   __device__ int status(RowIndex row) const {
     bool bad = false, nan = false, any = false;
     for (int shard = lane(); shard < count; shard += 32) {
@@ -27,7 +28,7 @@ struct Summaries {
     return __ballot_sync(~0u, any) ? STATUS_OK : STATUS_NO_CANDIDATE;
   }
 
-  // A shard's nth best token, or 0 if it has fewer.
+  // Returns the key of a shard's nth best token, or 0 if it has too few tokens.
   __device__ Key key(int shard, RowIndex row, int n) const {
     const int id = of<int>(shard, first.top_tokens, row, n);
     const float x = of<float>(shard, first.top_logprobs, row, n);
@@ -35,7 +36,7 @@ struct Summaries {
   }
 };
 
-// How many keys of a sorted list come before `key`.
+// Returns how many keys of a sorted list come before `key`.
 __device__ __forceinline__ int count_before(const Key* list, int length, Key key) {
   int past = 0;
 #pragma unroll
@@ -44,8 +45,9 @@ __device__ __forceinline__ int count_before(const Key* list, int length, Key key
   return past;
 }
 
-// Merges the shards' lists into `s.sorted`, and returns its length. As many lists as fit are merged
-// at once with the best so far. The whole block calls this, with at least SHORT_LIST threads.
+// Merges the shards' top-k lists into `s.sorted`, and returns its length. Each round merges the
+// best keys so far with as many lists as fit. The whole block calls this, and must have at least
+// SHORT_LIST threads.
 __device__ __forceinline__ int merge_lists(SelectionScratch& s, const Summaries& summaries,
                                            RowIndex row) {
   const int k = summaries.first.top_count, fit = LIST_CAPACITY / k - 1;

@@ -19,12 +19,12 @@ class Budget(NamedTuple):
     """The most that a kernel's first instance, or its bfloat16 one, may take on sm_90."""
 
     registers: int = 32
-    shared: int = 0  # bytes, besides the launch's
+    shared: int = 0  # bytes of static shared memory
     spilled: int = 0  # bytes stored to local memory by the kernel's own body, mostly at rare calls
-    spilled_in_calls: int = 0  # and by all the functions that are out of line
+    spilled_in_calls: int = 0  # bytes stored by all the functions that are not inlined
 
 
-# Of the 48 KiB that need no opt-in, a wide row's scan takes half at launch.
+# A block gets 48 KiB without opting in, and a wide row's scan takes half as dynamic shared memory.
 SCAN_SHARED = 24 * 1024
 BUDGETS = {
     "sample": Budget(64, SCAN_SHARED, 32, 256),
@@ -58,7 +58,7 @@ BUDGETS = {
 
 
 def compiled(kernel, entry, arch):
-    """The PTX, and what the assembler reports."""
+    """Return the PTX and the assembler's report."""
     nvrtc = pytest.importorskip("cupy.cuda").nvrtc
     try:
         check_card("this card", arch, nvrtc.getVersion(), nvrtc.getSupportedArchs())
@@ -97,7 +97,7 @@ def _cases():
 def test_compiles(kernel, entry, arch, budgeted):
     ptx, log = compiled(kernel, entry, arch)
     assert "warning" not in log
-    if arch >= 90:  # there a kernel starts before the one ahead of it has ended
+    if arch >= 90:  # from sm_90, a kernel starts before the one ahead of it has ended
         first = re.search(r"griddepcontrol\.wait|\.global|\bcall\b", ptx.partition(".entry")[2])
         assert first[0] == "griddepcontrol.wait"
     # A cluster's sends release at cluster scope, so each wait for them must acquire at that scope.

@@ -22,17 +22,17 @@ class EmulatedArray(np.ndarray):
 
 class Emulator(Gpu):
     device = "emulator"
-    multiprocessors = 8  # so that small batches reach every launch shape
+    multiprocessors = 8  # few, so that small batches reach every launch shape
     has_clusters = True
 
     def __init__(self):
-        self.seed = 0  # of the order in which warps run
+        self.seed = 0  # seeds the order in which warps run
         self.launches = []  # the latest entries launched
         self.in_capture = False  # what `capturing` answers; nothing is recorded
-        self.largest_cluster = 8  # less on a partition of a card
+        self.largest_cluster = 8  # a test lowers this to imitate a partition of a card
 
     def empty(self, shape, dtype):
-        """Poisoned memory that ends at a page which no one may touch."""
+        """Allocate memory that is filled with garbage and ends at a guard page."""
         size = math.prod(shape) * np.dtype(dtype).itemsize
         page = mmap.PAGESIZE
         usable = -(-size // page) * page
@@ -71,7 +71,7 @@ class Emulator(Gpu):
             raise ClusterRefused
         self.launches = [*self.launches[-15:], entry]
         function = build.entry_point(kernel, entry)
-        seed = (self.seed + grid.blocks) % 2**32  # so that a failing example fails again
+        seed = (self.seed + grid.blocks) % 2**32  # fixed, so that a failure can be repeated
         if failure := build.scheduler()(function, args, *grid, seed):
             raise RuntimeError(f"{entry}: {failure.decode()}")
 

@@ -18,7 +18,7 @@ CHECKS = ["-fsanitize=alignment,bounds", "-fsanitize-undefined-trap-on-error"]
 
 
 def obstacle():
-    """Why the emulator cannot run here, or None."""
+    """Say why the emulator cannot run here, or return None if it can."""
     if platform.machine() != "x86_64" or platform.system() != "Linux":
         return "the kernel emulator needs x86-64 Linux"
     return None if COMPILER else "the kernel emulator needs g++"

@@ -1,4 +1,4 @@
-// The C++ twin of kernels/core/intrinsics.cuh.
+// Plain C++ versions of the functions in kernels/core/intrinsics.cuh, which this file replaces.
 #define CUPYDECODE_INTRINSICS
 #include "cuda.h"
 
@@ -102,10 +102,16 @@ inline void cluster_sync() { cluster_arrive(), cluster_wait(); }
 inline void cluster_store(unsigned rank, void* local, unsigned bits) {
   *static_cast<unsigned*>(emulator::in_block(rank, local)) = bits;
 }
-inline Mbarrier& first_block_mbarrier() { return *(Mbarrier*)emulator::in_block(0, &shared<Mbarrier>()); }
-// A block that has yet to announce counts as 2^32 bytes.
-inline void mbarrier_init(unsigned blocks) { shared<Mbarrier>().missing_bytes = (1ull << 32) * blocks; }
-inline void mbarrier_expect_bytes(unsigned bytes) { first_block_mbarrier().missing_bytes += bytes - (1ull << 32); }
+inline Mbarrier& first_block_mbarrier() {
+  return *(Mbarrier*)emulator::in_block(0, &shared<Mbarrier>());
+}
+// A block that has not yet called `mbarrier_expect_bytes` counts as 2^32 missing bytes.
+inline void mbarrier_init(unsigned blocks) {
+  shared<Mbarrier>().missing_bytes = (1ull << 32) * blocks;
+}
+inline void mbarrier_expect_bytes(unsigned bytes) {
+  first_block_mbarrier().missing_bytes += bytes - (1ull << 32);
+}
 inline void mbarrier_wait() { emulator::wait_for_zero(&shared<Mbarrier>().missing_bytes); }
 
 inline void send_to_first_block(void* local, unsigned bits) {

@@ -80,14 +80,14 @@ void reset(unsigned rank) {
       PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   memset(blocks[rank].shared, order() % 2 ? 0xff : 0x7b, SHARED_BYTES);
   for (unsigned t = 0; t < blockDim.x; ++t) {
-    // Staggered, or every stack's top would share one cache set.
+    // The stacks' tops are staggered, since they would otherwise all share one cache set.
     void** top = (void**)(arena + (rank * MOST_THREADS + t + 1) * STACK_BYTES - t % 64 * 64);
     top[-2] = (void*)enter;
     blocks[rank].fibers[t] = {top - 8, READY, 0, 0};
   }
 }
 
-// Runs a warp until it needs another. Returns whether it moved.
+// Runs a warp until it exits or must wait for another warp. Returns whether it made progress.
 bool run_warp(unsigned first) {
   Fiber* lanes = block->fibers + first;
   for (bool moved = false;;) {
@@ -107,15 +107,16 @@ bool run_warp(unsigned first) {
   }
 }
 
-void open_block_barrier(Block& b) {
+void release_block_barrier(Block& b) {
   Fiber *begin = b.fibers, *end = begin + blockDim.x;
   if (!std::all_of(begin, end, [](Fiber& f) { return f.state == AT_BLOCK; })) return;
   b.votes = 0;
   for (Fiber* f = begin; f != end; ++f) b.votes += f->value, f->state = READY;
 }
 
-// Releases those who may pass the cluster's barrier or a counter. Returns whether threads remain.
-bool open_cluster_barrier(unsigned cluster) {
+// Wakes the threads that may now pass the cluster's barrier or an mbarrier. Returns whether any
+// thread has not yet exited.
+bool release_cluster_barrier(unsigned cluster) {
   unsigned least = ~0u;
   bool alive = false;
   for (unsigned r = 0; r < cluster; ++r)
@@ -146,8 +147,8 @@ void run_cluster(unsigned first_block, unsigned cluster) {
       moved |= run_warp(warp % MOST_THREADS);
     }
     if (!moved) failure = "deadlock: not every thread reached the same barrier or warp operation";
-    for (unsigned r = 0; r < cluster; ++r) open_block_barrier(blocks[r]);
-  } while (!failure && open_cluster_barrier(cluster));
+    for (unsigned r = 0; r < cluster; ++r) release_block_barrier(blocks[r]);
+  } while (!failure && release_cluster_barrier(cluster));
 }
 }  // namespace
 
@@ -189,7 +190,7 @@ void* in_block(unsigned rank, void* local) {
 }
 }  // namespace emulator
 
-// Returns null, or what went wrong.
+// Runs a kernel over a grid. Returns null, or a message that says what went wrong.
 extern "C" const char* launch(void (*entry)(const void*), const void* args, unsigned grid,
                               unsigned threads, unsigned cluster, unsigned shared_bytes,
                               unsigned seed) {
