@@ -60,7 +60,7 @@ __device__ __forceinline__ u32 converted_peak(const ScoreEdits& scores, int shar
 // must have just been recomputed with a `cum_logprob` of 0. Only the recomputed shares are read
 // again. The whole block calls this.
 template <class R>
-__device__ __noinline__ void renormalise(float cum_logprob) {
+__device__ __noinline__ void normalise_again(float cum_logprob) {
   R& row = shared<R>();
   const int shares = 32 * ScannedRow<R>::tiles();
   u32 top = ORDERED_NEG_INF;
@@ -94,7 +94,7 @@ __device__ __noinline__ void renormalise(float cum_logprob) {
 // Recomputes the peak of each share that holds an end id, leaving out all end ids. The whole block
 // calls this.
 template <class R>
-__device__ __noinline__ void exclude_end_ids(const int* end_ids, int count) {
+__device__ __noinline__ void drop_ends(const int* end_ids, int count) {
   static_assert(MAX_END_IDS == 64);
   const R& row = shared<R>();
   const u32 low = lane() < count ? end_ids[lane()] : ~0u;
@@ -195,10 +195,10 @@ __global__ void __launch_bounds__(512, 2) beam_scan(const GRID_CONSTANT BeamStep
     share_peaks()[share] = scored ? converted_peak(scores, share, s.vocab_size) : peak;
   __syncthreads();
   if (edited) recompute_peaks<R>(STALE);
-  if (edited & (normalize == NORMALIZE_AFTER)) renormalise<R>(beam.cum_logprob);
+  if (edited & (normalize == NORMALIZE_AFTER)) normalise_again<R>(beam.cum_logprob);
   if (threadIdx.x == 0) s.normalisers[row] = normaliser;
   store_peaks(s.peaks, row, tiles);
   if (!has_many_ends(s, search.rules)) return;
-  if (scored) exclude_end_ids<R>(row_rules.end_ids(), search.rules.end_count);
+  if (scored) drop_ends<R>(row_rules.end_ids(), search.rules.end_count);
   store_peaks(s.unfinished_peaks, row, tiles);
 }

@@ -60,8 +60,8 @@ struct Cutoff {
 };
 
 // Does what `select` does, for at most SHORT_LIST keys in shared memory. A barrier must come first.
-__device__ __noinline__ Cutoff select_among_few(SelectionScratch& s, const Key* keys, int count,
-                                                Key low, CountOrMass measure, Target target) {
+__device__ __noinline__ Cutoff select_small(SelectionScratch& s, const Key* keys, int count,
+                                            Key low, CountOrMass measure, Target target) {
   constexpr int PER_LANE = SHORT_LIST / 32;
   rank_sort(keys, count, s.sorted, SHORT_LIST);
   u64 inclusive[PER_LANE], mine = 0;
@@ -105,7 +105,7 @@ __device__ __noinline__ Cutoff select(SelectionScratch& s, KeySource source, Key
     });
     if (const int count = s.count; !first && count <= SHORT_LIST) {
       const Cutoff cutoff =
-          select_among_few(s, s.list + PRESERVED_KEYS, count, range.low, measure, target);
+          select_small(s, s.list + PRESERVED_KEYS, count, range.low, measure, target);
       return {cutoff.key, above + cutoff.amount};
     }
 
@@ -136,7 +136,7 @@ __device__ __forceinline__ bool is_close_to_k(int count, int k) { return count <
 
 // Finds that bound by bisecting the range of the threads' keys, which also separates ties. `mine`
 // is 0 in a thread without a key. Returns MIN_FINITE_KEY if fewer than k threads have one.
-__device__ __noinline__ Key bisect_thread_keys(Key mine, int k) {
+__device__ __noinline__ Key bound_by_key(Key mine, int k) {
   if (__syncthreads_count(mine >= MIN_FINITE_KEY) < k) return MIN_FINITE_KEY;
   Key low = block_min(mine >= MIN_FINITE_KEY ? mine : ~Key(0)), high = block_max(mine);
   while (low < high) {
@@ -174,7 +174,7 @@ __device__ __forceinline__ CountedBound bisect_below_best(float best, int k, F c
 
 // Applies `bisect_below_best` to one value for each thread. Returns 0 if it finds no bound that is
 // tight enough.
-__device__ __forceinline__ Key bisect_thread_values(float mine, float best, int k) {
+__device__ __forceinline__ Key bound_by_value(float mine, float best, int k) {
   const auto [bound, count] = bisect_below_best(
       best, k, [&](float x) { return __syncthreads_count(ieee_at_least(mine, x)); });
   return count && count <= 2 * k + 32 ? bound : 0;
@@ -182,8 +182,8 @@ __device__ __forceinline__ Key bisect_thread_values(float mine, float best, int 
 
 // Tries the quick bisection by value, and falls back on the one by key.
 __device__ __noinline__ Key bound_from_threads(Key mine, float best, int k) {
-  const Key quick = bisect_thread_values(value_of(mine), best, k);
-  return quick ? quick : bisect_thread_keys(mine, k);
+  const Key quick = bound_by_value(value_of(mine), best, k);
+  return quick ? quick : bound_by_key(mine, k);
 }
 
 // A KeySource over a type that has `count()`, `key(i)` and `ordered(i)`, which gives the ordered
@@ -217,7 +217,7 @@ __device__ __forceinline__ Key bound_from_indexed_keys(Keys keys, int k) {
   Key mine = 0;
 #pragma unroll 1
   for (int i = threadIdx.x; i < keys.count(); i += blockDim.x) mine = max(mine, keys.key(i));
-  return bisect_thread_keys(mine, k);
+  return bound_by_key(mine, k);
 }
 
 // Returns a key that k tokens reach, or MIN_FINITE_KEY, given the peaks of groups of tokens. It
@@ -232,7 +232,7 @@ __device__ __forceinline__ Key bound_from_few_peaks(Keys peaks, float best, int 
     for (int n = 0, i = first; n < 8; ++n, i += blockDim.x)
       ordered =
           max(ordered, peaks.ordered(i < peaks.count() ? i : first));  // loads without a branch
-  const Key bound = bisect_thread_values(from_ordered(ordered), best, k);
+  const Key bound = bound_by_value(from_ordered(ordered), best, k);
   return bound ? bound : bound_from_indexed_keys(peaks, k);
 }
 

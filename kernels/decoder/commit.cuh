@@ -32,8 +32,8 @@ __device__ __forceinline__ bool ends_with_stop(const DecoderState& s, const Hist
 }
 
 // Advances the MatchState over the nth pending token, counted from 1. The whole warp calls this.
-__device__ __noinline__ MatchState advance_matchers(const DecoderState& s, MatchState match_state,
-                                                    int n) {
+__device__ __noinline__ MatchState watch_token(const DecoderState& s, MatchState match_state,
+                                               int n) {
   const RequestSnapshot& snapshot = shared<RequestSnapshot>();
   const Request& request = snapshot.request;
   const History history = history_with(s, n);
@@ -66,8 +66,7 @@ __device__ __forceinline__ StopResult check_stops(const DecoderState& s,
 #pragma unroll 1
   while (stop.count < count && stop.finish == FINISH_RUNNING) {
     const int token = shared<PendingTokens>().tokens[stop.count++];
-    if (snapshot.request.watched)
-      stop.match_state = advance_matchers(s, stop.match_state, stop.count);
+    if (snapshot.request.watched) stop.match_state = watch_token(s, stop.match_state, stop.count);
     if (stop.count >= snapshot.tokens_left()) stop.finish = FINISH_LENGTH;
     if (stop.match_state.stopped) stop.finish = FINISH_STOP;
     if (__ballot_sync(~0u, (token == low) | (token == high))) stop.finish = FINISH_END;

@@ -92,7 +92,7 @@ __device__ __noinline__ DrawResult take_forced(Cluster cluster) {
   const bool raw = job.logprobs == LOGPROBS_RAW;
   if (raw && job.top_logprobs && row_peak(shared<ScanSummary>().raw_tiles) > ORDERED_NEG_INF) {
     recompute_peaks<R>(to_ordered(INF) + 1);  // drops NaN, which is no error here
-    return find_logprob_details<R>({.key = key, .kept = {.threshold = MIN_FINITE_KEY}, .best = 0});
+    return describe<R>({.key = key, .kept = {.threshold = MIN_FINITE_KEY}, .best = 0});
   }
   if (threadIdx.x == 0) {
     shared<LogprobDetails>() = {

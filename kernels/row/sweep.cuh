@@ -213,7 +213,7 @@ __device__ __noinline__ RowCutoff select_in_row(Key low, float best, CountOrMass
     above += found.before, target = {.amount = found.remaining};
   }
   const Cutoff cutoff = listed <= SHORT_LIST
-                            ? select_among_few(s, s.list, listed, range.low, measure, target)
+                            ? select_small(s, s.list, listed, range.low, measure, target)
                             : select(s, ListSource{s, listed}, range, measure, target);
   return {.cutoff = {cutoff.key, above + cutoff.amount}, .listed = above ? 0 : listed};
 }

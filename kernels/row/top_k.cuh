@@ -25,7 +25,7 @@ __device__ __forceinline__ Key bound_from_shares(float best, int k) {
   u32 ordered = ORDERED_NEG_INF;
   if (k > 32 * count_tiles(size)) ordered = own_token_peak<R>();
   else ScannedRow<R>::for_own_peaks([&](int, u32 peak) { ordered = max(ordered, peak); });
-  const Key bound = bisect_thread_values(from_ordered(ordered), best, k);
+  const Key bound = bound_by_value(from_ordered(ordered), best, k);
   return bound ? bound : bound_from_indexed_keys(SharePeaks{size}, k);
 }
 
@@ -107,8 +107,8 @@ struct ListAttempt {
 // since penalised tokens crowd into few chunks. If too many then fall below the guess, the kth best
 // of them is a safe bound for a second gather.
 template <class R>
-__device__ __noinline__ ListAttempt try_list_top_k(Key bound, float best, int k,
-                                                   bool peaks_are_upper_bounds) {
+__device__ __noinline__ ListAttempt try_listing(Key bound, float best, int k,
+                                                bool peaks_are_upper_bounds) {
   SelectionScratch& s = shared<ScanSummary>().selection;
   const int extra = peaks_are_upper_bounds ? min(k + 16, int(blockDim.x / 8)) : 0;
   const int capacity = 2 * blockDim.x;
@@ -131,19 +131,19 @@ __device__ __noinline__ ListAttempt try_list_top_k(Key bound, float best, int k,
 
 // The path of `list_top_k` when too many keys reach `bound`. If the bound was `guessed`, fewer than
 // k may reach it once they are penalised. This is a separate function because a `select` among
-// tokens within `try_list_top_k` would make the common path spill registers.
+// tokens within `try_listing` would make the common path spill registers.
 template <class R>
 __device__ __noinline__ int list_by_selection(Key bound, float best, int k, bool guessed) {
   Key kth = kth_in_row<R>(bound, best, k).cutoff.key;
   if (guessed && kth == bound) kth = kth_in_row<R>(MIN_FINITE_KEY, best, k).cutoff.key;
-  return try_list_top_k<R>(kth, best, k, false).count;
+  return try_listing<R>(kth, best, k, false).count;
 }
 
 // Fills the short list with the best k tokens, best first, and returns how many there are.
 // `best` is the highest of the peaks.
 template <class R>
 __device__ __forceinline__ int list_top_k(float best, int k, bool peaks_are_upper_bounds) {
-  const ListAttempt attempt = try_list_top_k<R>(0, best, k, peaks_are_upper_bounds);
+  const ListAttempt attempt = try_listing<R>(0, best, k, peaks_are_upper_bounds);
   return attempt.overflowed ? list_by_selection<R>(attempt.bound, best, k, peaks_are_upper_bounds)
                             : attempt.count;
 }

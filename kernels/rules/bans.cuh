@@ -43,10 +43,10 @@ __device__ __forceinline__ bool matches_suffix(const History& history, int end, 
   return true;
 }
 
-// Does what `ban_repeated_ngrams` does, in time that does not grow with `count`. A prefix sum gives
+// Does what `ban_repeats` does, in time that does not grow with `count`. A prefix sum gives
 // the polynomial hash of each window of `count` ids. A window whose hash matches the last window's
 // is then compared in full.
-__device__ __noinline__ void ban_long_ngrams(History history, int count, TokenBitmap allowed) {
+__device__ __noinline__ void ban_long_repeats(History history, int count, TokenBitmap allowed) {
   constexpr u64 BASE = 0x9E3779B97F4A7C15;
   const int size = history.size(), per_thread = (size + blockDim.x - 1) / blockDim.x;
   const int first = threadIdx.x * per_thread;
@@ -76,10 +76,10 @@ __device__ __noinline__ void ban_long_ngrams(History history, int count, TokenBi
 
 // Bans each id that has followed an earlier occurrence of the history's last `count` ids. The whole
 // block calls this.
-__device__ __noinline__ void ban_repeated_ngrams(History history, int count, TokenBitmap allowed) {
+__device__ __noinline__ void ban_repeats(History history, int count, TokenBitmap allowed) {
   const int size = history.size();
   if (count >= size) return;
-  if (count > 16) return ban_long_ngrams(history, count, allowed);
+  if (count > 16) return ban_long_repeats(history, count, allowed);
   if (count)
     return history.for_each_index_of(history[size - 1], [&](int i) {
       if (i + 1 < size && history.ends_with(history, i + 1, count)) allowed.ban(history[i + 1]);

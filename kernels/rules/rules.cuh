@@ -125,7 +125,7 @@ struct RowRules {
       if (const PhraseId id = phrases.at(i);
           id.last() && history.ends_with(phrases, i, id.before()))
         to.ban(id.id());
-    if (rules.ngram) ban_repeated_ngrams(history, rules.ngram - 1, to);
+    if (rules.ngram) ban_repeats(history, rules.ngram - 1, to);
   }
 
   // Writes the whole bitmap of the ids that may follow `history`.

@@ -17,7 +17,7 @@ struct Choice {
 };
 
 // Does what `Noise::variate` does without being inlined, for paths that are rare.
-__device__ __noinline__ float variate_noinline(const Noise& noise, u32 race, u32 entrant) {
+__device__ __noinline__ float rare_variate(const Noise& noise, u32 race, u32 entrant) {
   return noise.variate(race, entrant);
 }
 
@@ -90,7 +90,7 @@ __device__ __forceinline__ void propose(Weights weights, const Noise& noise, int
 #pragma unroll 1
   for (int n = lane(), id = nth_id(share, n); id < row.logits.size; n += 32, id += TILE_STRIDE) {
     const float x = row.at(id);
-    const float variate = n < 32 ? variates.token : variate_noinline(noise, 3 + 3 * attempt, n);
+    const float variate = n < 32 ? variates.token : rare_variate(noise, 3 + 3 * attempt, n);
     const u64 mine = race_result(n, weights.of(x), variate);
     if (mine > result) result = mine, key = make_key(to_ordered(x), id);
   }
@@ -111,18 +111,19 @@ __device__ __noinline__ void propose_more(Weights weights, const Noise& noise) {
 
 // Returns a token's result in the race of the kept tokens, or 0 if it is not kept.
 template <class R>
-__device__ __noinline__ u64 race_token(u32 id, Key threshold, Weights weights, const Noise& noise) {
+__device__ __noinline__ u64 race_result_if_kept(u32 id, Key threshold, Weights weights,
+                                                const Noise& noise) {
   const float x = id < ScannedRow<R>::row().logits.size ? ScannedRow<R>::value(id) : -INF;
   return make_key(to_ordered(x), id) < threshold
              ? 0
-             : race_result(id, weights.of(x), variate_noinline(noise, 0, id));
+             : race_result(id, weights.of(x), rare_variate(noise, 0, id));
 }
 
 // Returns the winner of a race among all the kept tokens. The winner's weight / variate is rarely
 // below a quarter of their total weight, so a token is read only if its random bits are small
 // enough to reach that. If no token reaches it, the race is repeated with a lower limit.
 template <class R>
-__device__ __noinline__ Key race_kept_tokens(KeptSet kept, Weights weights, const Noise& noise) {
+__device__ __noinline__ Key race_of(KeptSet kept, Weights weights, const Noise& noise) {
   const int size = ScannedRow<R>::row().logits.size;
   ScannedRow<R>::list_shares(kept.threshold);
   u64 result = 0;
@@ -139,8 +140,8 @@ __device__ __noinline__ Key race_kept_tokens(KeptSet kept, Weights weights, cons
         u32 entrants = (bits.x <= limit) | (bits.y <= limit) << 1 | (bits.z <= limit) << 2 |
                        (bits.w <= limit) << 3;
         for (; entrants; entrants &= entrants - 1)
-          result = max(result,
-                       race_token<R>(first + __ffs(entrants) - 1, kept.threshold, weights, noise));
+          result = max(result, race_result_if_kept<R>(first + __ffs(entrants) - 1, kept.threshold,
+                                                      weights, noise));
       }
     });
     result = block_max(result);
@@ -165,7 +166,7 @@ __device__ __forceinline__ Choice first_kept_by_threshold(const Filters& filters
   for (; attempt < PROPOSALS; ++attempt)
     if (clearly_kept || proposals[attempt] >= kept.threshold)
       return {.key = proposals[attempt], .kept = kept, .best = weights.best};
-  return {.key = race_kept_tokens<R>(kept, weights, noise), .kept = kept, .best = weights.best};
+  return {.key = race_of<R>(kept, weights, noise), .kept = kept, .best = weights.best};
 }
 
 // Returns the first proposal that is kept or, if none is, the winner of a race of the kept tokens.

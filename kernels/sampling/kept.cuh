@@ -64,7 +64,7 @@ __device__ __forceinline__ void for_own_shares(F visit) {
 }
 
 // Returns a lower bound for top-k's threshold: a value that the peaks of k shares reach.
-__device__ __noinline__ Key top_k_lower_bound(int k, float best, int shares) {
+__device__ __noinline__ Key bound_top_k(int k, float best, int shares) {
   if (k > shares) return MIN_FINITE_KEY;
   float peaks[SHARES_PER_THREAD];
   for_own_shares([&](int n, int share) {
@@ -83,8 +83,8 @@ __device__ __noinline__ Key top_k_lower_bound(int k, float best, int shares) {
 // Take the tokens of a share that are lighter than some weight w. Together they weigh at most the
 // share's sum, minus its peak if that is heavier than w, and also at most w each. Bisection finds
 // the largest w for which these limits add up to less than the weight that top-p drops.
-__device__ __forceinline__ Key top_p_lower_bound(const Filters& filters, Weights weights,
-                                                 float total, int size) {
+__device__ __forceinline__ Key bound_top_p(const Filters& filters, Weights weights, float total,
+                                           int size) {
   const int shares = 32 * count_tiles(size);
   float peaks[SHARES_PER_THREAD], sums[SHARES_PER_THREAD];
   for_own_shares([&](int n, int share) {
@@ -124,11 +124,11 @@ __device__ __noinline__ KeptSet find_kept(const Filters& filters, Weights weight
   const CountOrMass measure = CountOrMass::by_mass(weights, total);
   RowCutoff found{.cutoff = {.key = lower_bound}};
   if (k) {
-    const Key low = top_k_lower_bound(k, best, 32 * count_tiles(size));
+    const Key low = bound_top_k(k, best, 32 * count_tiles(size));
     // Top-p needs the mass of all k tokens, whatever min-p drops.
     found = kth_in_row<R>(filters.top_p < 1 ? low : max(low, lower_bound), best, k);
   } else if (filters.top_p < 1) {
-    found.cutoff.key = max(lower_bound, top_p_lower_bound(filters, weights, total, size));
+    found.cutoff.key = max(lower_bound, bound_top_p(filters, weights, total, size));
   }
   if (filters.top_p < 1) {
     const Target nucleus{

@@ -14,7 +14,7 @@ struct SampleJob {
   bool peaks_are_upper_bounds;
 };
 
-// What `find_logprob_details` finds.
+// What `describe` finds.
 struct LogprobDetails {
   int rank;
   int listed;           // how many top tokens are in the short list
@@ -122,7 +122,7 @@ __device__ __forceinline__ KeptStats kept_stats(const SampleJob& job, Choice cho
 // `shared<LogprobDetails>()`. It returns the draw, so that the caller need not keep it in registers
 // across the call.
 template <class R>
-__device__ __noinline__ DrawResult find_logprob_details(Choice choice) {
+__device__ __noinline__ DrawResult describe(Choice choice) {
   const DrawResult drawn{choice.key};
   const R& row = ScannedRow<R>::row();
   const SampleJob& job = shared<SampleJob>();

@@ -17,14 +17,13 @@ template <class R>
 __device__ __forceinline__ DrawResult with_details(Choice choice) {
   const SampleJob& job = shared<SampleJob>();
   const bool wanted = job.logprobs == LOGPROBS_FILTERED || job.rank || job.top_logprobs;
-  return choice.key >= MIN_FINITE_KEY && wanted ? find_logprob_details<R>(choice)
-                                                : DrawResult{choice.key};
+  return choice.key >= MIN_FINITE_KEY && wanted ? describe<R>(choice) : DrawResult{choice.key};
 }
 
 // Continues a draw whose first proposal may be rejected. Rare paths like this one run to their end
 // without being inlined, so that the kernel keeps no value in a register across them.
 template <class R>
-__device__ __noinline__ DrawResult finish_by_rejection(float best) {
+__device__ __noinline__ DrawResult after_rejection(float best) {
   const SampleJob& job = shared<SampleJob>();
   return with_details<R>(
       first_kept<R>(job.filters, best, job.noise, job.logprobs == LOGPROBS_FILTERED));
@@ -58,7 +57,7 @@ __device__ __forceinline__ DrawResult sample_row(Cluster cluster) {
     if (token_only) return {first};
     if (filters.any() && (job.logprobs == LOGPROBS_FILTERED ||
                           !is_clearly_kept(filters, {best, filters.scale}, first)))
-      return finish_by_rejection<R>(best);
+      return after_rejection<R>(best);
     choice = {.key = first, .kept = {.threshold = filters.threshold_at(0, best)}, .best = best};
   } else if (!choice.key) {
     const int listed = list_top_k<R>(best, filters.top_k, job.peaks_are_upper_bounds);
