@@ -9,9 +9,9 @@ struct ReorderBeamsArgs {
   Array array;  // transposed: a row is a position within a beam, and `step` is one beam
   Array parents;
   RowShape shape;
-  u32 columns;  // Units in a beam
-  u32 tiles;    // blocks a request
-  u32 lanes;    // columns a block; it divides blockDim.x
+  u32 columns;  // the number of Units in a beam
+  u32 tiles;    // blocks per request
+  u32 lanes;    // columns per block; it divides blockDim.x
   u32 beam_width;
 };
 
@@ -21,7 +21,7 @@ __global__ void __launch_bounds__(1024) reorder_beams(const GRID_CONSTANT Reorde
   await_earlier_kernels();
   const i64 first_row = i64(blockIdx.x / a.tiles) * a.beam_width;
   const u64 column = u64(blockIdx.x % a.tiles) * a.lanes + threadIdx.x % a.lanes;
-  const RowIndex position = locate(a.shape, u32(column));
+  const RowIndex position = row_index_of(a.shape, u32(column));
   const u32 first_beam = threadIdx.x / a.lanes, beam_step = blockDim.x / a.lanes;
 
   u64 parents[IN_FLIGHT];

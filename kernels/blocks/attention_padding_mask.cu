@@ -1,8 +1,8 @@
 // Replaces the attention scores of trailing pads, at the speed of a copy.
 //
-// find_pad_begin scans each source row backwards. mask_scores then cuts the score rows into chunks
-// at 16-byte boundaries of memory, so rows of any length move in wide accesses and only their
-// ragged ends go element by element. A chunk that is wholly masked is never read.
+// `find_pad_begin` scans each source row backwards. `mask_scores` then cuts the score rows into
+// chunks at 16-byte boundaries of memory, so that rows of any length move in wide accesses, and
+// only their unaligned ends go element by element. A chunk that is entirely masked is never read.
 #include "core/array.cuh"
 
 struct PadBeginArgs {
@@ -17,7 +17,7 @@ __device__ __forceinline__ bool is_pad(const PadBeginArgs& a, i64 row, i64 colum
   return a.ids.integer(row, column) == a.pad_id;
 }
 
-// One block a source row.
+// Finds where each source row's trailing pads begin, with one block for each row.
 __global__ void find_pad_begin(const GRID_CONSTANT PadBeginArgs a) {
   await_earlier_kernels();
   const i64 row = blockIdx.x;
@@ -46,12 +46,12 @@ struct MaskScoresArgs {
   RowShape shape;
   u64 rows;
   u64 fill;   // the mask value's bits, repeated
-  u32 lanes;  // threads a row; each takes every `lanes`th chunk
+  u32 lanes;  // threads per row; each takes every `lanes`th chunk
   int columns;
   bool in_place;
 };
 
-// The first `bytes` bytes of `kept`, and the rest of `fill`.
+// Returns the first `bytes` bytes of `kept`, followed by the remaining bytes of `fill`.
 template <class Word>
 __device__ __forceinline__ Word splice(Word kept, int bytes, u64 fill) {
   if (bytes >= int(sizeof(Word))) return kept;
@@ -60,36 +60,36 @@ __device__ __forceinline__ Word splice(Word kept, int bytes, u64 fill) {
 }
 
 __device__ __forceinline__ uint4 splice(uint4 kept, int bytes, u64 fill) {
-  // Most chunks are all of one kind.
+  // Most chunks are either entirely kept or entirely masked.
   if (bytes == 16) return kept;
   if (bytes == 0) return {u32(fill), u32(fill >> 32), u32(fill), u32(fill >> 32)};
   return {splice(kept.x, bytes, fill), splice(kept.y, bytes - 4, fill >> 32),
           splice(kept.z, bytes - 8, fill), splice(kept.w, bytes - 12, fill >> 32)};
 }
 
-// A row of both arrays. Its columns before `kept` are not masked, and those before `settled` need
-// no store.
+// One row of the input and of the output. The columns before `kept` are not masked, and those
+// before `first_store` need no store.
 template <class T>
 struct ScoreRow {
   const T* from;
   T* to;
-  int settled, kept, columns;
+  int first_store, kept, columns;
 };
 
-// Stores the part of a chunk that needs it, element by element. The row is dense.
+// Stores, element by element, the part of a chunk that needs a store. The row must be contiguous.
 template <int WIDTH, class T>
 __device__ __forceinline__ void mask_part(const ScoreRow<T>& row, int first, T fill) {
   T values[WIDTH];
 #pragma unroll
   for (int k = 0; k < WIDTH; ++k)
-    values[k] = first + k >= row.settled && first + k < row.kept ? row.from[first + k] : fill;
+    values[k] = first + k >= row.first_store && first + k < row.kept ? row.from[first + k] : fill;
 #pragma unroll
   for (int k = 0; k < WIDTH; ++k)
-    if (first + k >= row.settled && first + k < row.columns) row.to[first + k] = values[k];
+    if (first + k >= row.first_store && first + k < row.columns) row.to[first + k] = values[k];
 }
 
-// T is any type of the elements' size. Chunk is uint4 where the rows of both arrays are dense and
-// equally far from a 16-byte boundary, and otherwise T.
+// T is any type of the elements' size. Chunk is uint4 if the rows of both arrays are contiguous and
+// equally far from a 16-byte boundary, and is otherwise T.
 template <class T, class Chunk>
 __global__ void mask_scores(const GRID_CONSTANT MaskScoresArgs a) {
   await_earlier_kernels();
@@ -97,15 +97,18 @@ __global__ void mask_scores(const GRID_CONSTANT MaskScoresArgs a) {
   const u64 thread = u64(blockIdx.x) * blockDim.x + threadIdx.x;
   const u64 number = thread / a.lanes;
   if (number >= a.rows) return;
-  const RowIndex index = locate(a.shape, u32(number));
+  const RowIndex index = row_index_of(a.shape, u32(number));
   const int kept = min(a.pad_begin.at<int>(index), a.columns);
-  const ScoreRow<T> row{&a.scores.at<T>(index), &a.out.at<T>(index), a.in_place ? kept : 0, kept,
-                        a.columns};
+  const ScoreRow<T> row{.from = &a.scores.at<T>(index),
+                        .to = &a.out.at<T>(index),
+                        .first_store = a.in_place ? kept : 0,
+                        .kept = kept,
+                        .columns = a.columns};
 
-  const int lane = thread - number * a.lanes, skew = u64(row.to) / sizeof(T) % WIDTH;
-  const auto first = [&](int i) { return (lane + i * int(a.lanes)) * WIDTH - skew; };
+  const int lane = thread - number * a.lanes, misalignment = u64(row.to) / sizeof(T) % WIDTH;
+  const auto first = [&](int i) { return (lane + i * int(a.lanes)) * WIDTH - misalignment; };
   const auto whole = [&](int i) {
-    return first(i) >= row.settled && first(i) + WIDTH <= a.columns;
+    return first(i) >= row.first_store && first(i) + WIDTH <= a.columns;
   };
 
   Chunk chunks[IN_FLIGHT] = {};
@@ -118,7 +121,7 @@ __global__ void mask_scores(const GRID_CONSTANT MaskScoresArgs a) {
     const int kept_bytes = min(max(kept - first(i), 0), WIDTH) * sizeof(T);
     if (whole(i))
       (Chunk&)a.out.at<T>(index, first(i)) = splice(chunks[i], kept_bytes, a.fill);
-    else if (WIDTH > 1 && first(i) + WIDTH > row.settled && first(i) < a.columns)
+    else if (WIDTH > 1 && first(i) + WIDTH > row.first_store && first(i) < a.columns)
       mask_part<WIDTH>(row, first(i), T(a.fill));
   }
 }

@@ -1,19 +1,21 @@
-// Everything that is not plain C++ or a standard CUDA built-in. tests/support/emulator/intrinsics.h has a
-// C++ twin of what kernels need, and defines this guard to take the file's place.
+// Everything that is not plain C++ or a standard CUDA built-in. The emulator has a C++ version of
+// each function in tests/support/emulator/intrinsics.h, which defines this file's include guard in
+// order to replace it.
 #ifndef CUPYDECODE_INTRINSICS
 #define CUPYDECODE_INTRINSICS
 
 #define GRID_CONSTANT __grid_constant__
 
-// From sm_90 a kernel is launched while the one before it in the stream is still ending. So every
-// kernel starts with this, which returns once all earlier writes can be read.
+// From sm_90, a kernel may start while the one before it in the stream is still finishing
+// (programmatic dependent launch). So every kernel first calls this, which returns once all earlier
+// kernels' writes can be read.
 __device__ __forceinline__ void await_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
-// Lets the next kernel take its place on the card and wait there.
+// Lets the next kernel in the stream start early. It then waits in `await_earlier_kernels`.
 __device__ __forceinline__ void let_next_kernel_start() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
@@ -27,15 +29,15 @@ __device__ __forceinline__ T load_global(const T* address) {
   return *address;
 }
 
-// The block's one S in shared memory, uninitialised.
+// Returns the block's one variable of type S in shared memory. It starts uninitialised.
 template <class S>
 __device__ __forceinline__ S& shared() {
   __shared__ S storage;
   return storage;
 }
 
-// The shared memory whose size the launch gives, uninitialised.
-__device__ __forceinline__ char* launch_shared() {
+// Returns the dynamic shared memory, whose size the launch gives. It starts uninitialised.
+__device__ __forceinline__ char* dynamic_shared() {
   extern __shared__ __align__(16) char storage[];
   return storage;
 }
@@ -46,22 +48,22 @@ __device__ __forceinline__ float half_to_float(unsigned short bits) {
   return value;
 }
 
-// Two floats, rounded to the nearest 16-bit ones.
+// Rounds two floats to the nearest float16 or bfloat16, and packs them into one word.
 template <bool Bfloat>
-__device__ __forceinline__ unsigned narrow_pair(float low, float high) {
+__device__ __forceinline__ unsigned round_to_pair(float low, float high) {
   unsigned pair;
 #if __CUDA_ARCH__ >= 800
   if (Bfloat) asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
   else asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
 #else
-  const auto narrow = [](float x) -> unsigned {
+  const auto round_one = [](float x) -> unsigned {
     const unsigned bits = __float_as_uint(x);
     if (Bfloat) return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
     unsigned short half;
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(x));
     return half;
   };
-  pair = narrow(low) | narrow(high) << 16;
+  pair = round_one(low) | round_one(high) << 16;
 #endif
   return pair;
 }
@@ -71,8 +73,8 @@ __device__ __forceinline__ float fast_exp2(float x) {
   return x;
 }
 
-// CuPy compiles with subnormals flushed to zero, and the compiler fuses a multiply with an add.
-// These do neither, so they round as NumPy does.
+// CuPy compiles with subnormals flushed to zero, and the compiler fuses a multiply with an add. The
+// functions below do neither, so they round as NumPy does.
 #define CUPYDECODE_IEEE(name, instruction)                    \
   __device__ __forceinline__ float name(float a, float b) {   \
     float result;                                             \
@@ -98,7 +100,7 @@ __device__ __forceinline__ float ieee_fma(float a, float b, float c) {
   return result;
 }
 
-// Rounds towards -inf.
+// A fused multiply-add that rounds towards -inf.
 __device__ __forceinline__ float fma_down(float a, float b, float c) {
   float result;
   asm("fma.rm.f32 %0, %1, %2, %3;" : "=f"(result) : "f"(a), "f"(b), "f"(c));
@@ -112,25 +114,28 @@ __device__ __forceinline__ bool ieee_at_least(float a, float b) {
   return result;
 }
 
-template <bool NanWins>
-__device__ __forceinline__ float larger(float a, float b) {
-  return NanWins ? max_or_nan(a, b) : max_skipping_nan(a, b);
+// The larger of two floats. If one is NaN, the result is NaN with `PropagateNan`, and otherwise the
+// other float.
+template <bool PropagateNan>
+__device__ __forceinline__ float float_max(float a, float b) {
+  return PropagateNan ? max_or_nan(a, b) : max_skipping_nan(a, b);
 }
 
-// `larger` for two pairs of 16-bit floats at once.
+// Applies `float_max` to two pairs of 16-bit floats at once.
 #if __CUDA_ARCH__ >= 800
 #define HAS_PAIR_MAX
-template <bool NanWins, bool Bfloat>
-__device__ __forceinline__ unsigned larger_pair(unsigned a, unsigned b) {
-  if (NanWins && Bfloat) asm("max.NaN.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-  else if (NanWins) asm("max.NaN.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+template <bool PropagateNan, bool Bfloat>
+__device__ __forceinline__ unsigned pair_max(unsigned a, unsigned b) {
+  if (PropagateNan && Bfloat) asm("max.NaN.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  else if (PropagateNan) asm("max.NaN.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   else if (Bfloat) asm("max.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   else asm("max.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   return a;
 }
 #endif
 
-// `ieee_at_least` for a pair of 16-bit floats: each half of the result is all ones or all zeros.
+// Applies `ieee_at_least` to a pair of 16-bit floats. Each half of the result is all ones or all
+// zeros.
 #if __CUDA_ARCH__ >= 900
 #define HAS_PAIR_COMPARE
 template <bool Bfloat>
@@ -144,19 +149,19 @@ __device__ __forceinline__ unsigned pair_at_least(unsigned pair, float least) {
 }
 #endif
 
-__device__ __forceinline__ float ieee_narrow(double x) {
+__device__ __forceinline__ float ieee_to_float(double x) {
   float result;
   asm("cvt.rn.f32.f64 %0, %1;" : "=f"(result) : "d"(x));
   return result;
 }
 
-__device__ __forceinline__ double ieee_widen(float x) {
+__device__ __forceinline__ double ieee_to_double(float x) {
   double result;
   asm("cvt.f64.f32 %0, %1;" : "=d"(result) : "f"(x));
   return result;
 }
 
-// All 32 lanes call these, and all get the result.
+// All 32 lanes call these two reductions, and all get the result.
 __device__ __forceinline__ unsigned warp_max(unsigned x) {
 #if __CUDA_ARCH__ >= 800
   return __reduce_max_sync(~0u, x);
@@ -175,7 +180,8 @@ __device__ __forceinline__ unsigned warp_sum(unsigned x) {
 #endif
 }
 
-// Hides how a pointer came about, or the compiler turns a run of additions into multiplications.
+// Hides from the compiler how a pointer was computed. It would otherwise turn a series of additions
+// into multiplications.
 __device__ __forceinline__ const char* opaque(const char* pointer) {
   asm volatile("" : "+l"(pointer));
   return pointer;
@@ -185,16 +191,17 @@ __device__ __forceinline__ void prefetch(const void* address) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }
 
-// How the blocks of a cluster hand results to the first one. Unlike a releasing barrier, an inbox
-// needs no memory fence and lets the senders exit at once:
+// The blocks of a cluster send their results to the first block by asynchronous stores, which an
+// mbarrier in that block counts. Unlike a releasing barrier, this needs no memory fence and lets
+// the senders exit at once. The calls are:
 //
-//   the first block's thread 0:   inbox_open(the number of blocks)
-//   every thread of the cluster:  cluster_arrive, cluster_wait, then any number of inbox_send
-//   one thread of each block:     inbox_announce(the bytes that its block sends), at any time
-//   the first block:              inbox_wait
+//   the first block's thread 0:   mbarrier_init(the number of blocks)
+//   every thread of the cluster:  cluster_arrive, cluster_wait, and then any send_to_first_block
+//   one thread of each block:     mbarrier_expect_bytes(all that its block sends), at any time
+//   the first block:              mbarrier_wait
 //
-// Clusters exist from sm_90. Older cards get one block a row and never call these.
-struct Inbox {
+// Clusters exist from sm_90. On older cards a row has one block, which never calls these.
+struct Mbarrier {
   unsigned long long state;
 };
 
@@ -210,7 +217,8 @@ __device__ __forceinline__ void cluster_wait() {
   asm volatile("barrier.cluster.wait;" ::: "memory");
 }
 
-// Stores to a block's copy of a 4-byte shared variable. It may read that after `cluster_sync`.
+// Stores to block `rank`'s copy of a 4-byte shared variable. That block may read it after
+// `cluster_sync`.
 __device__ __forceinline__ void cluster_store(unsigned rank, void* local, unsigned bits) {
   asm volatile(
       "{ .reg .u32 to; mapa.shared::cluster.u32 to, %0, %1; st.shared::cluster.u32 [to], %2; }"
@@ -220,38 +228,38 @@ __device__ __forceinline__ void cluster_sync() {
   asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
 
-__device__ __forceinline__ void inbox_open(unsigned blocks) {
+__device__ __forceinline__ void mbarrier_init(unsigned blocks) {
   asm volatile("mbarrier.init.shared.b64 [%0], %1; fence.mbarrier_init.release.cluster;"
-               ::"r"(shared_address(&shared<Inbox>())), "r"(blocks) : "memory");
+               ::"r"(shared_address(&shared<Mbarrier>())), "r"(blocks) : "memory");
 }
 
-__device__ __forceinline__ void inbox_announce(unsigned bytes) {
+__device__ __forceinline__ void mbarrier_expect_bytes(unsigned bytes) {
   asm volatile(
-      "{ .reg .u32 inbox;"
-      "mapa.shared::cluster.u32 inbox, %0, 0;"
-      "mbarrier.arrive.expect_tx.relaxed.cluster.shared::cluster.b64 _, [inbox], %1; }"
-      ::"r"(shared_address(&shared<Inbox>())), "r"(bytes) : "memory");
+      "{ .reg .u32 mbar;"
+      "mapa.shared::cluster.u32 mbar, %0, 0;"
+      "mbarrier.arrive.expect_tx.relaxed.cluster.shared::cluster.b64 _, [mbar], %1; }"
+      ::"r"(shared_address(&shared<Mbarrier>())), "r"(bytes) : "memory");
 }
 
 // Stores to the first block's copy of a 4-byte shared variable.
-__device__ __forceinline__ void inbox_send(void* local, unsigned bits) {
+__device__ __forceinline__ void send_to_first_block(void* local, unsigned bits) {
   asm volatile(
-      "{ .reg .u32 to, inbox;"
+      "{ .reg .u32 to, mbar;"
       "mapa.shared::cluster.u32 to, %0, 0;"
-      "mapa.shared::cluster.u32 inbox, %1, 0;"
-      "st.async.shared::cluster.mbarrier::complete_tx::bytes.u32 [to], %2, [inbox]; }"
-      ::"r"(shared_address(local)), "r"(shared_address(&shared<Inbox>())), "r"(bits));
+      "mapa.shared::cluster.u32 mbar, %1, 0;"
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes.u32 [to], %2, [mbar]; }"
+      ::"r"(shared_address(local)), "r"(shared_address(&shared<Mbarrier>())), "r"(bits));
 }
 
 // The sends release at cluster scope, so the wait must acquire at that scope. It does so for shared
 // memory alone, which is all that is sent: a plain `.acquire.cluster` would empty the L1 cache.
-__device__ __forceinline__ void inbox_wait() {
+__device__ __forceinline__ void mbarrier_wait() {
   for (unsigned full = 0; !full;)
     asm volatile(
         "{ .reg .pred full;"
         "mbarrier.try_wait.parity.relaxed.cluster.shared.b64 full, [%1], 0;"
         "selp.u32 %0, 1, 0, full; }"
-        : "=r"(full) : "r"(shared_address(&shared<Inbox>())) : "memory");
+        : "=r"(full) : "r"(shared_address(&shared<Mbarrier>())) : "memory");
   asm volatile("fence.acquire.sync_restrict::shared::cluster.cluster;" ::: "memory");
 }
 #else
@@ -259,10 +267,10 @@ __device__ __forceinline__ void cluster_arrive() {}
 __device__ __forceinline__ void cluster_wait() {}
 __device__ __forceinline__ void cluster_store(unsigned, void*, unsigned) {}
 __device__ __forceinline__ void cluster_sync() {}
-__device__ __forceinline__ void inbox_open(unsigned) {}
-__device__ __forceinline__ void inbox_announce(unsigned) {}
-__device__ __forceinline__ void inbox_send(void*, unsigned) {}
-__device__ __forceinline__ void inbox_wait() {}
+__device__ __forceinline__ void mbarrier_init(unsigned) {}
+__device__ __forceinline__ void mbarrier_expect_bytes(unsigned) {}
+__device__ __forceinline__ void send_to_first_block(void*, unsigned) {}
+__device__ __forceinline__ void mbarrier_wait() {}
 #endif
 
 #endif

@@ -1,72 +1,75 @@
-// What the kernels of `verify` share. The first draws every position of every row at once, each as
-// if the drafts before it had been accepted. The second commits the tokens that were reached.
+// What the two kernels of `verify`, the speculative decoding step, share. `draw_ahead` draws every
+// position of every row at once, each as if the drafts before it had been accepted. `accept` then
+// commits the tokens of the positions that were reached.
 #pragma once
 #include "decoder/commit.cuh"
 
-// A position's outcome is its token or one of these. A status is `FAILED - status`.
+// A position's outcome is its token, PENDING, SKIPPED, or `FAILED - status` if its draw failed.
 constexpr int PENDING = -1, SKIPPED = -2, FAILED = -3;
 
-// What the first kernel leaves for the second, for each slot and each of its `positions`.
+// What `draw_ahead` leaves for `accept`, for each slot and each of its `positions`.
 struct Scratch {
-  int* outcomes;  // PENDING between calls
+  int* outcomes;  // all PENDING between calls
   Records records;
-  u32* allowed;  // a bitmap of bans for each position but the first
+  u32* allowed;  // a bitmap of allowed ids for each position but the first
   int positions;
 };
 
 struct VerifyArgs {
   DecoderState state;
   Scratch scratch;
-  Array logits, bitmask;  // by position, then by row; if ragged, by position alone
+  Array logits, bitmask;  // indexed by position and then by row or, if ragged, by position alone
   Array drafts, slots, offsets, tokens, counts;
   int rows, draft_count;
-  i64 ragged_rows;  // of logits
+  i64 ragged_rows;  // the number of rows of ragged logits
   int mask_words;   // negative if there is no mask
-  int blocks;       // a position
-  bool drafting;    // for `draft`: only the position after all drafts is drawn, into `tokens`
+  int blocks;       // blocks per position
+  bool drafting;    // set by `draft`, which draws only the position after all drafts, into `tokens`
 };
 
-// Where a row's logits are.
-struct Span {
+// The positions in `logits` that belong to one row.
+struct LogitSpan {
   i64 first;
-  int count;  // 0 if its offsets make no sense
+  int count;  // 0 if the row's offsets are invalid
 };
 
-__device__ __forceinline__ Span span_of(const VerifyArgs& args, int row) {
+__device__ __forceinline__ LogitSpan span_of(const VerifyArgs& args, int row) {
   if (!args.offsets.data) return {0, args.draft_count + 1};
   const u64 first = args.offsets.integer(row), end = args.offsets.integer(row + 1);
-  const bool sound = first <= end && end <= args.ragged_rows && end - first <= args.draft_count + 1;
-  return sound ? Span{i64(first), int(end - first)} : Span{0, 0};
+  const bool valid = first <= end && end <= args.ragged_rows && end - first <= args.draft_count + 1;
+  return valid ? LogitSpan{i64(first), int(end - first)} : LogitSpan{0, 0};
 }
 
-// A draft that is no id becomes -1.
+// Returns a row's nth draft, or -1 if it is not an id of the vocabulary.
 __device__ __forceinline__ int draft_at(const VerifyArgs& args, int row, int n) {
   const u64 id = args.drafts.integer(row, n);
   return id < args.state.vocab_size ? int(id) : -1;
 }
 
-// Penalties that also count the drafts in the block's Run, without a write to the marks.
-struct Drafted : Penalties {
+// PenaltyEdits that also count the drafts in the block's PendingTokens, without writing to the
+// marks.
+struct DraftEdits : PenaltyEdits {
   template <int Chunks>
-  __device__ __forceinline__ Edit fetch(u32 first) const {
-    Edit edit = Penalties::fetch<Chunks>(first);
+  __device__ __forceinline__ EditBits fetch(u32 first) const {
+    EditBits edit = PenaltyEdits::fetch<Chunks>(first);
     if (!marks.planes) return edit;
-    const Run& run = shared<Run>();
+    const PendingTokens& pending = shared<PendingTokens>();
     u32 drafted = 0;
 #pragma unroll 1
-    for (int i = 0; i < run.count; ++i)
-      if (const u32 gap = run.tokens[i] - first; gap < Chunks * CHUNK_GAP && gap % CHUNK_GAP < CHUNK)
-        drafted |= 1u << (gap / CHUNK_GAP * CHUNK + gap % CHUNK);
-    static_assert(SEEN == 1);
+    for (int i = 0; i < pending.count; ++i)
+      if (const u32 gap = pending.tokens[i] - first;
+          gap < Chunks * CHUNK_STRIDE && gap % CHUNK_STRIDE < CHUNK)
+        drafted |= 1u << (gap / CHUNK_STRIDE * CHUNK + gap % CHUNK);
+    static_assert(MARK_SEEN == 1);
     edit.planes.x |= drafted & ~edit.marked();
     return edit;
   }
 
-  __device__ float adjusted(float x, u32 mark, int id) const {
-    const Run& run = shared<Run>();
+  __device__ float marked_value(float x, u32 mark, int id) const {
+    const PendingTokens& pending = shared<PendingTokens>();
     int times = 0;
 #pragma unroll 1
-    for (int i = 0; i < run.count; ++i) times += run.tokens[i] == id;
-    return penalised(x, mark, id, table, fines, times);
+    for (int i = 0; i < pending.count; ++i) times += pending.tokens[i] == id;
+    return penalised(x, mark, id, table, penalty_values, times);
   }
 };

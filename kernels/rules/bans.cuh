@@ -2,15 +2,16 @@
 #pragma once
 #include "rules/history.cuh"
 
-// The whole block calls this; `words` is a multiple of 4.
+// Sets `words` words to `value`. The whole block calls this, and `words` must be a multiple of 4.
 __device__ __forceinline__ void fill_words(u32* to, int words, u32 value) {
 #pragma unroll 1
   for (int i = threadIdx.x; i < words / 4; i += blockDim.x)
     reinterpret_cast<uint4*>(to)[i] = {value, value, value, value};
 }
 
-// Laid out as a grammar's bitmask. Ids outside the vocabulary are ignored, and never allowed.
-struct Allowed {
+// A bit for each token, set if it is allowed, in the layout of a grammar's bitmask. Ids outside the
+// vocabulary are ignored, and are never allowed.
+struct TokenBitmap {
   u32* words;
   u32 vocab_size;
 
@@ -32,8 +33,9 @@ __device__ __forceinline__ u64 power(u64 base, u32 exponent) {
   return result;
 }
 
-// Whether the `count` ids before `end` are also the last ones. A warp calls as one.
-__device__ __forceinline__ bool repeats(const History& history, int end, int count) {
+// Says whether the `count` ids before index `end` equal the history's last `count` ids. The whole
+// warp calls this.
+__device__ __forceinline__ bool matches_suffix(const History& history, int end, int count) {
 #pragma unroll 1
   for (int back = 1 + lane(); back - lane() <= count; back += 32)
     if (__ballot_sync(~0u, back <= count && history[end - back] != history[history.size() - back]))
@@ -41,38 +43,40 @@ __device__ __forceinline__ bool repeats(const History& history, int end, int cou
   return true;
 }
 
-// As `ban_repeats`, in time that does not grow with `count`. A running sum gives the polynomial hash
-// of each window of that many ids, and one that matches the last window's is compared in full.
-__device__ __noinline__ void ban_long_repeats(History history, int count, Allowed allowed) {
+// Does what `ban_repeats` does, in time that does not grow with `count`. A prefix sum gives
+// the polynomial hash of each window of `count` ids. A window whose hash matches the last window's
+// is then compared in full.
+__device__ __noinline__ void ban_long_repeats(History history, int count, TokenBitmap allowed) {
   constexpr u64 BASE = 0x9E3779B97F4A7C15;
-  const int size = history.size(), each = (size + blockDim.x - 1) / blockDim.x;
-  const int first = threadIdx.x * each;
+  const int size = history.size(), per_thread = (size + blockDim.x - 1) / blockDim.x;
+  const int first = threadIdx.x * per_thread;
   const u64 span = power(BASE, count), last_weight = power(BASE, size - 1);
-  const auto change = [&](int i) -> u64 {  // as id i enters the window and another leaves it
+  const auto change = [&](int i) -> u64 {  // the hash's change as id i enters the window
     return i < size ? u32(history[i]) * span - (i < count ? 0 : u32(history[i - count])) : 0;
   };
   u64 hash = 0, weight = power(BASE, first);
 #pragma unroll 1
-  for (int i = first; i < first + each; ++i, weight *= BASE) hash += change(i) * weight;
-  const Prefix sums = block_prefix(hash);
+  for (int i = first; i < first + per_thread; ++i, weight *= BASE) hash += change(i) * weight;
+  const PrefixSum sums = block_prefix_sum(hash);
 
   hash = sums.before, weight = power(BASE, first);
 #pragma unroll 1
-  for (int next = first + 1; next <= first + each; ++next, weight *= BASE) {
+  for (int next = first + 1; next <= first + per_thread; ++next, weight *= BASE) {
     hash += change(next - 1) * weight;
-    bool due = next >= count && next < size && hash * last_weight == sums.total * weight;
-    // A periodic history matches everywhere, but bans few ids.
-    while (const u32 lanes = __ballot_sync(~0u, due && allowed.has(history[next]))) {
+    bool is_match = next >= count && next < size && hash * last_weight == sums.total * weight;
+    // A periodic history matches everywhere but bans few ids, so ids already banned are skipped.
+    while (const u32 lanes = __ballot_sync(~0u, is_match && allowed.has(history[next]))) {
       const int owner = __ffs(lanes) - 1;
-      const bool same = repeats(history, __shfl_sync(~0u, next, owner), count);
+      const bool same = matches_suffix(history, __shfl_sync(~0u, next, owner), count);
       if (lane() == owner && same) allowed.ban(history[next]);
-      due &= lane() != owner;
+      is_match &= lane() != owner;
     }
   }
 }
 
-// Bans each id that has followed the last `count` ids before. The whole block calls it.
-__device__ __noinline__ void ban_repeats(History history, int count, Allowed allowed) {
+// Bans each id that has followed an earlier occurrence of the history's last `count` ids. The whole
+// block calls this.
+__device__ __noinline__ void ban_repeats(History history, int count, TokenBitmap allowed) {
   const int size = history.size();
   if (count >= size) return;
   if (count > 16) return ban_long_repeats(history, count, allowed);

@@ -1,10 +1,11 @@
 // The arguments that `sample` and `probabilities` share: logits, a mask and filters for each row.
 #pragma once
-#include "core/block.cuh"
+#include "core/reduce.cuh"
 #include "row/row.cuh"
 #include "sampling/filters.cuh"
 
-// A parameter: one value a row, or `scalar` if there is no array.
+// Real and Integer are per-row parameters. Each has an array with a value for every row or, if
+// there is no array, one `scalar` for all rows.
 struct Real {
   Array rows;
   double scalar;
@@ -15,21 +16,21 @@ struct Integer {
   u64 scalar;
 };
 
-__device__ __forceinline__ double value(const Real& p, RowIndex row) {
+__device__ __forceinline__ double row_value(const Real& p, RowIndex row) {
   return p.rows.data ? p.rows.real(row) : p.scalar;
 }
 
-__device__ __forceinline__ u64 value(const Integer& p, RowIndex row) {
+__device__ __forceinline__ u64 row_value(const Integer& p, RowIndex row) {
   return p.rows.data ? p.rows.integer(row) : p.scalar;
 }
 
 struct Batch {
   RowShape shape;
   Array logits;
-  int vocab_size, blocks;  // blocks a row
+  int vocab_size, blocks;  // `blocks` is the number of blocks per row
   Array bitmask;
   int mask_words;  // negative if there is no mask
-  bool uniform;    // whether `filters` holds every row's, or the fields after it do
+  bool uniform;    // whether `filters` holds for all rows; if not, the fields after it are read
   Filters filters;
   Real temperature, top_p, min_p;
   Integer top_k;
@@ -43,15 +44,16 @@ __device__ __forceinline__ Logits<T> row_logits(const Batch& batch, RowIndex row
 template <class T>
 __device__ __forceinline__ Row<T, Bitmask> masked_row(const Batch& batch, RowIndex row) {
   const Bitmask mask = row_mask(batch.bitmask, batch.mask_words, row);
-  return {row_logits<T>(batch, row), mask, mask.count >= 0};
+  return {.logits = row_logits<T>(batch, row), .edits = mask, .edited = mask.count >= 0};
 }
 
-// A warp calls as one, so that its lanes can load the parameters side by side.
+// Loads and normalises one row's filters. The whole warp calls this, so that its lanes can load the
+// parameters in parallel.
 __device__ __noinline__ Filters load_filters(const Batch& batch, RowIndex row) {
   const Real& mine = lane() == 0 ? batch.temperature : lane() == 1 ? batch.top_p : batch.min_p;
-  const double real = value(mine, row);
+  const double real = row_value(mine, row);
   const auto from_lane = [&](int lane) { return __shfl_sync(~0u, real, lane); };
-  const i64 top_k = value(batch.top_k, row);
+  const i64 top_k = row_value(batch.top_k, row);
   return Filters::normalised(from_lane(0), top_k, from_lane(1), from_lane(2), batch.vocab_size);
 }
 

@@ -1,4 +1,4 @@
-// One token for each row of logits: scan the row once, then draw from its summary.
+// Samples one token for each row of logits. It scans the row once, and then draws from the summary.
 #include "sampling/batch.cuh"
 #include "sampling/sampler.cuh"
 
@@ -8,37 +8,45 @@ struct SampleArgs {
   Batch batch;
   Integer seed, step;
   Numbering stream;
-  u32 first_stream;  // not 0 if these are the later rows of a batch
+  u32 first_stream;  // not 0 if this launch has only the later rows of a batch
   Array tokens, status, logprobs, ranks, top_tokens, top_logprobs;  // all but tokens are optional
 };
 
-// Where a row's results go. Finding these after the draw would add to its latency.
-struct Targets {
+// Where a row's results go. Computing these addresses after the draw would add to its latency.
+struct OutputPointers {
   i64* token;
-  int* status;  // or null
+  int* status;  // null if no status is wanted
   RowIndex row;
 };
 
-// One thread calls this. Out of line, it would read `args` by a chain of loads from global memory.
+// Fills in the block's SampleJob and OutputPointers. One thread calls this. If it were not inlined,
+// it would read `args` by a chain of loads from global memory.
 __device__ __forceinline__ void prepare_job(const SampleArgs& args, RowIndex row, Filters filters) {
-  const Noise noise{value(args.seed, row), value(args.step, row),
-                    args.first_stream + args.stream.of(row)};
+  const Noise noise{.seed = row_value(args.seed, row),
+                    .step = row_value(args.step, row),
+                    .stream = args.first_stream + args.stream.of(row)};
   if (args.step.rows.kind == 'i' && i64(noise.step) < 0) filters.valid = false;
-  shared<Targets>() = {&args.tokens.at<i64>(row),
-                       args.status.data ? &args.status.at<int>(row) : nullptr, row};
-  shared<Job>() = {filters, noise, args.mode, args.top_count, args.ranks.data != nullptr, false};
+  shared<OutputPointers>() = {.token = &args.tokens.at<i64>(row),
+                              .status = args.status.data ? &args.status.at<int>(row) : nullptr,
+                              .row = row};
+  shared<SampleJob>() = {.filters = filters,
+                         .noise = noise,
+                         .logprobs = args.mode,
+                         .top_logprobs = args.top_count,
+                         .rank = args.ranks.data != nullptr,
+                         .peaks_are_upper_bounds = false};
 }
 
 template <class R>
-__device__ __forceinline__ void report(const SampleArgs& args, Drawn drawn) {
-  const Targets& to = shared<Targets>();
+__device__ __forceinline__ void write_results(const SampleArgs& args, DrawResult drawn) {
+  const OutputPointers& to = shared<OutputPointers>();
   if (threadIdx.x == 0) {
     *to.token = drawn.status() ? args.invalid_token : drawn.token();
     if (to.status) *to.status = drawn.status();
   }
   if (!args.mode || warp() > args.top_count / 32) return;
   write_logprobs<R>(
-      shared<Job>(), drawn,
+      shared<SampleJob>(), drawn,
       [&](float logprob) {
         args.logprobs.at<float>(to.row) = logprob;
         if (args.ranks.data) args.ranks.at<int>(to.row) = drawn.rank();
@@ -53,14 +61,14 @@ template <class T>
 __global__ void __launch_bounds__(512, 2) sample(const GRID_CONSTANT SampleArgs args) {
   await_earlier_kernels();
   using R = Row<T, Bitmask>;
-  const Team team(args.batch.blocks);
-  const RowIndex index = locate(args.batch.shape, team.row());
+  const Cluster cluster(args.batch.blocks);
+  const RowIndex index = row_index_of(args.batch.shape, cluster.row());
   const R row = masked_row<T>(args.batch, index);
-  team.meet();
+  cluster.wait_for_start();
   const Filters filters = row_filters(args.batch, index);
-  // The last warp has the fewest tiles.
-  if (threadIdx.x == blockDim.x - 1 && team.rank() == 0)
+  // The last warp has the fewest tiles to scan, so it does the set-up.
+  if (threadIdx.x == blockDim.x - 1 && cluster.rank() == 0)
     shared<R>() = row, prepare_job(args, index, filters);
-  if (!scan_row(row, wanted_for(filters, args.mode, false), team)) return;
-  report<R>(args, sample_row<R>(team));
+  if (!scan_row(row, scan_options_for(filters, args.mode, false), cluster)) return;
+  write_results<R>(args, sample_row<R>(cluster));
 }

@@ -12,13 +12,13 @@ from pathlib import Path
 HERE = Path(__file__).parent
 CACHE = HERE.parents[2] / "build" / "emulator"
 COMPILER = shutil.which("g++")
-FLAGS = ["-std=c++17", "-O1", "-shared", "-fPIC", "-ffp-contract=off", "-fno-strict-aliasing"]
+FLAGS = ["-std=c++20", "-O1", "-shared", "-fPIC", "-ffp-contract=off", "-fno-strict-aliasing"]
 # Misaligned vector loads and overruns of shared arrays stop the process.
 CHECKS = ["-fsanitize=alignment,bounds", "-fsanitize-undefined-trap-on-error"]
 
 
 def obstacle():
-    """Why the emulator cannot run here, or None."""
+    """Say why the emulator cannot run here, or return None if it can."""
     if platform.machine() != "x86_64" or platform.system() != "Linux":
         return "the kernel emulator needs x86-64 Linux"
     return None if COMPILER else "the kernel emulator needs g++"
