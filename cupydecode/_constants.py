@@ -18,8 +18,8 @@ MAX_THINKING_IDS = 64  # in what opens a block of thinking, and in what closes i
 MAX_DRAFTS = 64
 MAX_MATCH = 128  # ids that `lookup` compares
 
-DIRECT_COUNT = 12  # up to this, a token's count in the output fits in its mark
-COMPARED_ROWS = 2048  # a longer slot map is checked for repeats by a kernel of its own
+MAX_MARK_COUNT = 12  # up to this, a token's count in the output fits in its mark
+MAX_UNRESOLVED_ROWS = 2048  # a longer slot map is checked for repeats by a kernel of its own
 IN_FLIGHT = 4  # accesses that a thread of a copying kernel starts before it waits for any
 
 # How a row's ids are grouped (kernels/row/shares.cuh has the picture). Changing any number from

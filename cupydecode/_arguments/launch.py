@@ -70,7 +70,7 @@ def _plan(kernel: Kernel, rows: Rows, others: dict[str, Any], constants: dict[st
     offered = {
         "vocab_size": rows.vocab_size,
         "mask_words": count_mask_words(arrays.get("bitmask")),
-        "uniform": arrays.keys().isdisjoint(Filters._fields),  # All rows share their filters.
+        "same_filters": arrays.keys().isdisjoint(Filters._fields),  # All rows share their filters.
         "stream": rows.streams(),
     }
     constants = {name: value for name, value in offered.items() if has_field(name)} | constants

@@ -51,8 +51,8 @@ class GpuBeamSearch:
             store=rule_store(memory, slots, rows, vocab_size, max_length, 0),
             pool=self._pool._packed(),
             trie=pack("Trie", **nodes),
-            searches=memory.structs(slots, "Search"),
-            divisors=memory.numbers(slots * max_new, "float32"),
+            searches=memory.structs(slots, "BeamRequest"),
+            length_divisors=memory.numbers(slots * max_new, "float32"),
             order=memory.zeros(rows, "int32"),
             beams=memory.structs(rows, "Beam"),
             normalisers=memory.structs(rows, "Normaliser"),
@@ -60,7 +60,7 @@ class GpuBeamSearch:
             logprobs=memory.numbers(2 * rows * max_new, "float32"),
             peaks=_peaks(memory, tiles),
             unfinished_peaks=_peaks(memory, tiles),
-            picked=memory.numbers(32 * tiles, "uint32"),
+            share_list=memory.numbers(32 * tiles, "uint32"),
             width=beam_width,
             vocab_size=vocab_size,
             max_new=max_new,
@@ -79,10 +79,10 @@ class GpuBeamSearch:
                 patience = Patience.FULL_LENGTH
             divisors = length_divisors(params.length_penalty, request.max_new)
             header = pack(
-                "BeamAdmission",
+                "BeamHeader",
                 vars(params),  # A field that is named after a parameter gets its value from here.
-                common=upload.admission(request, with_end_ids=not self._has_trie),
-                own_at=upload.lists(float_bits(divisors)),
+                common=upload.shared_header(request, with_end_ids=not self._has_trie),
+                own_lists_offset=upload.lists(float_bits(divisors)),
                 patience=patience,
                 normalize=Normalize[params.normalize.upper()],
             )
@@ -127,7 +127,7 @@ def _step(
         "state": state,
         "mask_words": count_mask_words(bitmask),
         "blocks": scan.cluster,
-        "row_a_beam": logits.shape[0] == rows,
+        "logits_per_beam": logits.shape[0] == rows,
     }
     return [
         Launch(kernel, logits.place, grid, logits.dtype, fields | arrays, list(arrays))

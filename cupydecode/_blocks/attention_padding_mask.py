@@ -201,11 +201,11 @@ def _launch_mask(
     greatest_skew = chunk - scores.itemsize if any(row_moves(out)) else 0
     chunks = -(-(columns * scores.itemsize + greatest_skew) // chunk)
     # Pairs of threads cover whole 32-byte sectors.
-    lanes = min(chunks, 2 * -(-chunks // (2 * IN_FLIGHT)))
+    threads_per_row = min(chunks, 2 * -(-chunks // (2 * IN_FLIGHT)))
     for rows, row_shape, arrays in row_batches(shape[:-1], [scores, out, begins]):
         _MASK.launch(
             scores.place,
-            -(-rows * lanes // _THREADS),
+            -(-rows * threads_per_row // _THREADS),
             _THREADS,
             instance=f"{WORDS[scores.itemsize]}, {WORDS[chunk]}",
             scores=arrays[0],
@@ -213,7 +213,7 @@ def _launch_mask(
             pad_begin=arrays[2],
             shape=row_shape,
             rows=rows,
-            lanes=lanes,
+            threads_per_row=threads_per_row,
             fill=int.from_bytes(fill.tobytes() * (8 // scores.itemsize), "little"),
             columns=columns,
             in_place=in_place,

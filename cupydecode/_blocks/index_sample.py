@@ -88,10 +88,10 @@ def _check(x: View, index: View) -> None:
 def _launch(
     x: View, index: View, out: View | None = None, out_of_range: View | None = None
 ) -> None:
-    lanes = -(-index.shape[1] // IN_FLIGHT)
+    threads_per_row = -(-index.shape[1] // IN_FLIGHT)
     _KERNEL.launch(
         x.place,
-        -(-x.shape[0] * lanes // _THREADS),
+        -(-x.shape[0] * threads_per_row // _THREADS),
         _THREADS,
         instance=WORDS[x.itemsize],
         x=x,
@@ -100,6 +100,6 @@ def _launch(
         rows=x.shape[0],
         columns=x.shape[1],
         samples=index.shape[1],
-        lanes=lanes,
+        threads_per_row=threads_per_row,
         out_of_range=out_of_range,
     )

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from .._constants import (
-    COMPARED_ROWS,
-    DIRECT_COUNT,
     LOGPROB_MODES,
     MAX_LENGTH,
+    MAX_MARK_COUNT,
     MAX_PHRASE_IDS,
     MAX_THINKING_IDS,
+    MAX_UNRESOLVED_ROWS,
 )
 from .._params import SamplingParams
 from .._requests.gpu import (
@@ -59,12 +59,12 @@ class GpuDecoder:
             ),
             requests=memory.structs(slots, "Request"),
             stop_sequences=memory.numbers(slots * MAX_PHRASE_IDS, "int32"),
-            markers=memory.numbers(slots * 2 * MAX_THINKING_IDS, "int32"),
+            thinking_markers=memory.numbers(slots * 2 * MAX_THINKING_IDS, "int32"),
             automata=memory.numbers(slots * AUTOMATON_BYTES, "uint8")
             if config.token_bytes is not None
             else None,
             text=_token_bytes(memory, config.token_bytes),
-            records=pack("Records", **{name: arrays[name] for name in _RECORDS}),
+            records=pack("LogprobArrays", **{name: arrays[name] for name in _RECORDS}),
             batch_size=slots,
             vocab_size=vocab_size,
             max_length=max_length,
@@ -140,10 +140,10 @@ class GpuDecoder:
         stops, budget = params.stop_sequences, params.thinking_budget
         markers = ((), ()) if budget is None else (params.thinking_start, params.thinking_end)
         return pack(
-            "DecoderAdmission",
+            "DecoderHeader",
             vars(params),  # A field that is named after a parameter gets its value from here.
-            common=upload.admission(request, large_counts=_most_large_counts(request.max_new)),
-            own_at=upload.lists(
+            common=upload.shared_header(request, large_counts=_most_large_counts(request.max_new)),
+            own_lists_offset=upload.lists(
                 flatten_sequences(stops) if stops else (), automaton, *markers, counts
             ),
             seed=seed_of(request),
@@ -155,7 +155,7 @@ class GpuDecoder:
     def _template(self, upload: RequestUpload, request: Request[SamplingParams]) -> Template:
         """The header of new requests with these parameters and a prompt of this length."""
         header = self._header(upload, dataclasses.replace(request, slot=0, first=0, seed=0))
-        return Template(header, ("common.slot", "common.ids_at", "seed"))
+        return Template(header, ("common.slot", "common.ids_offset", "seed"))
 
     def _safe_slot_map(self, slots: View, *written: View) -> View:
         """The slot map, or a copy without repeated slots.
@@ -164,7 +164,7 @@ class GpuDecoder:
         own kernel to look for repeats.
         """
         (rows,) = slots.shape
-        if rows <= COMPARED_ROWS and not any(map(slots.overlaps, written)):
+        if rows <= MAX_UNRESOLVED_ROWS and not any(map(slots.overlaps, written)):
             return slots
         place = written[0].place
         out = place.new_array((rows,), "int32", "slots")
@@ -174,8 +174,8 @@ class GpuDecoder:
 
 
 def _most_large_counts(length: int) -> int:
-    """How many different ids an output of this length can hold more than DIRECT_COUNT times."""
-    return length // (DIRECT_COUNT + 1)
+    """How many different ids an output of this length can hold more than MAX_MARK_COUNT times."""
+    return length // (MAX_MARK_COUNT + 1)
 
 
 def _token_bytes(memory: DeviceMemory, table: list[bytes] | None) -> Packed:
@@ -191,10 +191,10 @@ def _scratch(memory: DeviceMemory, config: Config) -> Packed:
     positions = config.max_drafts + 1
     cells = config.slots * positions
     return pack(
-        "Scratch",
+        "VerifyScratch",
         outcomes=memory.keep(memory.place.full((cells,), "int32", _PENDING)),
         records=pack(
-            "Records",
+            "LogprobArrays",
             logprobs=memory.numbers(cells, "float32"),
             top_tokens=memory.numbers(cells * config.top_count, "int32"),
             top_logprobs=memory.numbers(cells * config.top_count, "float32"),

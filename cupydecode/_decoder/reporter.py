@@ -43,9 +43,9 @@ class PinnedReport:
             top_tokens.reshape(capacity, top),
             top_logprobs.view(np.float32).reshape(capacity, top),
         )
-        own = dict.fromkeys(["arrived", "cursors", "ends", "outcomes", "tokens"])
+        own = dict.fromkeys(["done_flag", "cursors", "ends", "outcomes", "tokens"])
         records = dict.fromkeys(["logprobs", "top_tokens", "top_logprobs"])
-        fields = {"state": state, "records": pack("Records", **records), "capacity": capacity}
+        fields = {"state": state, "records": pack("LogprobArrays", **records), "capacity": capacity}
         varying = [*own, *(f"records.{name}" for name in records)]
         self._launch = Launch(_REPORT, gpu, _GRID, "", fields | own, varying)
         self._addresses = [part.ctypes.data for part in parts]

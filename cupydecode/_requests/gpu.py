@@ -61,10 +61,10 @@ def rule_store(
         ids=memory.numbers(slots * id_capacity, "int32"),
         end_ids=memory.numbers(slots * MAX_END_IDS, "int32"),
         bad_words=memory.numbers(slots * MAX_PHRASE_IDS, "int32"),
-        permitted=memory.numbers(slots * words, "uint32"),
-        tables=memory.structs(slots * table_capacity, "Entry"),
+        always_allowed=memory.numbers(slots * words, "uint32"),
+        tables=memory.structs(slots * table_capacity, "HashEntry"),
         marks=memory.numbers(rows * words * 32 // CHUNK, "uint32"),
-        touched=memory.numbers(rows * words * 32 // SLAB, "uint32"),
+        marked_shares=memory.numbers(rows * words * 32 // SLAB, "uint32"),
         allowed=memory.numbers(rows * words, "uint32"),
         id_capacity=id_capacity,
         table_capacity=table_capacity,
@@ -81,7 +81,7 @@ def flatten_sequences(sequences: Sequence[Sequence[int]]) -> list[int]:
 
 
 class RequestUpload:
-    """What one launch of a start kernel reads (kernels/rules/admission.cuh), as one array."""
+    """What one launch of a start kernel reads (kernels/rules/request_header.cuh), as one array."""
 
     def __init__(self, vocab_size: int) -> None:
         self._vocab_size = vocab_size
@@ -100,7 +100,7 @@ class RequestUpload:
             words.extend(each)
         return start
 
-    def admission(
+    def shared_header(
         self,
         request: Request[Any],
         *,
@@ -115,8 +115,8 @@ class RequestUpload:
         words, forced, allowed = params.bad_words, params.forced_tokens, params.allowed_ids
         end_ids = params.end_ids if with_end_ids else ()
         key = id(params) if words or forced or allowed or bias else end_ids
-        if (lists_at := self._shared.get(key)) is None:
-            lists_at = self._shared[key] = self.lists(
+        if (lists_offset := self._shared.get(key)) is None:
+            lists_offset = self._shared[key] = self.lists(
                 end_ids,
                 flatten_sequences([word for word in words if len(word) > 1]) if words else (),
                 [word[0] for word in words if len(word) == 1] if words else (),
@@ -130,21 +130,21 @@ class RequestUpload:
             and 0 <= presence < _SAFE_PENALTY
         )
         return pack(
-            "Admission",
+            "RequestHeader",
             vars(params),  # A field that is named after a parameter gets its value from here.
             slot=request.slot,
-            ids_at=request.first,
-            lists_at=lists_at,
+            ids_offset=request.first,
+            lists_offset=lists_offset,
             prompt_length=request.prompt_length,
             generated=len(request.output),
             max_new=request.max_new,
             table_capacity=_table_capacity(self._vocab_size, len(bias) + large_counts),
             frequency_penalty=frequency,
             presence_penalty=presence,
-            may_raise=not lowers
+            may_raise_logits=not lowers
             or (bias and not all(-_SAFE_PENALTY < b <= 0 for b in bias.values())),
             marked=bias or frequency or presence or repetition != 1,
-            confined=allowed is not None,
+            has_allowed_ids=allowed is not None,
         )
 
 
@@ -176,4 +176,6 @@ def float_bits(values: Any) -> list[int]:
 
 def cancel(finish: View, flags: View, ended: bool, slot: int) -> None:
     """If the slot's request is running, cancels it and sets `flags[slot]` to `ended`."""
-    _CANCEL.launch(finish.place, 1, 32, finish=finish, flags=flags, ended=ended, slot=slot)
+    _CANCEL.launch(
+        finish.place, 1, 32, finish=finish, flags=flags, flag_if_cancelled=ended, slot=slot
+    )

@@ -30,7 +30,7 @@ def draw(rows: Rows, outputs: Outputs, arrays: Arrays, first_stream: int = 0) ->
     logprobs, top, invalid_token = outputs
     if rows.logits.place.on_gpu:
         constants = {
-            "mode": LOGPROB_MODES[logprobs],
+            "logprobs_mode": LOGPROB_MODES[logprobs],
             "top_count": top,
             "invalid_token": invalid_token,
             "first_stream": first_stream,

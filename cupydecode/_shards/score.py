@@ -45,13 +45,13 @@ def fill_summaries(rows: ScoredRows, fields: Arrays) -> None:
 
 
 def summaries_struct(gathered: RowBuffer) -> tuple[Arrays, dict[str, int]]:
-    """The arrays and the constants of a kernel's argument `Summaries summaries`, by path."""
+    """The arrays and the constants of a kernel's argument `ShardSummaries summaries`, by path."""
     first, whole = gathered.at(0).views(), view(gathered.data, "summaries")
     first.pop("seed", None)
     arrays = {"summaries.width": first.pop("width")}
     arrays |= {f"summaries.first.{name}": array for name, array in first.items()}
     return arrays, {
-        "summaries.gap": whole.strides[0],
+        "summaries.shard_stride": whole.strides[0],
         "summaries.count": whole.shape[0],
         "summaries.first.top_count": top_count(first),
     }
@@ -63,34 +63,36 @@ def merge(rows: ScoredRows, gathered: RowBuffer, arrays: Arrays) -> View | None:
     If ranks are wanted, it returns the logit of each scored id, which `count_ahead` needs.
     """
     place, ranks, top = rows.logits.place, arrays.get("ranks"), top_count(arrays)
-    picked = None if ranks is None else place.new_array(tuple(ranks.shape), "float32", "picked")
+    token_logits = (
+        None if ranks is None else place.new_array(tuple(ranks.shape), "float32", "token_logits")
+    )
     if place.on_gpu:
         others, constants = summaries_struct(gathered)
-        others |= arrays | present(picked=picked)
+        others |= arrays | present(token_logits=token_logits)
         rows.launch(
             _MERGE, others, constants | {"top_count": top}, lambda count: Grid(count, SHORT_LIST)
         )
-        return picked
+        return token_logits
     summaries = np.moveaxis(gathered.numpy(), 0, -1)
     for (at, *_), temperature, ids in rows.with_ids_on_host():
         found = shards.score_row(summaries[at], temperature, ids, top)
         write_row(arrays, at, found)
-        if picked:
+        if token_logits:
             scores = np.where(found.ranks, shards.picked(summaries[at], ids), np.nan)
-            picked.numpy()[at] = scores.reshape(picked.shape[len(at) :])
-    return picked
+            token_logits.numpy()[at] = scores.reshape(token_logits.shape[len(at) :])
+    return token_logits
 
 
-def count_ahead(rows: ScoredRows, picked: View) -> Any:
+def count_ahead(rows: ScoredRows, token_logits: View) -> Any:
     """For each id, how many of this shard's tokens are better. Their sum gives the id's rank."""
-    ahead = rows.logits.place.new_array(picked.shape, "int32", "ranks")
+    ahead = rows.logits.place.new_array(token_logits.shape, "int32", "ranks")
     if rows.logits.place.on_gpu:
-        launch_forward(rows, {"ranks": ahead, "picked": picked}, partial=True)
+        launch_forward(rows, {"ranks": ahead, "token_logits": token_logits}, partial=True)
         return ahead.array
     for row, _, ids in rows.with_ids_on_host():
-        scores = np.ravel(picked.numpy()[row.at])
+        scores = np.ravel(token_logits.numpy()[row.at])
         ranked = ~np.isnan(scores)
         scores = np.where(ranked, scores, -np.inf)
         counts = ranked * scoring.count_ahead(row.scores, ids - rows.first, scores)
-        ahead.numpy()[row.at] = counts.reshape(picked.shape[len(row.at) :])
+        ahead.numpy()[row.at] = counts.reshape(token_logits.shape[len(row.at) :])
     return ahead.array

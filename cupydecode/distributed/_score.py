@@ -64,9 +64,9 @@ def score(
 
 
 def _fill(own: Shard, rows: ScoredRows, arrays: Arrays) -> None:
-    picked = merge(rows, own.gather(summarise(rows, arrays)), arrays)
-    if picked:
-        ahead = count_ahead(rows, picked)
+    token_logits = merge(rows, own.gather(summarise(rows, arrays)), arrays)
+    if token_logits:
+        ahead = count_ahead(rows, token_logits)
         dist.all_reduce(ahead, group=own.group)
         ranks = torch.as_tensor(view(arrays["ranks"], "ranks").array)
         ranks += ahead.reshape(ranks.shape)

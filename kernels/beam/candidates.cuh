@@ -49,7 +49,7 @@ struct RequestPeaks {
     const int tiles = count_tiles(s.vocab_size);
     const i64 first = i64(blockIdx.x) * s.width * tiles;
     return {.peaks = {.shares = all.shares + first * 32, .tiles = all.tiles + first},
-            .list = s.picked + first * 32,
+            .list = s.share_list + first * 32,
             .tiles = tiles};
   }
 };
@@ -74,11 +74,12 @@ struct Candidates {
   __device__ const Beam& beam(int i) const { return args.state.beams[first_row() + i]; }
   __device__ RowRules row_rules() const {
     return {
-        .rules = shared<Search>().rules, .store = args.state.store, .slot = blockIdx.x, .row = 0};
+        .rules = shared<BeamRequest>().rules, .store = args.state.store, .slot = blockIdx.x,
+        .row = 0};
   }
 
   __device__ Row<T, ScoreEdits> row(int i) const {
-    return beam_row<T>(args, shared<Search>(), blockIdx.x, first_row() + i,
+    return beam_row<T>(args, shared<BeamRequest>(), blockIdx.x, first_row() + i,
                        args.state.normalisers[first_row() + i], beam(i).cum_logprob);
   }
 
@@ -88,7 +89,7 @@ struct Candidates {
   // Returns the peaks from which to bound the kth best candidate. Those of tiles are quicker to go
   // through, but give a tight bound only if there are many tiles.
   __device__ CandidatePeaks peaks(int k) const {
-    const int live = shared<Search>().live, size = args.state.vocab_size;
+    const int live = shared<BeamRequest>().live, size = args.state.vocab_size;
     if (live * shared<RequestPeaks>().tiles >= 4 * k)
       return {.peaks = request_peaks().tiles, .live = live, .vocab_size = size, .shares = 32};
     return {.peaks = request_peaks().shares, .live = live, .vocab_size = size, .shares = 1};
@@ -146,7 +147,7 @@ struct Candidates {
   // Lists the shares that may reach the bound. Their tiles are few and lie close together, so the
   // tiles are listed first, a batch at a time, and then divided evenly among the threads.
   __device__ __noinline__ static void list_shares(Key bound) {
-    const u32 tiles = shared<RequestPeaks>().tiles, count = shared<Search>().live * tiles;
+    const u32 tiles = shared<RequestPeaks>().tiles, count = shared<BeamRequest>().live * tiles;
     const u32* peaks = Candidates::request_peaks().tiles;
     ListedShares& listed = shared<ListedShares>();
     __syncthreads();

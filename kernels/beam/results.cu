@@ -21,7 +21,7 @@ struct Ranking {
 // Fills the block's Ranking and returns its size.
 __device__ __forceinline__ int rank_results(const RequestPool& pool) {
   const BeamState& s = pool.s;
-  const Search& search = s.searches[pool.slot];
+  const BeamRequest& search = s.searches[pool.slot];
   const int i = threadIdx.x, pooled = pool.count();
   const int live = search.length && !s.trie.tokens ? search.live : 0;
 

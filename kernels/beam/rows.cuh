@@ -7,7 +7,7 @@ struct BeamStepArgs {
   Array logits, bitmask, tokens, parents;
   int mask_words;   // negative if there is no mask
   int blocks;       // blocks per row, in beam_scan
-  bool row_a_beam;  // whether each beam has a row of logits; if not, a request's beams share one
+  bool logits_per_beam;  // whether each beam has a row of logits; if not, a request's beams share one
 };
 
 // The Edits (row/row.cuh) that turn a logit into a candidate's score, which is the sum of its
@@ -30,7 +30,7 @@ struct ScoreEdits {
   }
 
   __device__ float unmarked_value(float x) const { return sum_with(logprob(x)); }
-  __device__ bool may_raise() const { return penalties.may_raise(); }
+  __device__ bool may_raise_logits() const { return penalties.may_raise_logits(); }
 
   __device__ float marked_value(float x, u32 mark, int id) const {
     return sum_with(penalties.marked_value(logprob(x), mark, id));
@@ -39,7 +39,7 @@ struct ScoreEdits {
 
 template <class T>
 __device__ __forceinline__ Logits<T> beam_logits(const BeamStepArgs& args, int slot, int row) {
-  return {&args.logits.at<char>(args.row_a_beam ? row : slot), args.logits.step,
+  return {&args.logits.at<char>(args.logits_per_beam ? row : slot), args.logits.step,
           args.state.vocab_size};
 }
 
@@ -49,11 +49,11 @@ __device__ const double ZERO_LOGIT = 0;
 // Returns a beam's row, edited so that its values are the scores of the beam's candidates.
 template <class T>
 __device__ __forceinline__ Row<T, ScoreEdits> beam_row(const BeamStepArgs& args,
-                                                       const Search& search, int slot, int row,
+                                                       const BeamRequest& search, int slot, int row,
                                                        Normaliser normaliser, float cum_logprob) {
   const Rules rules = search.rules;
   const RowRules row_rules{.rules = rules, .store = args.state.store, .slot = slot, .row = row};
-  const Bitmask mask = row_mask(args.bitmask, args.mask_words, args.row_a_beam ? row : slot);
+  const Bitmask mask = row_mask(args.bitmask, args.mask_words, args.logits_per_beam ? row : slot);
   const u32* bans =
       args.state.trie.tokens ? row_rules.allowed().words : row_rules.bans(search.length);
   ScoreEdits scores{.penalties = row_rules.penalties(mask, bans),

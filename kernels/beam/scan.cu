@@ -26,7 +26,7 @@ __device__ __forceinline__ void apply_rules(const BeamState& s, const RowRules& 
          child += blockDim.x) {
       const int id = s.trie.tokens[child];
       const bool is_allowed = (may_end || !is_leaf(s.trie, child)) &&
-                              (!rules.restricted || row_rules.permitted().has(id));
+                              (!rules.has_permanent_bans || row_rules.always_allowed().has(id));
       if (forced < 0 ? is_allowed : id == forced) allowed.allow(id);
     }
     __syncthreads();
@@ -142,7 +142,7 @@ __global__ void __launch_bounds__(512, 2) beam_scan(const GRID_CONSTANT BeamStep
   cluster.wait_for_start();
   cluster.prefetch_row(logits);
 
-  Search& search = shared<Search>();
+  BeamRequest& search = shared<BeamRequest>();
   Beam& beam = shared<Beam>();
   bool live = false;
   if (threadIdx.x == 0) {

@@ -26,7 +26,7 @@ __device__ __noinline__ Key best_candidates(Candidates<T> candidates, float best
 }
 
 // Says whether the pool is full and the best live beam is not expected to improve it.
-__device__ __forceinline__ bool cannot_improve(const RequestPool& pool, const Search& search,
+__device__ __forceinline__ bool cannot_improve(const RequestPool& pool, const BeamRequest& search,
                                                float cum_logprob) {
   if (pool.count() < pool.s.width) return false;
   if (search.patience == PATIENCE_NONE) return true;
@@ -41,7 +41,7 @@ __device__ __forceinline__ bool cannot_improve(const RequestPool& pool, const Se
 template <class T>
 __device__ __forceinline__ int advance(const BeamStepArgs& args, Key& key) {
   const BeamState& s = args.state;
-  const Search& search = shared<Search>();
+  const BeamRequest& search = shared<BeamRequest>();
   const Candidates<T> all{.args = args, .unfinished_only = false};
   const RequestPool pool{s, int(blockIdx.x)};
   const int length = search.length + 1;
@@ -80,7 +80,7 @@ __global__ void __launch_bounds__(MAX_BEAM_WIDTH)
   await_earlier_kernels();
   const BeamState& s = args.state;
   const int slot = blockIdx.x, first_row = slot * s.width, row = first_row + threadIdx.x;
-  Search& search = shared<Search>();
+  BeamRequest& search = shared<BeamRequest>();
   if (threadIdx.x == 0) search = s.searches[slot];
   if (threadIdx.x == 32) shared<RequestPeaks>() = RequestPeaks::of(s, s.peaks);
   Beam beam{.parent = int(threadIdx.x), .token = s.pad_id};

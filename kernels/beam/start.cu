@@ -1,12 +1,12 @@
 // Puts each new search in its slot, with one live beam that is empty. There is one block for each.
 #include "beam/state.cuh"
-#include "rules/admission.cuh"
+#include "rules/request_header.cuh"
 
-// A BeamSearch request's header. `own_at` is the offset of its own list, the length penalty's
-// divisors.
-struct BeamAdmission {
-  Admission common;
-  i64 own_at;
+// A BeamSearch request's header. `own_lists_offset` is the offset of its own list, the length
+// penalty's divisors.
+struct BeamHeader {
+  RequestHeader common;
+  i64 own_lists_offset;
   int patience, normalize;
 };
 
@@ -35,10 +35,11 @@ __device__ __forceinline__ void clear_pool(const BeamState& s, i64 slot) {
 __global__ void beam_start(const GRID_CONSTANT BeamStartArgs args) {
   await_earlier_kernels();
   const BeamState& s = args.state;
-  const auto& header = reinterpret_cast<const BeamAdmission*>(args.upload.headers)[blockIdx.x];
+  const auto& header = reinterpret_cast<const BeamHeader*>(args.upload.headers)[blockIdx.x];
   const i64 slot = header.common.slot;
   clear_pool(s, slot);
-  ListReader{args.upload.lists + header.own_at}.next().copy_to(s.divisors + slot * s.max_new);
+  ListReader lists{args.upload.lists + header.own_lists_offset};
+  lists.next().copy_to(s.length_divisors + slot * s.max_new);
   const Rules rules = load_rules(s.store, args.upload, header.common);
   if (threadIdx.x) return;
   s.searches[slot] = {.rules = rules,

@@ -8,7 +8,7 @@
 #include "beam/pool.cuh"
 #include "rules/rules.cuh"
 
-struct Search {
+struct BeamRequest {
   Rules rules;
   int patience, normalize;
   int length, live;  // the number of tokens generated, and of live beams
@@ -44,11 +44,11 @@ struct BeamState {
   RuleStore store;
   Pool pool;
   Trie trie;
-  Search* searches;  // [B]
+  BeamRequest* searches;  // [B]
   int* finish;
   int* status;
   int* lengths;             // [B]: as Search::length
-  float* divisors;          // [B, L]: length ** length_penalty for each length from 1
+  float* length_divisors;  // [B, L]: length ** length_penalty for each length from 1
   int* order;               // [B, K]: the pool's entries, best first
   Beam* beams;              // [B, K]
   Normaliser* normalisers;  // [B, K]
@@ -59,7 +59,7 @@ struct BeamState {
   float* logprobs;
   // The second leave out end ids, and are written if `has_many_ends`.
   Peaks peaks, unfinished_peaks;
-  u32* picked;  // room for a list of all shares, which `Candidates::list_shares` fills
+  u32* share_list;  // room for a list of all shares, which `Candidates::list_shares` fills
   int width, vocab_size, max_new, pad_id;
 };
 
@@ -105,11 +105,11 @@ __device__ __forceinline__ void write_history(const BeamState& s, int slot, cons
 // Applies the length penalty to a sum of logprobs.
 __device__ __forceinline__ float score_of(const BeamState& s, i64 slot, float cum_logprob,
                                           int length) {
-  return ieee_div(cum_logprob, s.divisors[slot * s.max_new + length - 1]);
+  return ieee_div(cum_logprob, s.length_divisors[slot * s.max_new + length - 1]);
 }
 
 // Says whether a step extends the search. The second test can fail alone only while another stream
 // is starting a request in the slot.
-__device__ __forceinline__ bool is_running(const BeamState& s, int slot, const Search& search) {
+__device__ __forceinline__ bool is_running(const BeamState& s, int slot, const BeamRequest& search) {
   return (s.finish[slot] == FINISH_RUNNING) & (search.length < search.rules.max_new);
 }

@@ -46,7 +46,7 @@ struct MaskScoresArgs {
   RowShape shape;
   u64 rows;
   u64 fill;   // the mask value's bits, repeated
-  u32 lanes;  // threads per row; each takes every `lanes`th chunk
+  u32 threads_per_row;  // each of them takes every `threads_per_row`th chunk
   int columns;
   bool in_place;
 };
@@ -95,7 +95,7 @@ __global__ void mask_scores(const GRID_CONSTANT MaskScoresArgs a) {
   await_earlier_kernels();
   constexpr int WIDTH = sizeof(Chunk) / sizeof(T);
   const u64 thread = u64(blockIdx.x) * blockDim.x + threadIdx.x;
-  const u64 number = thread / a.lanes;
+  const u64 number = thread / a.threads_per_row;
   if (number >= a.rows) return;
   const RowIndex index = row_index_of(a.shape, u32(number));
   const int kept = min(a.pad_begin.at<int>(index), a.columns);
@@ -105,8 +105,11 @@ __global__ void mask_scores(const GRID_CONSTANT MaskScoresArgs a) {
                         .kept = kept,
                         .columns = a.columns};
 
-  const int lane = thread - number * a.lanes, misalignment = u64(row.to) / sizeof(T) % WIDTH;
-  const auto first = [&](int i) { return (lane + i * int(a.lanes)) * WIDTH - misalignment; };
+  const int lane = thread - number * a.threads_per_row;
+  const int misalignment = u64(row.to) / sizeof(T) % WIDTH;
+  const auto first = [&](int i) {
+    return (lane + i * int(a.threads_per_row)) * WIDTH - misalignment;
+  };
   const auto whole = [&](int i) {
     return first(i) >= row.first_store && first(i) + WIDTH <= a.columns;
   };

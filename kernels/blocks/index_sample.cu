@@ -7,16 +7,16 @@
 struct IndexSampleArgs {
   Array x, index, out;  // without `out`, the launch only checks the indices
   i64 rows, columns, samples;
-  u64 lanes;          // threads per row; each takes every `lanes`th sample
+  u64 threads_per_row;  // each of them takes every `threads_per_row`th sample
   int* out_of_range;  // if given, set to 1 by a bad index
 };
 
 template <class T, class ReadIndex>
 __device__ __forceinline__ void gather(const IndexSampleArgs& a, ReadIndex read_index) {
   const u64 thread = u64(blockIdx.x) * blockDim.x + threadIdx.x;
-  const i64 row = thread / a.lanes, lane = thread % a.lanes;
+  const i64 row = thread / a.threads_per_row, lane = thread % a.threads_per_row;
   if (row >= a.rows) return;
-  const auto sample = [&](int i) { return lane + i * i64(a.lanes); };
+  const auto sample = [&](int i) { return lane + i * i64(a.threads_per_row); };
 
   u64 sources[IN_FLIGHT];  // unsigned, so that a negative index is too large
 #pragma unroll

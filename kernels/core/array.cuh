@@ -52,7 +52,7 @@ struct Numbering {
 };
 
 // A caller's array, as rows of elements. A 1-D array has one element in each row. `data` is null if
-// the array was not given. `pack_array` in cupydecode/_runtime/layout.py writes this struct.
+// the array was not given. `pack_array` in cupydecode/_runtime/structs.py writes this struct.
 struct Array {
   char* data;
   i64 stride[3];  // bytes between rows, on each axis of a RowIndex

@@ -17,7 +17,7 @@ __device__ __forceinline__ int count_reached(const bool* matches) {
 __device__ __forceinline__ void copy_records(const VerifyArgs& args, int count) {
   const DecoderState& s = args.state;
   const RequestSnapshot& snapshot = shared<RequestSnapshot>();
-  const Records& found = args.scratch.records;
+  const LogprobArrays& found = args.scratch.records;
   const i64 from = snapshot.slot * args.scratch.positions;
   const i64 to = i64(snapshot.slot) * s.max_length + snapshot.generated;
   if (threadIdx.x < count)

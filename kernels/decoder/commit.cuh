@@ -4,7 +4,7 @@
 #include "decoder/snapshot.cuh"
 
 // The state of matching stop sequences, stop strings and thinking markers, after some of the
-// pending tokens. Only a `watched` request has any of those.
+// pending tokens. Only a request with `has_matchers` has any of those.
 struct MatchState {
   u32 strings;  // this lane's part of the Automaton's state
   int opened_at;
@@ -66,7 +66,8 @@ __device__ __forceinline__ StopResult check_stops(const DecoderState& s,
 #pragma unroll 1
   while (stop.count < count && stop.finish == FINISH_RUNNING) {
     const int token = shared<PendingTokens>().tokens[stop.count++];
-    if (snapshot.request.watched) stop.match_state = watch_token(s, stop.match_state, stop.count);
+    if (snapshot.request.has_matchers)
+      stop.match_state = watch_token(s, stop.match_state, stop.count);
     if (stop.count >= snapshot.tokens_left()) stop.finish = FINISH_LENGTH;
     if (stop.match_state.stopped) stop.finish = FINISH_STOP;
     if (__ballot_sync(~0u, (token == low) | (token == high))) stop.finish = FINISH_END;
@@ -80,7 +81,7 @@ __device__ __forceinline__ void store_stop_result(const DecoderState& s,
                                                   const RequestSnapshot& snapshot,
                                                   const StopResult& stop, int status) {
   const int slot = snapshot.slot;
-  if (snapshot.request.watched & (stop.count > 0)) {
+  if (snapshot.request.has_matchers & (stop.count > 0)) {
     if (shared<RequestSnapshot>().request.has_strings)
       s.automata[slot].state[lane()] = stop.match_state.strings;
     if (lane() == 0) s.requests[slot].thinking.opened_at = stop.match_state.opened_at;

@@ -8,16 +8,16 @@
 constexpr int PENDING = -1, SKIPPED = -2, FAILED = -3;
 
 // What `draw_ahead` leaves for `accept`, for each slot and each of its `positions`.
-struct Scratch {
+struct VerifyScratch {
   int* outcomes;  // all PENDING between calls
-  Records records;
+  LogprobArrays records;
   u32* allowed;  // a bitmap of allowed ids for each position but the first
   int positions;
 };
 
 struct VerifyArgs {
   DecoderState state;
-  Scratch scratch;
+  VerifyScratch scratch;
   Array logits, bitmask;  // indexed by position and then by row or, if ragged, by position alone
   Array drafts, slots, offsets, tokens, counts;
   int rows, draft_count;

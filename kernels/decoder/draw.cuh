@@ -11,11 +11,11 @@ __device__ __forceinline__ int forced_token(const DecoderState& s, int drafted) 
     return token;
   Thinking thinking = snapshot.request.thinking;
   if (!thinking.opener_count) return -1;
-  const ThinkingMarkers markers{s.markers_of(snapshot.slot)};
+  const ThinkingMarkers thinking_markers{s.markers_of(snapshot.slot)};
 #pragma unroll 1
   for (int n = 1; n <= drafted; ++n)
-    thinking.opened_at = markers.opened_at(thinking, history_with(s, n));
-  const u32 token = markers.forced(thinking, history_with(s, drafted));
+    thinking.opened_at = thinking_markers.opened_at(thinking, history_with(s, n));
+  const u32 token = thinking_markers.forced(thinking, history_with(s, drafted));
   return token < s.vocab_size ? int(token) : -1;
 }
 
@@ -57,7 +57,7 @@ __device__ __forceinline__ bool scan_request(const DecoderState& s, const Reques
   const int step = snapshot.generated + drafted, logprobs = request.logprobs;
   const bool unforced = snapshot.forced < 0;
   const bool peaks_are_upper_bounds = request.peaks_are_upper_bounds;
-  const bool bans = (mask.count >= 0) | rules.has_temporary_bans(step) | rules.restricted;
+  const bool bans = (mask.count >= 0) | rules.has_temporary_bans(step) | rules.has_permanent_bans;
   const bool edit_scan = unforced & (bans | (rules.marked & !peaks_are_upper_bounds));
   Edits& scanned = shared<Edits>();
   if (threadIdx.x == blockDim.x - 1) {
@@ -116,7 +116,8 @@ __device__ __forceinline__ DrawResult draw_token(const DecoderState& s, Cluster 
 // Writes the logprobs that the request asks for, after a draw that succeeded. The whole block calls
 // this.
 template <class R>
-__device__ __forceinline__ void write_records(const RequestSnapshot& snapshot, const Records& to,
+__device__ __forceinline__ void write_records(const RequestSnapshot& snapshot,
+                                              const LogprobArrays& to,
                                               i64 token_index, DrawResult drawn) {
   const SampleJob& job = shared<SampleJob>();
   if (!snapshot.request.logprobs || warp() > job.top_logprobs / 32) return;

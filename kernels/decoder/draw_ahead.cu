@@ -38,7 +38,7 @@ struct DraftPosition {
   i64 first;  // the row's LogitSpan::first
 
   __device__ RowIndex index() const { return {first + position, u32(row)}; }
-  __device__ int scratch_index(const Scratch& scratch, int slot) const {
+  __device__ int scratch_index(const VerifyScratch& scratch, int slot) const {
     return slot * scratch.positions + position;
   }
 

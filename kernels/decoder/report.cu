@@ -1,17 +1,17 @@
 // Copies the new tokens of all slots, one slot after another, into pinned host memory. It runs as
 // one block and changes nothing on the device. The host says how far it has read, and polls
-// `arrived` instead of synchronising.
+// `done_flag` instead of synchronising.
 #include "decoder/state.cuh"
 
-// The fields after `state` point into host memory, which cupydecode/_decoder/mailbox.py lays out.
+// The fields after `state` point into host memory, which cupydecode/_decoder/reporter.py lays out.
 struct ReportArgs {
   DecoderState state;
-  int* arrived;        // becomes 1 if everything fitted, and 2 if not
+  int* done_flag;        // becomes 1 if everything fitted, and 2 if not
   const int* cursors;  // per slot: how many tokens the host has, or -1 if it wants no more
   int* ends;           // per slot: the index in `tokens` at which its tokens end
   int* outcomes;       // per slot: Finish + 256 * Status, as of its last token in `tokens`
   int* tokens;
-  Records records;
+  LogprobArrays records;
   int capacity;  // how many tokens fit
 };
 
@@ -65,5 +65,5 @@ __global__ void __launch_bounds__(REPORT_THREADS) report(const GRID_CONSTANT Rep
   }
   __threadfence_system();
   __syncthreads();
-  if (threadIdx.x == 0) *(volatile int*)args.arrived = total > args.capacity ? 2 : 1;
+  if (threadIdx.x == 0) *(volatile int*)args.done_flag = total > args.capacity ? 2 : 1;
 }

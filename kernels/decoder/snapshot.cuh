@@ -37,13 +37,13 @@ struct PendingTokens {
 
 // Returns the row's slot, or -1 if it has none or if an earlier row names the same slot. The whole
 // block calls this. `resolve_slots` has already removed the repeats from a map of more than
-// COMPARED_ROWS rows.
+// MAX_UNRESOLVED_ROWS rows.
 __device__ __forceinline__ int slot_of(const DecoderState& s, const Array& slots, int row) {
   if (!slots.data) return row;
   const i64 slot = slots.integer(row);
   bool taken = slot < 0 || slot >= s.batch_size;
 #pragma unroll 1
-  for (int other = threadIdx.x; other < row && row < COMPARED_ROWS; other += blockDim.x)
+  for (int other = threadIdx.x; other < row && row < MAX_UNRESOLVED_ROWS; other += blockDim.x)
     taken |= slots.integer(other) == slot;
   return __syncthreads_or(taken) ? -1 : slot;
 }

@@ -1,13 +1,14 @@
 // Puts each new request in its slot, with one block for each. It erases only as much of the slot as
 // the previous request wrote.
 #include "decoder/state.cuh"
-#include "rules/admission.cuh"
+#include "rules/request_header.cuh"
 
-// A Decoder request's header. `own_at` is the offset of its own lists: the stop sequences, the
-// Automaton, the thinking opener and closer, and the output's distinct ids with their counts.
-struct DecoderAdmission {
-  Admission common;
-  i64 own_at;
+// A Decoder request's header. `own_lists_offset` is the offset of its own lists: the stop
+// sequences, the Automaton, the thinking opener and closer, and the output's distinct ids with
+// their counts.
+struct DecoderHeader {
+  RequestHeader common;
+  i64 own_lists_offset;
   u64 seed;
   double temperature, top_p, min_p;
   int top_k, logprobs, thinking_budget;
@@ -39,14 +40,14 @@ __global__ void __launch_bounds__(512, 2)
     decoder_start(const GRID_CONSTANT DecoderStartArgs args) {
   await_earlier_kernels();
   const DecoderState& s = args.state;
-  const auto& header = reinterpret_cast<const DecoderAdmission*>(args.upload.headers)[blockIdx.x];
-  const Admission& a = header.common;
+  const auto& header = reinterpret_cast<const DecoderHeader*>(args.upload.headers)[blockIdx.x];
+  const RequestHeader& a = header.common;
   const int slot = a.slot;
-  ListReader lists{args.upload.lists + header.own_at};
+  ListReader lists{args.upload.lists + header.own_lists_offset};
   const IntList stops = lists.next(), automaton = lists.next();
   const IntList opener = lists.next(), closer = lists.next(), counts = lists.next();
 
-  write_output(s, slot, {args.upload.ids + a.ids_at + a.prompt_length, a.generated},
+  write_output(s, slot, {args.upload.ids + a.ids_offset + a.prompt_length, a.generated},
                header.logprobs);
   stops.copy_to(s.stops_of(slot));
   automaton.copy_to(s.automata + slot);
@@ -75,9 +76,9 @@ __global__ void __launch_bounds__(512, 2)
   if (threadIdx.x) return;
   const Filters filters = Filters::normalised(header.temperature, header.top_k, header.top_p,
                                               header.min_p, s.vocab_size);
-  const bool has_strings = automaton.count, watched = stops.count || has_strings || opener.count;
+  const bool has_strings = automaton.count, has_matchers = stops.count || has_strings || opener.count;
   const bool peaks_are_upper_bounds =
-      rules.marked && !rules.penalty_values.may_raise && filters.uses_short_list();
+      rules.marked && !rules.penalty_values.may_raise_logits && filters.uses_short_list();
   s.requests[slot] = {.seed = header.seed,
                       .rules = rules,
                       .filters = filters,
@@ -85,7 +86,7 @@ __global__ void __launch_bounds__(512, 2)
                       .logprobs = header.logprobs,
                       .stop_count = stops.count,
                       .has_strings = has_strings,
-                      .watched = watched,
+                      .has_matchers = has_matchers,
                       .peaks_are_upper_bounds = peaks_are_upper_bounds};
   s.lengths[slot] = a.generated;
   s.last_tokens[slot] = history.size() ? history[history.size() - 1] : s.pad_id;

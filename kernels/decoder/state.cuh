@@ -15,12 +15,12 @@ struct Request {
   int stop_count;  // the number of ids in the slot's stop sequences
   bool has_strings;
   // These follow from the fields above, and save a step the time to work them out.
-  bool watched;  // whether there are stop sequences, stop strings or a thinking budget
+  bool has_matchers;  // whether there are stop sequences, stop strings or a thinking budget
   bool peaks_are_upper_bounds;  // see SampleJob
 };
 
 // The logprobs that are recorded for each generated token.
-struct Records {
+struct LogprobArrays {
   float* logprobs;
   int* top_tokens;  // `top_count` ids for each token
   float* top_logprobs;
@@ -30,11 +30,11 @@ struct DecoderState {
   RuleStore store;
   Request* requests;
   int* stop_sequences;  // Phrases, for each slot
-  int* markers;
+  int* thinking_markers;
   Automaton* automata;  // null if the Decoder has no token bytes
   TokenBytes text;
   i64* tokens;
-  Records records;
+  LogprobArrays records;
   int* lengths;
   i64* last_tokens;
   bool* running;
@@ -43,5 +43,7 @@ struct DecoderState {
   int batch_size, vocab_size, max_length, top_count, pad_id;
 
   __device__ int* stops_of(i64 slot) const { return stop_sequences + slot * MAX_PHRASE_IDS; }
-  __device__ int* markers_of(i64 slot) const { return markers + slot * 2 * MAX_THINKING_IDS; }
+  __device__ int* markers_of(i64 slot) const {
+    return thinking_markers + slot * 2 * MAX_THINKING_IDS;
+  }
 };

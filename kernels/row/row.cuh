@@ -18,7 +18,7 @@ struct EditBits {
 };
 
 // A grammar's bitmask for one row. It is the simplest Edits type. Every such type has the methods
-// `fetch`, `unmarked_value`, `marked_value` and `may_raise`.
+// `fetch`, `unmarked_value`, `marked_value` and `may_raise_logits`.
 struct Bitmask {
   const char* words;
   i64 step;
@@ -45,7 +45,7 @@ struct Bitmask {
   // mark can make the value larger.
   __device__ float unmarked_value(float x) const { return x; }
   __device__ float marked_value(float x, u32, int) const { return x; }
-  __device__ bool may_raise() const { return false; }
+  __device__ bool may_raise_logits() const { return false; }
 };
 
 __device__ __forceinline__ Bitmask row_mask(const Array& bitmask, int words, RowIndex row) {
@@ -99,7 +99,7 @@ struct Row {
     const EditBits edit = fetch<LANE_CHUNKS>(first);
     stored(slab);
     u32 wanted = ~edit.banned;
-    if (least > -INF && edit.marked() && !edits.may_raise()) wanted &= slab.at_least(least);
+    if (least > -INF && edit.marked() && !edits.may_raise_logits()) wanted &= slab.at_least(least);
     if (const u32 hidden = edit.banned | edit.marked()) slab.mask_out(hidden);
     unedited(slab);
     // After a long prompt nearly all marks are 1, so those get a quicker loop with a constant mark.
@@ -123,7 +123,7 @@ struct Row {
     for (; first < logits.size; first += TILE_STRIDE) {
       const PackedChunks<T, 1> chunk = logits.template load<1>(first);
       const EditBits edit = fetch<1>(first);
-      u32 hits = edits.may_raise() ? edit.marked() : 0;
+      u32 hits = edits.may_raise_logits() ? edit.marked() : 0;
 #pragma unroll
       for (int n = 0; n < CHUNK; ++n) hits |= (edits.unmarked_value(chunk[n]) >= least) << n;
       // Looping over the hits lets all lanes handle their nth hit together, wherever it lies.

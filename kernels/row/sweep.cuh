@@ -46,7 +46,7 @@ __device__ __forceinline__ u32 hits_in_range(int first, bool may_exceed, u32& ma
   const EditBits edit = row.template fetch<LANE_CHUNKS>(first);
   marked = edit.marked();
   u32 hits = slab.keys_at_least(range.low, first) & ~edit.banned;
-  u32 recheck = marked & (row.edits.may_raise() ? ~edit.banned : hits);
+  u32 recheck = marked & (row.edits.may_raise_logits() ? ~edit.banned : hits);
   if (may_exceed) hits &= ~slab.keys_at_least(range.high + 1, first);
   for (hits &= ~marked; recheck; recheck &= recheck - 1) {
     const float x = ScannedRow<R>::value(next_id(first, recheck));

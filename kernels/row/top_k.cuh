@@ -55,7 +55,7 @@ __device__ __forceinline__ int gather_tokens(Key bound, u32 capacity, bool apply
           if (stored >> n & 1) *to++ = make_key(to_ordered(chunk[n]), first + n);
         });
       }
-      const u32 recheck = marked & ~edit.banned & (row.edits.may_raise() ? ~0u : hits);
+      const u32 recheck = marked & ~edit.banned & (row.edits.may_raise_logits() ? ~0u : hits);
       for (u32 remaining = recheck; remaining; remaining &= remaining - 1) {
         const int n = __ffs(remaining) - 1;
         const float x = row.edits.marked_value(nth_value(chunk, n), edit.mark(n), first + n);

@@ -4,7 +4,7 @@
 
 // A phrase is a sequence of ids, such as a bad word or a stop sequence. Phrases are stored one
 // after another, and this is one id of them. A phrase's last id is stored complemented, together
-// with the number of ids before it. `joined` in cupydecode/_requests/gpu.py writes them.
+// with the number of ids before it. `flatten_sequences` in cupydecode/_requests/gpu.py writes them.
 struct PhraseId {
   int bits;
 

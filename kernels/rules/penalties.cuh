@@ -9,13 +9,13 @@
 #pragma once
 #include "row/row.cuh"
 
-constexpr u32 MARK_SEEN = 1, MARK_IN_TABLE = DIRECT_COUNT + 2;
+constexpr u32 MARK_SEEN = 1, MARK_IN_TABLE = MAX_MARK_COUNT + 2;
 static_assert((MARK_IN_TABLE | MARK_SEEN) == 15);
 
 // One row's marks, stored as four bit planes.
 struct Marks {
   u32* planes;   // the four words of EditBits::planes, for each share in each slab
-  u32* touched;  // a word for each slab, with a bit for each share that has marks in it
+  u32* marked_shares;  // a word for each slab, with a bit for each share that has marks in it
 
   __device__ static u32 group(u32 id) { return id / SLAB * 32 + id / CHUNK % 32; }
   __device__ static u32 bit(u32 id) { return id / CHUNK_STRIDE % LANE_CHUNKS * CHUNK + id % CHUNK; }
@@ -26,7 +26,7 @@ struct Marks {
     return load_global((const uint4*)planes + group(id));
   }
   __device__ bool any_in_share(u32 id) const {
-    return load_global(touched + id / SLAB) >> group(id) % 32 & 1;
+    return load_global(marked_shares + id / SLAB) >> group(id) % 32 & 1;
   }
 
   // Sets bits of a token's mark. Several threads may call this at once.
@@ -34,7 +34,7 @@ struct Marks {
 #pragma unroll
     for (int i = 0; i < 4; ++i)
       if (bits >> i & 1) atomicOr(planes + 4 * group(id) + i, 1u << bit(id));
-    atomicOr(touched + id / SLAB, 1u << group(id) % 32);
+    atomicOr(marked_shares + id / SLAB, 1u << group(id) % 32);
   }
 
   __device__ void remove(u32 id, u32 bits) const {
@@ -45,7 +45,7 @@ struct Marks {
 };
 
 // A token's entry in the HashTable.
-struct Entry {
+struct HashEntry {
   int id;  // negative if the entry is free
   int count;
   float bias;
@@ -55,13 +55,13 @@ struct Entry {
 // present. The loops are bounded anyway, since a request that starts on another stream may be
 // refilling the table.
 struct HashTable {
-  Entry* entries;
+  HashEntry* entries;
   u32 capacity;
 
   __device__ u32 home(int id) const { return u64(u32(id) * 2654435761u) * capacity >> 32; }
   __device__ u32 next(u32 index) const { return index + 1 < capacity ? index + 1 : 0; }
 
-  __device__ Entry& find(int id) const {
+  __device__ HashEntry& find(int id) const {
     u32 index = home(id);
 #pragma unroll 1
     for (u32 remaining = capacity; entries[index].id != id && remaining; --remaining)
@@ -70,7 +70,7 @@ struct HashTable {
   }
 
   // Inserts an id that is not yet present. Threads may insert different ids at once.
-  __device__ void insert(Entry entry) const {
+  __device__ void insert(HashEntry entry) const {
     u32 index = home(entry.id);
 #pragma unroll 1
     for (u32 remaining = capacity; atomicCAS(&entries[index].id, -1, entry.id) != -1 && remaining;
@@ -83,7 +83,7 @@ struct HashTable {
 // A request's repetition, frequency and presence penalties.
 struct PenaltyValues {
   float repetition, frequency, presence;
-  int may_raise;  // whether these or a bias might make a logit larger, or NaN
+  int may_raise_logits;  // whether these or a bias might make a logit larger, or NaN
 
   __device__ float apply_repetition(float x) const {
     return int(__float_as_uint(x)) > 0 ? ieee_div(x, repetition) : ieee_mul(x, repetition);
@@ -96,7 +96,7 @@ __device__ __noinline__ float penalised(float x, u32 mark, int id, HashTable tab
                                         PenaltyValues penalty_values, int drafted) {
   int count = mark - 1 + drafted;
   if (mark >= MARK_IN_TABLE) {
-    const Entry& entry = table.find(id);
+    const HashEntry& entry = table.find(id);
     x = ieee_add(x, entry.bias), count = entry.count + drafted;
     if (mark == MARK_IN_TABLE && !drafted) return x;
   }
@@ -134,7 +134,7 @@ struct PenaltyEdits {
   }
 
   __device__ float unmarked_value(float x) const { return x; }
-  __device__ bool may_raise() const { return penalty_values.may_raise; }
+  __device__ bool may_raise_logits() const { return penalty_values.may_raise_logits; }
 
   __device__ float marked_value(float x, u32 mark, int id) const {
     return mark == MARK_SEEN ? penalty_values.apply_repetition(x)

@@ -9,7 +9,7 @@ constexpr int FOREVER = 2 * MAX_LENGTH;  // more tokens than any request generat
 // A request's settings for those rules. A request that starts on another stream can leave a step
 // with fields of two requests, so any mix of their fields must be safe to use.
 struct Rules {
-  int prompt_length, min_new, max_new, ngram;
+  int prompt_length, min_new, max_new, no_repeat_ngram_size;
   int end_count, bad_count;  // the number of ids in the slot's `end_ids` and `bad_words`
   // Once `forced_until` tokens are generated, no more are forced. Once `bans_until` are, no id has
   // a temporary ban.
@@ -17,7 +17,7 @@ struct Rules {
   int table_capacity;  // only what this request can need, so that the table stays in cache
   PenaltyValues penalty_values;
   bool marked, biased;  // whether there is a bias or a penalty, and whether there is a bias
-  bool restricted;      // whether some ids are banned for the whole request
+  bool has_permanent_bans;      // whether some ids are banned for the whole request
 
   __device__ bool bans_by_history() const { return bans_until == FOREVER; }
   __device__ bool has_temporary_bans(int generated) const { return generated < bans_until; }
@@ -31,11 +31,11 @@ struct RuleStore {
   int* ids;
   int* end_ids;    // per slot
   int* bad_words;  // per slot: Phrases of two ids or more
-  u32* permitted;  // per slot: a bitmap of all ids but those banned for the whole request
-  Entry* tables;   // per slot
+  u32* always_allowed;  // per slot: a bitmap of all ids but those banned for the whole request
+  HashEntry* tables;   // per slot
   u32* marks;      // per row: Marks::planes
-  u32* touched;    // per row: Marks::touched
-  u32* allowed;    // per row: `permitted`, without the ids that are temporarily banned
+  u32* marked_shares;    // per row: Marks::marked_shares
+  u32* allowed;    // per row: `always_allowed`, without the ids that are temporarily banned
   int id_capacity, table_capacity, vocab_size;
   int padded_vocab;  // `vocab_size`, rounded up to a whole number of slabs
 };
@@ -55,14 +55,14 @@ struct RowRules {
   __device__ TokenBitmap bitmap(u32* all, i64 index) const {
     return {all + index * words(), u32(store.vocab_size)};
   }
-  __device__ TokenBitmap permitted() const { return bitmap(store.permitted, slot); }
+  __device__ TokenBitmap always_allowed() const { return bitmap(store.always_allowed, slot); }
   __device__ TokenBitmap allowed() const { return bitmap(store.allowed, row); }
-  __device__ Entry* entries() const { return store.tables + slot * store.table_capacity; }
+  __device__ HashEntry* entries() const { return store.tables + slot * store.table_capacity; }
   __device__ HashTable table() const { return {entries(), u32(rules.table_capacity)}; }
 
   __device__ Marks marks() const {
     return {.planes = store.marks + row * slabs() * (SLAB / CHUNK),
-            .touched = store.touched + row * slabs()};
+            .marked_shares = store.marked_shares + row * slabs()};
   }
 
   // Prefetches state whose loads would otherwise have to wait for other loads. The whole block
@@ -89,7 +89,7 @@ struct RowRules {
   // Returns the bitmap of allowed ids after `generated` tokens, or null if nothing is banned.
   __device__ const u32* bans(int generated) const {
     if (rules.has_temporary_bans(generated)) return allowed().words;
-    return rules.restricted ? permitted().words : nullptr;
+    return rules.has_permanent_bans ? always_allowed().words : nullptr;
   }
 
   __device__ PenaltyEdits penalties(Bitmask mask, const u32* bans) const {
@@ -105,7 +105,7 @@ struct RowRules {
   __device__ void write_marks(const History& history) const {
     fill_words(marks().planes, store.padded_vocab / CHUNK, 0);
 #pragma unroll 1
-    for (int i = threadIdx.x; i < slabs(); i += blockDim.x) marks().touched[i] = 0;
+    for (int i = threadIdx.x; i < slabs(); i += blockDim.x) marks().marked_shares[i] = 0;
     __syncthreads();
 #pragma unroll 1
     for (int i = threadIdx.x; i < history.size(); i += blockDim.x)
@@ -125,15 +125,15 @@ struct RowRules {
       if (const PhraseId id = phrases.at(i);
           id.last() && history.ends_with(phrases, i, id.before()))
         to.ban(id.id());
-    if (rules.ngram) ban_repeats(history, rules.ngram - 1, to);
+    if (rules.no_repeat_ngram_size) ban_repeats(history, rules.no_repeat_ngram_size - 1, to);
   }
 
   // Writes the whole bitmap of the ids that may follow `history`.
   __device__ void write_bans(const History& history, TokenBitmap to) const {
-    if (rules.restricted) {
+    if (rules.has_permanent_bans) {
 #pragma unroll 1
       for (int i = threadIdx.x; i < words() / 4; i += blockDim.x)
-        reinterpret_cast<uint4*>(to.words)[i] = reinterpret_cast<uint4*>(permitted().words)[i];
+        reinterpret_cast<uint4*>(to.words)[i] = reinterpret_cast<uint4*>(always_allowed().words)[i];
     } else {
       fill_words(to.words, words(), ~0u);
     }

@@ -4,23 +4,23 @@
 #include "row/row.cuh"
 #include "sampling/filters.cuh"
 
-// Real and Integer are per-row parameters. Each has an array with a value for every row or, if
-// there is no array, one `scalar` for all rows.
-struct Real {
+// FloatParam and IntParam are per-row parameters. Each has an array with a value for every row or,
+// if there is no array, one `scalar` for all rows.
+struct FloatParam {
   Array rows;
   double scalar;
 };
 
-struct Integer {
+struct IntParam {
   Array rows;
   u64 scalar;
 };
 
-__device__ __forceinline__ double row_value(const Real& p, RowIndex row) {
+__device__ __forceinline__ double row_value(const FloatParam& p, RowIndex row) {
   return p.rows.data ? p.rows.real(row) : p.scalar;
 }
 
-__device__ __forceinline__ u64 row_value(const Integer& p, RowIndex row) {
+__device__ __forceinline__ u64 row_value(const IntParam& p, RowIndex row) {
   return p.rows.data ? p.rows.integer(row) : p.scalar;
 }
 
@@ -30,10 +30,10 @@ struct Batch {
   int vocab_size, blocks;  // `blocks` is the number of blocks per row
   Array bitmask;
   int mask_words;  // negative if there is no mask
-  bool uniform;    // whether `filters` holds for all rows; if not, the fields after it are read
+  bool same_filters;    // whether `filters` holds for all rows; if not, the fields after it are read
   Filters filters;
-  Real temperature, top_p, min_p;
-  Integer top_k;
+  FloatParam temperature, top_p, min_p;
+  IntParam top_k;
 };
 
 template <class T>
@@ -50,7 +50,7 @@ __device__ __forceinline__ Row<T, Bitmask> masked_row(const Batch& batch, RowInd
 // Loads and normalises one row's filters. The whole warp calls this, so that its lanes can load the
 // parameters in parallel.
 __device__ __noinline__ Filters load_filters(const Batch& batch, RowIndex row) {
-  const Real& mine = lane() == 0 ? batch.temperature : lane() == 1 ? batch.top_p : batch.min_p;
+  const FloatParam& mine = lane() == 0 ? batch.temperature : lane() == 1 ? batch.top_p : batch.min_p;
   const double real = row_value(mine, row);
   const auto from_lane = [&](int lane) { return __shfl_sync(~0u, real, lane); };
   const i64 top_k = row_value(batch.top_k, row);
@@ -58,5 +58,5 @@ __device__ __noinline__ Filters load_filters(const Batch& batch, RowIndex row) {
 }
 
 __device__ __forceinline__ Filters row_filters(const Batch& batch, RowIndex row) {
-  return batch.uniform ? batch.filters : load_filters(batch, row);
+  return batch.same_filters ? batch.filters : load_filters(batch, row);
 }

@@ -12,7 +12,7 @@ struct Filters {
   int valid;
 
   // Checks the parameters and puts them in canonical form. It must agree with `Filters.normalised`
-  // in cupydecode/_params/filters.py.
+  // in cupydecode/reference/filters.py.
   __device__ static Filters normalised(double temperature, i64 top_k, double top_p, double min_p,
                                        int vocab_size) {
     const bool valid = temperature >= 0 && temperature < double(INF) && top_p >= 0 && top_p <= 1 &&

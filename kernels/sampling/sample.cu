@@ -3,10 +3,10 @@
 #include "sampling/sampler.cuh"
 
 struct SampleArgs {
-  int mode, top_count;
+  int logprobs_mode, top_count;
   i64 invalid_token;
   Batch batch;
-  Integer seed, step;
+  IntParam seed, step;
   Numbering stream;
   u32 first_stream;  // not 0 if this launch has only the later rows of a batch
   Array tokens, status, logprobs, ranks, top_tokens, top_logprobs;  // all but tokens are optional
@@ -31,7 +31,7 @@ __device__ __forceinline__ void prepare_job(const SampleArgs& args, RowIndex row
                               .row = row};
   shared<SampleJob>() = {.filters = filters,
                          .noise = noise,
-                         .logprobs = args.mode,
+                         .logprobs = args.logprobs_mode,
                          .top_logprobs = args.top_count,
                          .rank = args.ranks.data != nullptr,
                          .peaks_are_upper_bounds = false};
@@ -44,7 +44,7 @@ __device__ __forceinline__ void write_results(const SampleArgs& args, DrawResult
     *to.token = drawn.status() ? args.invalid_token : drawn.token();
     if (to.status) *to.status = drawn.status();
   }
-  if (!args.mode || warp() > args.top_count / 32) return;
+  if (!args.logprobs_mode || warp() > args.top_count / 32) return;
   write_logprobs<R>(
       shared<SampleJob>(), drawn,
       [&](float logprob) {
@@ -69,6 +69,6 @@ __global__ void __launch_bounds__(512, 2) sample(const GRID_CONSTANT SampleArgs 
   // The last warp has the fewest tiles to scan, so it does the set-up.
   if (threadIdx.x == blockDim.x - 1 && cluster.rank() == 0)
     shared<R>() = row, prepare_job(args, index, filters);
-  if (!scan_row(row, scan_options_for(filters, args.mode, false), cluster)) return;
+  if (!scan_row(row, scan_options_for(filters, args.logprobs_mode, false), cluster)) return;
   write_results<R>(args, sample_row<R>(cluster));
 }

@@ -11,7 +11,7 @@ struct ScoreArgs {
   bool partial;
   int columns;
   Array width;   // optional: gets `columns` in each row
-  Array picked;  // for ranks in a partial launch: each id's logit, or NaN if it has no rank
+  Array token_logits;  // for ranks in a partial launch: each id's logit, or NaN if it has no rank
 };
 
 // Writes the row's top tokens. It is not inlined, so that the kernel keeps no value in a register
@@ -46,7 +46,7 @@ __global__ void __launch_bounds__(512, 2) score(const GRID_CONSTANT ScoreArgs ar
   const auto key = [&](int n) {
     const int token = row_token(rows, index, n);
     if (token < 0) return Key(0);
-    const float x = args.partial ? args.picked.at<float>(index, n) : logit(token);
+    const float x = args.partial ? args.token_logits.at<float>(index, n) : logit(token);
     return x == x ? rank_key(rows, token, x) : 0;
   };
   const bool ranks = out.ranks.data, sums = !args.partial || out.softmax.data;

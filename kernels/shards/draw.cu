@@ -6,11 +6,11 @@
 
 struct ShardDrawArgs {
   RowShape shape;
-  Summaries summaries;
+  ShardSummaries summaries;
   int vocab_size;
   i64 invalid_token;
-  Real temperature, top_p, min_p;
-  Integer seed, step;
+  FloatParam temperature, top_p, min_p;
+  IntParam seed, step;
   Numbering stream;
   Array tokens, status;  // the status is optional
 };

@@ -4,14 +4,15 @@
 
 struct MergeArgs {
   ScoredRows rows;  // only the ids and the temperature are read
-  Summaries summaries;
+  ShardSummaries summaries;
   ScoreArrays out;  // each rank is 1, or 0 for padding, until the shards count the tokens ahead
-  Array picked;     // if ranks are wanted, gets each id's logit, which that count needs
+  Array token_logits;     // if ranks are wanted, gets each id's logit, which that count needs
 };
 
 // Calls `visit(its softmax)` for each shard that has a token above -inf.
 template <class F>
-__device__ __forceinline__ void for_each_shard(const Summaries& summaries, RowIndex row, F visit) {
+__device__ __forceinline__ void for_each_shard(const ShardSummaries& summaries, RowIndex row,
+                                               F visit) {
   for (int shard = 0; shard < summaries.count; ++shard) {
     const RowSoftmax part = summaries.of<RowSoftmax>(shard, summaries.first.softmax, row);
     if (part.log_total == part.log_total) visit(part);
@@ -19,7 +20,7 @@ __device__ __forceinline__ void for_each_shard(const Summaries& summaries, RowIn
 }
 
 // Combines the shards' softmaxes. Each thread does so for itself, in the order of the shards.
-__device__ __forceinline__ RowSoftmax merged_softmax(const Summaries& summaries, RowIndex row,
+__device__ __forceinline__ RowSoftmax merged_softmax(const ShardSummaries& summaries, RowIndex row,
                                                      float scale) {
   Weights weights{-INF, scale};
   for_each_shard(summaries, row, [&](RowSoftmax part) {
@@ -38,13 +39,13 @@ __device__ __forceinline__ RowSoftmax merged_softmax(const Summaries& summaries,
 __global__ void __launch_bounds__(SHORT_LIST) merge_scores(const GRID_CONSTANT MergeArgs args) {
   await_earlier_kernels();
   const ScoredRows& rows = args.rows;
-  const Summaries& summaries = args.summaries;
+  const ShardSummaries& summaries = args.summaries;
   const ScoreArrays& out = args.out;
   const RowIndex row = row_index_of(rows.shape, blockIdx.x);
   const int status = summaries.status(row);
   if (is_padding(rows, row) || status) {
-    for (u32 n = threadIdx.x; args.picked.data && n < rows.count; n += blockDim.x)
-      args.picked.at<float>(row, n) = NOT_A_NUMBER;
+    for (u32 n = threadIdx.x; args.token_logits.data && n < rows.count; n += blockDim.x)
+      args.token_logits.at<float>(row, n) = NOT_A_NUMBER;
     return write_blanks(rows, out, row, status);
   }
 
@@ -58,7 +59,8 @@ __global__ void __launch_bounds__(SHORT_LIST) merge_scores(const GRID_CONSTANT M
     for (int shard = 0; shard < summaries.count; ++shard)
       x = float_max<false>(x, summaries.of<float>(shard, summaries.first.logprobs, row, n));
     out.logprobs.at<float>(row, n) = token < 0 ? 0 : to_output(x);
-    if (out.ranks.data) out.ranks.at<int>(row, n) = token >= 0, args.picked.at<float>(row, n) = x;
+    if (out.ranks.data)
+      out.ranks.at<int>(row, n) = token >= 0, args.token_logits.at<float>(row, n) = x;
   }
   if (out.top_count) {
     SelectionScratch& s = shared<SelectionScratch>();

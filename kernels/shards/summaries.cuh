@@ -4,15 +4,15 @@
 #include "core/select.cuh"
 #include "scoring/rows.cuh"
 
-struct Summaries {
+struct ShardSummaries {
   ScoreArrays first;  // the arrays of shard 0
   Array width;
-  i64 gap;  // bytes from one shard's arrays to the next one's
+  i64 shard_stride;  // bytes from one shard's arrays to the next one's
   int count;
 
   template <class T>
   __device__ T of(int shard, const Array& array, RowIndex row, int column = 0) const {
-    return *(const T*)(&array.at<char>(row, column) + shard * gap);
+    return *(const T*)(&array.at<char>(row, column) + shard * shard_stride);
   }
 
   // Returns the whole row's status. The whole warp calls this.
@@ -48,7 +48,7 @@ __device__ __forceinline__ int count_before(const Key* list, int length, Key key
 // Merges the shards' top-k lists into `s.sorted`, and returns its length. Each round merges the
 // best keys so far with as many lists as fit. The whole block calls this, and must have at least
 // SHORT_LIST threads.
-__device__ __forceinline__ int merge_lists(SelectionScratch& s, const Summaries& summaries,
+__device__ __forceinline__ int merge_lists(SelectionScratch& s, const ShardSummaries& summaries,
                                            RowIndex row) {
   const int k = summaries.first.top_count, fit = LIST_CAPACITY / k - 1;
   if (threadIdx.x < k) s.sorted[threadIdx.x] = 0;

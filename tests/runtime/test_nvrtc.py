@@ -6,7 +6,7 @@ from typing import NamedTuple
 import pytest
 
 import cupydecode._score.gradient
-import cupydecode._shards  # noqa: F401  (defines the kernels)
+import cupydecode._shards.draw  # noqa: F401  (defines the kernels)
 from cupydecode._runtime import Kernel
 from cupydecode._runtime.toolchain import check_card
 

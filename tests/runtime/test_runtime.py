@@ -19,7 +19,13 @@ from ..support.sources import edited_copy, run_python
 
 def gather_fields(backend):
     arrays = {name: view(backend.put([[0]]), name) for name in ("x", "index", "out")}
-    return arrays | {"rows": 1, "columns": 1, "samples": 1, "lanes": 1, "out_of_range": None}
+    return arrays | {
+        "rows": 1,
+        "columns": 1,
+        "samples": 1,
+        "threads_per_row": 1,
+        "out_of_range": None,
+    }
 
 
 def test_missing_and_unknown_fields_raise(emulator):

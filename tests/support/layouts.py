@@ -62,9 +62,6 @@ class StridedArray:
         assert_same_bits(self._backend.get(self._buffer), self._before)
 
 
-Laid = StridedArray  # tests/arguments/test_masks.py imports this name.
-
-
 def _padded(shape):
     *leading, last = shape or (0,)
     return (*[n // 8 * 8 + 8 for n in leading], last // 128 * 128 + 128)

@@ -12,11 +12,11 @@ struct Upload {
 };
 
 // The part of a request's header that Decoder and BeamSearch share.
-struct Admission {
-  i64 ids_at, lists_at;
+struct RequestHeader {
+  i64 ids_offset, lists_offset;
   int slot, prompt_length, generated, min_new_tokens, max_new, no_repeat_ngram_size, table_capacity;
   float repetition_penalty, frequency_penalty, presence_penalty;
-  bool may_raise, marked, confined;  // `confined` says that the request has `allowed_ids`
+  bool may_raise_logits, marked, has_allowed_ids;
 };
 
 // A list of ints in the upload. The block's threads share the work of each method.
@@ -56,8 +56,8 @@ struct ListReader {
 // Fills the parts of the store that belong to the slot, but not those that belong to its rows, and
 // returns the request's Rules. The whole block calls this.
 __device__ __forceinline__ Rules load_rules(const RuleStore& store, const Upload& upload,
-                                            const Admission& a) {
-  ListReader lists{upload.lists + a.lists_at};
+                                            const RequestHeader& a) {
+  ListReader lists{upload.lists + a.lists_offset};
   const IntList end_ids = lists.next(), bad_words = lists.next(), bad_ids = lists.next();
   const IntList allowed_ids = lists.next(), forced = lists.next(), bias = lists.next();
 
@@ -71,7 +71,7 @@ __device__ __forceinline__ Rules load_rules(const RuleStore& store, const Upload
   const Rules rules{.prompt_length = a.prompt_length,
                     .min_new = a.min_new_tokens,
                     .max_new = a.max_new,
-                    .ngram = a.no_repeat_ngram_size,
+                    .no_repeat_ngram_size = a.no_repeat_ngram_size,
                     .end_count = end_ids.count,
                     .bad_count = bad_words.count,
                     .forced_until = forced.count ? int(block_max(forced_until)) : 0,
@@ -80,22 +80,22 @@ __device__ __forceinline__ Rules load_rules(const RuleStore& store, const Upload
                     .penalty_values = {.repetition = a.repetition_penalty,
                                        .frequency = a.frequency_penalty,
                                        .presence = a.presence_penalty,
-                                       .may_raise = a.may_raise},
+                                       .may_raise_logits = a.may_raise_logits},
                     .marked = a.marked,
                     .biased = bias.count > 0,
-                    .restricted = a.confined || bad_ids.count};
+                    .has_permanent_bans = a.has_allowed_ids || bad_ids.count};
   const RowRules row_rules{.rules = rules, .store = store, .slot = a.slot, .row = 0};
   int* output = row_rules.ids() + a.prompt_length;
 
-  IntList{upload.ids + a.ids_at, a.prompt_length + a.generated}.copy_to(row_rules.ids());
+  IntList{upload.ids + a.ids_offset, a.prompt_length + a.generated}.copy_to(row_rules.ids());
   end_ids.copy_to(row_rules.end_ids());
   bad_words.copy_to(row_rules.bad_words());
 #pragma unroll 1
   for (int n = a.generated + threadIdx.x; n < rules.forced_until; n += blockDim.x) output[n] = -1;
 #pragma unroll 1
   for (int i = threadIdx.x; i < a.table_capacity; i += blockDim.x) row_rules.entries()[i].id = -1;
-  if (rules.restricted)
-    fill_words(row_rules.permitted().words, row_rules.words(), a.confined ? 0 : ~0u);
+  if (rules.has_permanent_bans)
+    fill_words(row_rules.always_allowed().words, row_rules.words(), a.has_allowed_ids ? 0 : ~0u);
   __syncthreads();
 
   forced.for_each_pair([&](int n, int id) {
@@ -104,9 +104,9 @@ __device__ __forceinline__ Rules load_rules(const RuleStore& store, const Upload
   bias.for_each_pair([&](int id, int bits) {
     row_rules.table().insert({.id = id, .count = 0, .bias = __uint_as_float(bits)});
   });
-  allowed_ids.for_each([&](int, int id) { row_rules.permitted().allow(id); });
+  allowed_ids.for_each([&](int, int id) { row_rules.always_allowed().allow(id); });
   __syncthreads();
-  bad_ids.for_each([&](int, int id) { row_rules.permitted().ban(id); });
+  bad_ids.for_each([&](int, int id) { row_rules.always_allowed().ban(id); });
   __syncthreads();
   return rules;
 }
