@@ -2,8 +2,8 @@
 
 import enum
 
-# Stated limits.
-ID_BITS = 21  # that hold any id
+# The limits that the manual states.
+ID_BITS = 21  # Any id fits in this many bits.
 MAX_VOCAB = 2**ID_BITS
 MAX_LENGTH = 2**20
 MAX_SLOTS = 2**16
@@ -11,24 +11,24 @@ MAX_BEAM_WIDTH = 1024
 MAX_TOP_LOGPROBS = 128
 MAX_END_IDS = 64
 MAX_BIASED_IDS = 1024
-MAX_TEMPERATURE = 1e38  # higher ones count as this, whose reciprocal is still a normal float32
-MAX_PHRASE_IDS = 1024  # in all of a request's longer bad words, and in all of its stop sequences
-MAX_STOP_BYTES = 1024  # in all of its stop strings: a bit for each in one warp
-MAX_THINKING_IDS = 64  # in what opens a block of thinking, and in what closes it
+MAX_TEMPERATURE = 1e38  # Higher ones count as this, whose reciprocal is still a normal float32.
+MAX_PHRASE_IDS = 1024  # This limits a request's longer bad words, and its stop sequences, in total.
+MAX_STOP_BYTES = 1024  # One warp holds a bit for each byte of a request's stop strings.
+MAX_THINKING_IDS = 64  # This limits `thinking_start` and `thinking_end`.
 MAX_DRAFTS = 64
-MAX_MATCH = 128  # ids that `lookup` compares
+MAX_MATCH = 128  # `lookup` compares at most this many ids.
 
-MAX_MARK_COUNT = 12  # up to this, a token's count in the output fits in its mark
-MAX_UNRESOLVED_ROWS = 2048  # a longer slot map is checked for repeats by a kernel of its own
-IN_FLIGHT = 4  # accesses that a thread of a copying kernel starts before it waits for any
+MAX_MARK_COUNT = 12  # A token's count in the output fits in its 4-bit mark up to this.
+MAX_UNRESOLVED_ROWS = 2048  # A longer slot map is checked for repeats by a kernel of its own.
+IN_FLIGHT = 4  # A thread of a copying kernel starts this many accesses before it waits for any.
 
-# How a row's ids are grouped (kernels/row/shares.cuh has the picture). Changing any number from
-# here on changes which token a seed draws.
+# Changing any number from here on changes which token a seed draws. The first three say how a row's
+# ids are grouped, as the picture in kernels/row/shares.cuh shows.
 CHUNK = 8
 SLAB = 1024
 TILES = 128
-SHORT_LIST = 128  # up to this top-k, the kept tokens race directly
-PROPOSALS = 8  # draws from the unfiltered row that are tried before that race
+SHORT_LIST = 128  # Up to this top-k, a token is drawn directly from the list of kept tokens.
+PROPOSALS = 8  # Otherwise, rejection sampling tries this many draws from the unfiltered row first.
 
 
 class Status(enum.IntEnum):
@@ -41,7 +41,7 @@ class Status(enum.IntEnum):
 
 
 class Finish(enum.IntEnum):
-    """Where a slot's request stands. From `END` on, it is over."""
+    """The state of a slot's request. From `END` on, it has ended."""
 
     IDLE = 0
     RUNNING = 1
@@ -60,10 +60,10 @@ class Logprobs(enum.IntEnum):
     FILTERED = 2
 
 
-class Patience(enum.IntEnum):
+class EarlyStopping(enum.IntEnum):
     """At which length a search with a full pool scores its best live beam, to see if it goes on."""
 
-    NONE = 0
+    AT_ONCE = 0
     PRESENT_LENGTH = 1
     FULL_LENGTH = 2
 
@@ -76,11 +76,17 @@ class Normalize(enum.IntEnum):
     NEVER = 2
 
 
-MACROS = {name: value for name, value in list(globals().items()) if name.isupper()} | {
-    f"{kind.__name__.upper()}_{code.name}": code.value
-    for kind in (Status, Finish, Logprobs, Patience, Normalize)
-    for code in kind
+_NUMBERS = {name: value for name, value in list(globals().items()) if name.isupper()}
+_ENUMS: dict[str, type[enum.IntEnum]] = {
+    "STATUS": Status,
+    "FINISH": Finish,
+    "LOGPROBS": Logprobs,
+    "EARLY_STOPPING": EarlyStopping,
+    "NORMALIZE": Normalize,
+}
+MACROS = _NUMBERS | {
+    f"{prefix}_{code.name}": code.value for prefix, kind in _ENUMS.items() for code in kind
 }
 
-# As callers spell them.
+# The values of the argument `logprobs`, and the code of each.
 LOGPROB_MODES = {mode.name.lower() if mode else None: mode.value for mode in Logprobs}

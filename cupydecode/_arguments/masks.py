@@ -11,15 +11,15 @@ from .._runtime import Grid, Kernel, Place, Plan, Shape, View, plan_rows, planne
 
 _PACK = Kernel("row/pack_mask.cu", "pack_mask")
 _WARPS = 8
-_ADVICE = "for a flag a token, pass booleans, such as `mask != 0`"
+_ADVICE = "for one flag per token, pass booleans, such as `mask != 0`"
 
 
 def read_mask(value: Any, name: str = "bitmask") -> View:
-    """Booleans, or words of 32 bits with or without a sign."""
+    """A mask of booleans, or of signed or unsigned 32-bit words."""
     mask = view(value, name)
     if mask.dtype in ("int32", "uint32"):
         return mask
-    # A list's words have no width, and NumPy takes [] for floats.
+    # A list's integers have no dtype, and NumPy takes [] for floats.
     if not hasattr(value, "dtype") and (mask.kind in "iu" or not mask.size):
         return view(mask.array.astype(np.int32), name)
     if mask.dtype != "bool":
@@ -31,7 +31,10 @@ def read_mask(value: Any, name: str = "bitmask") -> View:
 
 
 def check_mask_width(mask: View, vocab_size: int, columns: int) -> None:
-    """Refuse too few booleans, and words that look like flags. The logits have `columns`."""
+    """Refuses too few booleans, and integers that look like a 0 or 1 for each token.
+
+    `columns` is the width of the logits.
+    """
     width = mask.shape[-1]
     if mask.dtype == "bool":
         if width < vocab_size:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from .._constants import Normalize, Patience
+from .._constants import EarlyStopping, Normalize
 from .._params import BeamParams
 from .._requests.gpu import DeviceMemory, RequestUpload, StartKernel, cancel, float_bits, rule_store
 from .._requests.requests import Requests
@@ -74,16 +74,18 @@ class GpuBeamSearch:
         upload = RequestUpload(self._vocab_size)
         for request in requests.each:
             params = request.params
-            patience = Patience.NONE if params.early_stopping is True else Patience.PRESENT_LENGTH
-            if params.early_stopping == "never" and params.length_penalty > 0:
-                patience = Patience.FULL_LENGTH
+            stopping = EarlyStopping.PRESENT_LENGTH
+            if params.early_stopping is True:
+                stopping = EarlyStopping.AT_ONCE
+            elif params.early_stopping == "never" and params.length_penalty > 0:
+                stopping = EarlyStopping.FULL_LENGTH
             divisors = length_divisors(params.length_penalty, request.max_new)
             header = pack(
                 "BeamHeader",
                 vars(params),  # A field that is named after a parameter gets its value from here.
                 common=upload.shared_header(request, with_end_ids=not self._has_trie),
                 own_lists_offset=upload.lists(float_bits(divisors)),
-                patience=patience,
+                early_stopping=stopping,
                 normalize=Normalize[params.normalize.upper()],
             )
             upload.headers.append(header.data)

@@ -13,7 +13,7 @@ from .._arguments.checks import integers
 from .._runtime import view
 
 _MAX_ID = 2**31 - 1
-_MAX_TOTAL_IDS = 2**31 - 2  # so that every node's number fits int32
+_MAX_TOTAL_IDS = 2**31 - 2  # Every node's number then fits int32.
 
 
 class TokenTrie:
@@ -90,7 +90,7 @@ def _flatten(sequences: Any) -> tuple[NDArray[Any], NDArray[np.int64]]:
 
 
 def _listed(items: Any) -> list[Any]:
-    if getattr(items, "shape", ()):  # one copy from a GPU, not one for each id
+    if getattr(items, "shape", ()):  # Copy from a GPU once, not once for each id.
         return list(view(items, "sequences").values().tolist())
     if not isinstance(items, Iterable) or isinstance(items, str) or hasattr(items, "shape"):
         raise TypeError(f"sequences must hold sequences of ids; {items!r} is not a sequence of ids")

@@ -28,7 +28,7 @@ _MASK = Kernel(
     [f"{WORDS[size]}, {WORDS[chunk]}" for size in (1, 2, 4, 8) for chunk in (size, 16)],
 )
 _THREADS = 256
-_MAX_COLUMNS = 2**31 - 256  # a thread's last chunk, even past the row, must end within int32
+_MAX_COLUMNS = 2**31 - 256  # A thread's last chunk may pass the row's end, and must fit int32.
 
 
 @untraced
@@ -98,9 +98,8 @@ def attention_padding_mask(
     result = output(out, source, source.shape)
     in_place = result.same_elements(source)
     if out is not None and not in_place:
-        require_no_overlap(
-            result, source
-        )  # the ids and offsets are read before anything is written
+        # The ids and offsets may overlap `out`, since they are read before anything is written.
+        require_no_overlap(result, source)
 
     if not place.on_gpu:
         bounds = None if offsets is None else offsets.numpy()

@@ -13,7 +13,7 @@ from .._requests.requests import Requests
 from .._requests.slots import RequestSlots, out_pair
 from .._runtime import Place, View, compilable, untraced
 from .config import Config
-from .drafts import draft_rows, offsets_for, positions
+from .drafts import draft_rows, offsets_for, verify_logits
 from .gpu import GpuDecoder
 from .host import HostDecoder
 from .results import REASONS, Completion, DecoderState, Update, top_logprob_dicts
@@ -215,7 +215,7 @@ class Decoder(RequestSlots[SamplingParams]):
         counts : int32 [rows]
             How many there are.
         """
-        source = positions(logits, self._vocab_size, ragged=offsets is not None)
+        source = verify_logits(logits, self._vocab_size, ragged=offsets is not None)
         self._check_device(source)
         place = source.place
         drafts = draft_rows(drafts, None if offsets is not None else source.shape[0], self._config)

@@ -11,11 +11,11 @@ from .._runtime import View
 from .config import Config
 
 
-def positions(logits: Any, vocab_size: int, ragged: bool) -> View:
+def verify_logits(logits: Any, vocab_size: int, ragged: bool) -> View:
     """`verify`'s logits, as `[rows, n + 1, V]` or, if ragged, `[N, V]`."""
     array = logit_array(logits)
     given = array.shape
-    if ragged and len(given) == 3 and given[0] == 1:  # as a model returns a packed batch
+    if ragged and len(given) == 3 and given[0] == 1:  # A model returns a packed batch as [1, N, V].
         array = array.restrided(given[1:], array.strides[1:])
     if len(array.shape) != 3 - ragged or given[-1] < vocab_size:
         raise ValueError(

@@ -47,7 +47,7 @@ def common_place(first: View, *others: View | None) -> Place:
 def place_like(like: Any) -> Place:
     """The place that a stateful object's `like=` asks for: by default, CuPy's current device."""
     if like is not None:
-        if not isinstance(getattr(like, "shape", None), tuple):  # `cupy.shape` is a function
+        if not isinstance(getattr(like, "shape", None), tuple):  # `cupy.shape` is a function.
             raise TypeError(f"like must be a CuPy, torch or NumPy array, got {type(like).__name__}")
         return view(like, "like").place
     try:

@@ -102,7 +102,7 @@ class CudaGpu(Gpu):
 
     @abc.abstractmethod
     def _upload_through_pinned(self, values: NDArray[Any]) -> Any:
-        """As `upload`, of contiguous values, which the caller may reuse at once."""
+        """Uploads large contiguous values without waiting. The caller may reuse them at once."""
 
     def pinned(self, count: int) -> NDArray[np.int32]:
         memory = self.in_context(cupy.cuda.alloc_pinned_memory, 4 * count)

@@ -20,8 +20,9 @@ T = TypeVar("T")
 _NO_DESTRUCTOR_SYNC = _MOVE_REFERENCE = 1
 _OLDEST_GENERATION = 2
 
-_kept: dict[int, list[Any]] = {}  # by the capture's id
-_locks: dict[int, ctypes.c_void_p] = {}  # likewise: each is released when its graph is destroyed
+# Both are keyed by a capture's id. CUDA releases the lock when that capture's graph is destroyed.
+_kept: dict[int, list[Any]] = {}
+_locks: dict[int, ctypes.c_void_p] = {}
 
 
 class Graph(Opaque):
@@ -47,7 +48,7 @@ def record(place: Any, stream: Any, work: Callable[[], T]) -> tuple[Graph, T]:
         kept = _kept[capture_id] = []
         result = work()
     except BaseException:
-        with contextlib.suppress(RuntimeError):  # it may only repeat that the capture failed
+        with contextlib.suppress(RuntimeError):  # This would only repeat that the capture failed.
             stream.end_capture()
         raise
     finally:

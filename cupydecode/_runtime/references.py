@@ -9,7 +9,7 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-# For each thread whose public call has launched into a capture: what that graph keeps.
+# If a thread's current public call is being captured, this has the list of what the graph keeps.
 CAPTURED: dict[int, list[Any]] = {}
 
 
@@ -18,7 +18,7 @@ class Opaque:
 
 
 _NOT_FOLLOWED = types.ModuleType, types.FrameType, Opaque
-# Their globals and classes hold none of the caller's arrays, and lead to all kinds of others.
+# These libraries' globals and classes hold none of the caller's arrays, and lead to all kinds of others.
 _LIBRARIES = sys.stdlib_module_names | {"cupy", "cupyx", "cupydecode", "numpy", "torch"}
 
 
@@ -55,13 +55,13 @@ def arrays_in(root: Any, through_code: bool = False) -> list[Any]:
         elif issubclass(kind, type):
             is_own = through_code and not _is_library(thing.__module__)
             pending += [*vars(thing).values(), *thing.__bases__] if is_own else ()
-        elif not (kind is dict and "__builtins__" in thing):  # a module's or a notebook's globals
+        elif not (kind is dict and "__builtins__" in thing):  # Skip a module's globals.
             pending += gc.get_referents(thing)
     return found
 
 
 def _named_by(function: types.FunctionType) -> Iterator[Any]:
-    """Its closure, its defaults, and what it names in its globals and in modules."""
+    """A function's closure and defaults, and what its code names in its globals and in modules."""
     yield from (function.__closure__, function.__defaults__, function.__kwdefaults__)
     names, spaces = set(names_in(function.__code__)), [function.__globals__]
     for space in spaces:
@@ -76,7 +76,7 @@ def _is_library(module_name: Any) -> bool:
 
 
 def names_in(code: types.CodeType) -> Iterator[str]:
-    """Its globals and attributes, and the strings that it may pass to `getattr`."""
+    """The globals and attributes that the code names, and the strings it may give `getattr`."""
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):

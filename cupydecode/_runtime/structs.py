@@ -69,8 +69,8 @@ class StructLayout:
     def __init__(self, name: str) -> None:
         self.name = name
         self.alignment = 1
-        self._converters: list[tuple[int, Callable[[Any], Any]]] = []  # with the field's index
-        self._members: dict[str, tuple[int, str]] = {}  # each field's offset and C type
+        self._converters: list[tuple[int, Callable[[Any], Any]]] = []  # By the field's index.
+        self._members: dict[str, tuple[int, str]] = {}  # Each field's offset and C type.
         codes = "="
         for field, c_type in _declared_fields(name):
             code, alignment, convert = _field_format(c_type, f"{name}.{field}")

@@ -17,6 +17,6 @@ def find_pad_begin(
 
 
 def mask_scores(scores: NDArray[Any], pad_begin: NDArray[Any], mask_value: NDArray[Any]) -> None:
-    """In place."""
+    """Changes `scores` in place."""
     for n, begin in enumerate(pad_begin):
         scores[n :: len(pad_begin), ..., begin:] = mask_value

@@ -28,16 +28,16 @@ def length_divisors(length_penalty: float, longest: int) -> NDArray[np.float32]:
 class Nodes(NamedTuple):
     """A trie, breadth first from the root, 0, with siblings ascending by id."""
 
-    tokens: NDArray[np.int32]  # the id that leads to each node
-    first_child: NDArray[np.int32]  # node n's children end where those of n + 1 begin
+    tokens: NDArray[np.int32]  # The id that leads to each node.
+    first_child: NDArray[np.int32]  # Node n's children end where those of n + 1 begin.
 
 
 class Beam(NamedTuple):
-    tokens: list[int]  # generated only
+    tokens: list[int]  # These do not include the prompt.
     logprobs: list[np.float32]
     cum_logprob: np.float32
-    node: int = 0  # in the trie
-    parent: int = 0  # the beam of the step before that this one extends
+    node: int = 0  # The beam's node in the trie.
+    parent: int = 0  # The beam of the previous step that this one extends.
 
 
 class Candidate(NamedTuple):
@@ -61,8 +61,8 @@ class Search:
     trie: Nodes | None
 
     def __post_init__(self) -> None:
-        self.live = [Beam([], [], np.float32(0))]  # best first
-        self.pool: list[Beam] = []  # the finished hypotheses, best first
+        self.live = [Beam([], [], np.float32(0))]  # The best comes first.
+        self.pool: list[Beam] = []  # The finished hypotheses, best first.
         self._divisors = length_divisors(self.params.length_penalty, self.max_new)
 
     def step(self, logits: NDArray[np.float32], masks: NDArray[Any] | None) -> Finish:

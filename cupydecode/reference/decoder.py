@@ -23,7 +23,7 @@ Mask = NDArray[Any] | None
 
 @dataclass(frozen=True)
 class Request:
-    """All that a request does follows from these fields, which is why `output` resumes it."""
+    """These fields decide all that a request does, so it can be resumed from its `output`."""
 
     prompt: list[int]
     output: list[int]

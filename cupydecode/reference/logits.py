@@ -43,7 +43,7 @@ def best_first(scores: Row, count: int | None = None) -> Ids:
 
 
 def log_weights(scores: Row, temperature: float = 1.0) -> NDArray[np.float64]:
-    """Log-probabilities but for a constant: 0 for the best, even at +inf, and -inf for NaN."""
+    """Unnormalised log-probabilities: 0 for the best token, even at +inf, and -inf for NaN."""
     best = np.fmax.reduce(scores)
     with np.errstate(invalid="ignore", over="ignore"):
         # Half the difference cannot overflow.
@@ -52,6 +52,6 @@ def log_weights(scores: Row, temperature: float = 1.0) -> NDArray[np.float64]:
 
 
 def log_softmax(scores: Row, temperature: float = 1.0) -> Row:
-    """Of a row that has a score above -inf."""
+    """The row must have a score above -inf."""
     logs = log_weights(scores, temperature)
     return as_float32(logs) - np.float32(np.log(np.exp(logs).sum()))

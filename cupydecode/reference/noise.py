@@ -34,9 +34,12 @@ class Noise(NamedTuple):
     step: int
     stream: int = 0
 
-    def __call__(self, race: ArrayLike, runners: ArrayLike) -> NDArray[np.float64]:
-        """The Exp(1) variates of these runners in the numbered race, or races."""
-        runner = np.asarray(runners, np.uint64)
-        place = np.asarray(race, np.uint64) << 20 | runner >> 2
-        words = philox([place, self.stream, self.step & _LOW, self.step >> 32], self.seed)
-        return exponential(np.choose(runner.astype(np.intp) & 3, words))
+    def __call__(self, race: ArrayLike, entrants: ArrayLike) -> NDArray[np.float64]:
+        """The Exp(1) variates of these entrants in the race, or races, with this number.
+
+        A race is a form of the Gumbel-max trick: the largest weight / variate wins.
+        """
+        entrant = np.asarray(entrants, np.uint64)
+        counter = np.asarray(race, np.uint64) << 20 | entrant >> 2
+        words = philox([counter, self.stream, self.step & _LOW, self.step >> 32], self.seed)
+        return exponential(np.choose(entrant.astype(np.intp) & 3, words))

@@ -22,7 +22,7 @@ class RowSample(NamedTuple):
     token: int = -1
     logprob: float = -np.inf
     rank: int = 0
-    top_tokens: Ids = np.empty(0, np.intp)  # not padded
+    top_tokens: Ids = np.empty(0, np.intp)  # This is not padded.
     top_logprobs: Row = np.empty(0, np.float32)
 
 
@@ -37,7 +37,7 @@ def probabilities_row(scores: Row, filters: Filters) -> Row:
 def propose(weights: NDArray[np.float64], noise: Noise, attempt: int) -> int:
     """A draw from the unfiltered row in three small races: a tile, a share of it, a token.
 
-    In a race, the runner with the largest weight over an Exp(1) variate wins, which happens with
+    In a race, the entrant with the largest weight over an Exp(1) variate wins, which happens with
     probability proportional to its weight. kernels/row/shares.cuh shows how ids are grouped.
     """
     slabs = -(-len(weights) // SLAB)

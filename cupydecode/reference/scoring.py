@@ -17,19 +17,19 @@ Reals = NDArray[np.float64]
 
 
 class Softmax(NamedTuple):
-    """What a row's results and gradient follow from."""
+    """The three numbers from which a row's logprobs, entropy and gradient follow."""
 
     best: float
-    log_total: float  # of the weights, among which the best logit's is 1
-    entropy: float  # in nats
+    log_total: float  # The log of the sum of exp((x - best) / temperature).
+    entropy: float  # In nats.
 
     @staticmethod
     def of(scores: Row, temperature: float) -> Softmax:
         logs = log_weights(scores, temperature)
         weights = np.exp(logs)
         total = weights.sum()
-        spread = weights @ np.where(weights > 0, -logs, 0)  # an impossible token adds nothing
-        return Softmax(float(scores.max()), np.log(total), np.log(total) + spread / total)
+        entropy_sum = weights @ np.where(weights > 0, -logs, 0)  # An impossible token adds nothing.
+        return Softmax(float(scores.max()), np.log(total), np.log(total) + entropy_sum / total)
 
     def logprobs(self, scores: Row, temperature: float) -> Row:
         logs = log_weights(np.append(np.float32(self.best), scores), temperature)[1:]
@@ -69,7 +69,7 @@ def count_ahead(scores: Row, ids: Ids, picked: Row) -> Ids:
 
 
 def blank(status: Status, ids: Ids, top: int) -> RowScore:
-    """For a row that is bad, or is padding."""
+    """The results of a row that has a bad status, or is padding."""
     fill = np.nan if status else 0
     logprobs, nothing = as_float32(np.where(ids < 0, 0, fill)), np.full(top, fill - np.inf, "f")
     return RowScore(status, Softmax(0, fill, fill), logprobs, 0 * ids, np.full(top, -1), nothing)
@@ -78,14 +78,18 @@ def blank(status: Status, ids: Ids, top: int) -> RowScore:
 def report(
     softmax: Softmax, temperature: float, ids: Ids, picked: Row, ahead: Ids, best: Ids, top: Row
 ) -> RowScore:
-    """From the scores of `ids`, the tokens ahead of each, and the best ids with their scores."""
+    """A row's results.
+
+    `picked` holds the scores of `ids`, and `ahead` counts the better tokens for each. `best` holds
+    the best ids, and `top` their scores.
+    """
     logprobs = np.where(ids < 0, 0, softmax.logprobs(picked, temperature))
     ranks = np.where(ids < 0, 0, 1 + ahead)
     return RowScore(Status.OK, softmax, logprobs, ranks, best, softmax.logprobs(top, temperature))
 
 
 def best_ids(scores: Row, count: int) -> Ids:
-    """Padded with -1."""
+    """The best `count` ids, padded with -1."""
     best = best_first(scores, count) if count else np.empty(0, np.intp)
     return np.append(best, np.full(count - len(best), -1))
 
@@ -104,9 +108,9 @@ def score_row(scores: Row, temperature: float, ids: Ids, ranked: bool, top: int)
 def gradient(
     scores: Row, softmax: Softmax, temperature: float, ids: Ids, weights: Reals, of_entropy: float
 ) -> Reals:
-    """Of ``weights @ logprobs[ids] + of_entropy * entropy``, with respect to `scores`."""
+    """The gradient of ``weights @ logprobs[ids] + of_entropy * entropy`` in `scores`."""
     logs = softmax.logprobs(scores, temperature).astype(np.float64)
-    with np.errstate(invalid="ignore"):  # the weights may be infinite
+    with np.errstate(invalid="ignore"):  # The weights may be infinite.
         surprise = np.where(logs > -np.inf, logs + softmax.entropy, 0)
         result = -np.exp(logs) * (weights.sum() + of_entropy * surprise)
         inside = (ids >= 0) & (ids < len(scores))

@@ -32,7 +32,7 @@ class Summary(NamedTuple):
 def summarise(
     scores: Row, first: int, width: int, temperature: float, ids: Ids, top: int
 ) -> Summary:
-    """Of the shard that starts at the id `first`."""
+    """The summary of one row of the shard that starts at the id `first`."""
     padding = scoring.is_padding(ids)
     status = Status.OK if padding else row_status(scores)
     if padding or status:
@@ -69,12 +69,12 @@ def softmax(parts: Any, temperature: float) -> scoring.Softmax:
     best, log_total, entropy = parts["softmax"][parts["status"] == Status.OK].T
     logs = log_weights(best, temperature) + log_total
     weights = np.exp(logs)
-    total, spread = weights.sum(), weights @ np.where(weights > 0, entropy - logs, 0)
-    return scoring.Softmax(float(best.max()), np.log(total), np.log(total) + spread / total)
+    total, entropy_sum = weights.sum(), weights @ np.where(weights > 0, entropy - logs, 0)
+    return scoring.Softmax(float(best.max()), np.log(total), np.log(total) + entropy_sum / total)
 
 
 def score_row(parts: Any, temperature: float, ids: Ids, top: int) -> scoring.RowScore:
-    """The ranks are 1 or 0: the shards have yet to count the tokens ahead."""
+    """Merges a row's results. The ranks are 1 or 0, until the shards add their better tokens."""
     if (status := merged_status(parts)) or scoring.is_padding(ids):
         return scoring.blank(status, ids, top)
     candidates, scores = listed(parts)
@@ -85,7 +85,7 @@ def score_row(parts: Any, temperature: float, ids: Ids, top: int) -> scoring.Row
 
 
 def sample_row(parts: Any, filters: Filters, noise: Noise, vocab_size: int) -> RowSample:
-    """For filters that keep no more tokens than a shard lists, so that the kept ones race."""
+    """Draws from the shards' lists. The filters must keep no more tokens than one shard lists."""
     if status := merged_status(parts):
         return RowSample(status)
     ids, scores = listed(parts)

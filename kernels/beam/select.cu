@@ -29,9 +29,10 @@ __device__ __noinline__ Key best_candidates(Candidates<T> candidates, float best
 __device__ __forceinline__ bool cannot_improve(const RequestPool& pool, const BeamRequest& search,
                                                float cum_logprob) {
   if (pool.count() < pool.s.width) return false;
-  if (search.patience == PATIENCE_NONE) return true;
+  if (search.early_stopping == EARLY_STOPPING_AT_ONCE) return true;
   const int length =
-      search.patience == PATIENCE_FULL_LENGTH ? search.rules.max_new : search.length + 1;
+      search.early_stopping == EARLY_STOPPING_FULL_LENGTH ? search.rules.max_new
+                                                          : search.length + 1;
   return to_ordered(score_of(pool.s, pool.slot, cum_logprob, length)) <=
          to_ordered(pool.s.pool.min_normed_scores[pool.slot]);
 }

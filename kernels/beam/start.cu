@@ -7,7 +7,7 @@
 struct BeamHeader {
   RequestHeader common;
   i64 own_lists_offset;
-  int patience, normalize;
+  int early_stopping, normalize;
 };
 
 struct BeamStartArgs {
@@ -43,7 +43,7 @@ __global__ void beam_start(const GRID_CONSTANT BeamStartArgs args) {
   const Rules rules = load_rules(s.store, args.upload, header.common);
   if (threadIdx.x) return;
   s.searches[slot] = {.rules = rules,
-                      .patience = header.patience,
+                      .early_stopping = header.early_stopping,
                       .normalize = header.normalize,
                       .length = 0,
                       .live = 1};

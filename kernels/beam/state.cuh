@@ -10,7 +10,7 @@
 
 struct BeamRequest {
   Rules rules;
-  int patience, normalize;
+  int early_stopping, normalize;
   int length, live;  // the number of tokens generated, and of live beams
 };
 
