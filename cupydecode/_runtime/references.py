@@ -18,7 +18,7 @@ class Opaque:
 
 
 _NOT_FOLLOWED = types.ModuleType, types.FrameType, Opaque
-# These libraries' globals and classes hold none of the caller's arrays, and lead to all kinds of others.
+# These libraries' globals and classes hold none of the caller's arrays, but lead to many others.
 _LIBRARIES = sys.stdlib_module_names | {"cupy", "cupyx", "cupydecode", "numpy", "torch"}
 
 
