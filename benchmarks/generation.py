@@ -19,7 +19,8 @@ import torch
 import transformers as tf
 
 from cupydecode import hf
-from cupydecode.hf import _cache, _snapshot
+from cupydecode.hf._replay import cache as _cache
+from cupydecode.hf._replay import snapshot as _snapshot
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 IDS = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}

@@ -7,9 +7,9 @@ from typing import Any
 
 import transformers
 
-from ._call import Call
 from ._loop import generate
-from ._versions import warn_if_untested
+from ._replay.call import Call
+from ._replay.versions import warn_if_untested
 
 
 def decode(

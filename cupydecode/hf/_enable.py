@@ -16,10 +16,10 @@ import torch
 import transformers
 
 from .._params.readers import whole
-from ._replays import Replays
-from ._snapshot import STATE
-from ._state import State
-from ._versions import warn_if_untested
+from ._dispatch import State
+from ._replay.pool import Replays
+from ._replay.snapshot import STATE
+from ._replay.versions import warn_if_untested
 
 M = TypeVar("M")
 _LOOPS = ("_sample", "_beam_search", "_assisted_decoding")

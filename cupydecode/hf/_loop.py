@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from transformers import generation
 
-from ._call import Call
+from ._replay.call import Call
+from ._replay.runner import Runner
+from ._replay.versions import CACHE
 from ._rules import Rules
-from ._runner import Runner
-from ._searches import Beams, Lookup, Sampling, Search
-from ._versions import CACHE
+from ._strategies import Beams, Lookup, Sampling, Search
 
 # By whether there are beams, and whether there is an encoder.
 _OUTPUTS = {

@@ -14,7 +14,7 @@ import torch
 import transformers as tf
 
 from .._params import BeamParams, SamplingParams
-from ._call import Call, id_list, known
+from ._replay.call import Call, id_list, known
 
 _BIAS = "sequence_bias length_1_bias multi_token_biases prepared_bias_variables"
 _FILTER = "filter_value min_tokens_to_keep"

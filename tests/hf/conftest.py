@@ -8,7 +8,10 @@ def captures(monkeypatch, torch_device):
     On the CPU a graph is the function that it would have captured, which later calls run again.
     The loop also learns of an end one step late, as it does on a GPU.
     """
-    from cupydecode.hf import _graphs, _loop, _memory, _static
+    from cupydecode.hf import _loop
+    from cupydecode.hf._replay import graph_runner as _static
+    from cupydecode.hf._replay import graphs as _graphs
+    from cupydecode.hf._replay import memory as _memory
 
     seen, capture = [], _graphs.Recorder.capture
 

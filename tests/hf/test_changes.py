@@ -430,7 +430,7 @@ def test_random_changes(torch_device, kind, changes, place, seen, ends):
         output = generate(model, **options)
         if not isinstance(output, dict):
             return output
-        return output.sequences, entries(output[hf._versions.CACHE])
+        return output.sequences, entries(output[hf._replay.versions.CACHE])
 
     is_criterion = place == "stopping_criteria"
     expected = run(copy.deepcopy(tiny(kind, torch_device)))

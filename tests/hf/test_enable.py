@@ -82,8 +82,8 @@ def test_a_call_of_one_token_builds_nothing_twice(torch_device, captures, monkey
     options = {"min_new_tokens": None, "sequence_bias": [[[2], 1e3]]}
     expected = plain(model, **options)
     generate(model, **options)
-    monkeypatch.delattr(hf._searches, "Decoder")
-    monkeypatch.delattr(hf._replays.Replays, "version_of")
+    monkeypatch.delattr(hf._strategies, "Decoder")
+    monkeypatch.delattr(hf._replay.pool.Replays, "version_of")
     with no_fallback():
         assert_same(generate(model, **options), expected)
     assert hf.info(model).bytes_held
@@ -105,11 +105,11 @@ def test_one_compilation_serves_every_size_of_cache(torch_device, monkeypatch):
         return graph
 
     graphs, model = [], enable(build("llama", torch_device), compile=True)
-    compiled = torch.compile(hf._workspace._logits, backend=backend)
-    monkeypatch.setattr(hf._workspace, "_compiled", lambda: compiled)
-    monkeypatch.setattr(hf._workspace, "MANY_KEYS", 8)
-    monkeypatch.setattr(hf._attention, "MANY_KEYS", 8)
-    monkeypatch.setattr(hf._attention, "PIECE", 4)
+    compiled = torch.compile(hf._replay.workspace._logits, backend=backend)
+    monkeypatch.setattr(hf._replay.workspace, "_compiled", lambda: compiled)
+    monkeypatch.setattr(hf._replay.workspace, "MANY_KEYS", 8)
+    monkeypatch.setattr(hf._replay.attention, "MANY_KEYS", 8)
+    monkeypatch.setattr(hf._replay.attention, "PIECE", 4)
     options = {"max_new_tokens": 24, "min_new_tokens": 24}
     with no_fallback():
         assert_same(generate(model, **options), plain(model, **options))
@@ -200,8 +200,8 @@ def test_an_interrupt_leaves_the_model_usable(model, monkeypatch):
 
 
 def test_a_newer_transformers_gets_one_warning(monkeypatch):
-    monkeypatch.setattr(hf._versions, "NEWEST_TESTED", (5, 0))
-    hf._versions.warn_if_untested.cache_clear()
+    monkeypatch.setattr(hf._replay.versions, "NEWEST_TESTED", (5, 0))
+    hf._replay.versions.warn_if_untested.cache_clear()
     with warnings.catch_warnings(record=True) as seen:
         warnings.simplefilter("always")
         enable(enable(build("gpt2")))

@@ -15,7 +15,7 @@ class NoReadBack(torch.utils._python_dispatch.TorchDispatchMode):
         return operation(*args, **kwargs or {})
 
 
-@pytest.mark.parametrize("kind", sorted(hf._trust.MODEL_TYPES))
+@pytest.mark.parametrize("kind", sorted(hf._replay.eligibility.MODEL_TYPES))
 def test_family(torch_device, captures, monkeypatch, kind):
     model, ours = pair(kind, torch_device)
     batch = tiny_batch(model)
@@ -33,21 +33,21 @@ def test_family(torch_device, captures, monkeypatch, kind):
         assert_same(ours.generate(**other, **logits), model.generate(**other, **logits), 1e-3)
     assert captures and replays(ours).version is version
 
-    forward = hf._workspace.Workspace.forward
+    forward = hf._replay.workspace.Workspace.forward
 
     def strict(*args):
         with NoReadBack():
             return forward(*args)
 
-    monkeypatch.setattr(hf._workspace.Workspace, "forward", strict)
+    monkeypatch.setattr(hf._replay.workspace.Workspace, "forward", strict)
     with no_fallback():
         hf.enable(ours).generate(**batch, max_new_tokens=2, min_new_tokens=2)
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2", "t5"])
 def test_many_keys_go_in_pieces(torch_device, captures, monkeypatch, kind):
-    monkeypatch.setattr(hf._attention, "MANY_KEYS", 8)
-    monkeypatch.setattr(hf._attention, "PIECE", 4)
+    monkeypatch.setattr(hf._replay.attention, "MANY_KEYS", 8)
+    monkeypatch.setattr(hf._replay.attention, "PIECE", 4)
     model = build(kind, torch_device)
     options = tiny_batch(model) | DICT | {"output_logits": True, "max_new_tokens": 14}
     with no_fallback():
@@ -80,8 +80,8 @@ def test_half_precision(torch_device, captures, monkeypatch, kind, dtype, many_k
         )
         return torch.stack(output.logits[1:])
 
-    monkeypatch.setattr(hf._attention, "MANY_KEYS", many_keys)
-    monkeypatch.setattr(hf._attention, "PIECE", 4)
+    monkeypatch.setattr(hf._replay.attention, "MANY_KEYS", many_keys)
+    monkeypatch.setattr(hf._replay.attention, "PIECE", 4)
     model = build(kind, torch_device).to(dtype)
     with no_fallback():
         found = logits(enabled(model), dtype), logits(model, dtype)
@@ -95,8 +95,8 @@ def test_beams_that_agree_are_not_reordered(torch_device, captures, monkeypatch)
         spans.append(stop - start)
         original(cache, parents, width, start, stop)
 
-    spans, original = [], hf._cache.FixedCache.reorder
-    monkeypatch.setattr(hf._cache.FixedCache, "reorder", reorder)
+    spans, original = [], hf._replay.cache.FixedCache.reorder
+    monkeypatch.setattr(hf._replay.cache.FixedCache, "reorder", reorder)
     model, ours = pair("llama", torch_device)
     options = tiny_batch(model) | {"num_beams": 2, "max_new_tokens": 60, "min_new_tokens": 60}
     assert_same(ours.generate(**options), model.generate(**options))
@@ -214,8 +214,8 @@ def test_prompt_lookup_saves_steps(torch_device, captures, monkeypatch):
         steps.append(speculate(*args))
         return steps[-1]
 
-    steps, speculate = [], hf._static.StaticRunner.speculate
-    monkeypatch.setattr(hf._static.StaticRunner, "speculate", counted)
+    steps, speculate = [], hf._replay.graph_runner.StaticRunner.speculate
+    monkeypatch.setattr(hf._replay.graph_runner.StaticRunner, "speculate", counted)
     model, ours = pair("mistral", torch_device)
     options = {"max_new_tokens": 40, "sequence_bias": [[[5], 100.0]]}
     ours.generate(**tiny_batch(model), **options, prompt_lookup_num_tokens=7)

@@ -151,8 +151,8 @@ def test_a_failed_capture(cuda, monkeypatch, fault):
 
         return capture(recorder, spoil)
 
-    model, capture = enable(build("llama", cuda)), hf._graphs.Recorder.capture
-    monkeypatch.setattr(hf._graphs.Recorder, "capture", spoiled)
+    model, capture = enable(build("llama", cuda)), hf._replay.graphs.Recorder.capture
+    monkeypatch.setattr(hf._replay.graphs.Recorder, "capture", spoiled)
     if fault is KeyboardInterrupt:
         with pytest.raises(KeyboardInterrupt):
             generate(model)

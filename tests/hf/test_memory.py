@@ -28,6 +28,7 @@ from .compare import (
     replays,
 )
 
+_replay = hf._replay
 enable, disable = hf.enable, hf.disable
 MIB = 2**20
 
@@ -90,7 +91,7 @@ def test_what_is_kept_is_bounded(model, monkeypatch):
         for rows in range(4, 10):
             model.generate(torch.full((rows, 3), 5, device=model.device), max_new_tokens=3)
 
-    monkeypatch.setattr(hf._replays, "MOST_CACHES", 4)
+    monkeypatch.setattr(_replay.pool, "MOST_CACHES", 4)
     vary()
     assert [space.shape.rows for space in replays(model).idle] == [6, 7, 8, 9]
     limit = replays(model).idle[-2].nbytes + replays(model).idle[-2].search.nbytes
@@ -102,7 +103,7 @@ def test_what_is_kept_is_bounded(model, monkeypatch):
 
 def test_a_large_cache_moves_in_pieces(model, monkeypatch):
     enable(model, max_memory=0)
-    monkeypatch.setattr("cupydecode.hf._cache.SLAB_BYTES", 1)
+    monkeypatch.setattr("cupydecode._replay.cache.SLAB_BYTES", 1)
     options = {"num_beams": 3, "max_new_tokens": 22, "min_new_tokens": 22} | DICT
     assert_same(generate(model, **options), plain(model, **options))
 
@@ -142,12 +143,15 @@ def test_a_long_answer_moves_to_a_larger_decoder(model, monkeypatch, options, gr
             enable(model, graph=graph)
             return generate(model, **options, **lengths, streamer=streamer), streamer.seen
 
-    expected, rooms, start = run(), [], hf._searches.Sampling._start
-    for module, name in (hf._searches, "_HISTORY_IDS"), (hf._search_state, "_USUAL_LENGTH"):
+    expected, rooms, start = run(), [], hf._strategies.Sampling._start
+    for module, name in (
+        (hf._strategies, "_HISTORY_IDS"),
+        (_replay.search_state, "_USUAL_LENGTH"),
+    ):
         monkeypatch.setattr(module, name, 1)
-    monkeypatch.setattr(hf._searches, "_LEAST_HISTORY", 2)
+    monkeypatch.setattr(hf._strategies, "_LEAST_HISTORY", 2)
     monkeypatch.setattr(
-        hf._searches.Sampling, "_start", lambda *a, **k: rooms.append(start(*a, **k))
+        hf._strategies.Sampling, "_start", lambda *a, **k: rooms.append(start(*a, **k))
     )
     assert_same(run(), expected)
     assert len(rooms) > 1
@@ -187,7 +191,7 @@ def test_memory_runs_out_at_any_point(
             return generate(model, **batch, **options, logits_processor=same, max_new_tokens=24)
         streamer = Streamer()
         output = generate(model, **batch, **options, **DICT, max_new_tokens=24, streamer=streamer)
-        return output.sequences, entries(output[hf._versions.CACHE]), streamer.seen
+        return output.sequences, entries(output[_replay.versions.CACHE]), streamer.seen
 
     model, ours = pair(kind, torch_device)
     expected = run(model, **mode if "num_beams" in mode else {})
@@ -196,13 +200,16 @@ def test_memory_runs_out_at_any_point(
         warnings.filterwarnings("ignore", "cupydecode.hf runs.*too little free memory")
         if where == "free_bytes":
             left = itertools.chain([2**40] * number, itertools.repeat(0))
-            patching.setattr(hf._memory, "free_bytes", lambda device: next(left))
+            patching.setattr(_replay.memory, "free_bytes", lambda device: next(left))
         else:
-            owners = {"_tensor": hf._cache.FixedCache, "forward": hf._workspace.Workspace}
-            fails_at(patching, owners.get(where, hf._replays.Replays), where, {number, number + 1})
-        fails_at(patching, hf._cache.Span, "read", through_host)
+            owners = {
+                "_tensor": _replay.cache.FixedCache,
+                "forward": _replay.workspace.Workspace,
+            }
+            fails_at(patching, owners.get(where, _replay.pool.Replays), where, {number, number + 1})
+        fails_at(patching, _replay.cache.Span, "read", through_host)
         if where == "forward" and torch_device == "cpu":  # a real replay runs no Python
-            patching.setattr(hf._static.StaticRunner, "may_overrun", lambda runner: False)
+            patching.setattr(_replay.graph_runner.StaticRunner, "may_overrun", lambda runner: False)
         assert_same(run(enable(copy.deepcopy(ours)), **mode), expected, 1e-3)
 
 
@@ -245,7 +252,7 @@ def test_a_call_that_nobody_has_seen_starts_again(model, monkeypatch):
         torch.manual_seed(0)
         return run(model, do_sample=model.device.type == "cuda")
 
-    fails_at(monkeypatch, hf._searches.Sampling, "results", {0, 1})
+    fails_at(monkeypatch, hf._strategies.Sampling, "results", {0, 1})
     with pytest.warns(UserWarning, match="own loop for this call, because .* too little free"):
         assert_same(draw(generate), draw(plain))
     with pytest.raises(torch.OutOfMemoryError):
@@ -259,7 +266,7 @@ def test_a_call_starts_again_with_the_encoders_output(torch_device, captures, mo
 
     model = build("t5", torch_device)
     expected = run()
-    fails_at(monkeypatch, hf._searches.Beams, "results", {0})
+    fails_at(monkeypatch, hf._strategies.Beams, "results", {0})
     enable(model)
     with pytest.warns(UserWarning, match="too little free"):
         assert_same(run(), expected)
@@ -276,7 +283,7 @@ def test_a_given_cache_keeps_its_prompt_through_an_interrupt(torch_device, captu
     with pytest.raises(KeyboardInterrupt):
         generate(ours, past_key_values=cache, logits_processor=[interrupt], max_new_tokens=20)
     generate(ours, max_new_tokens=20)
-    prompt = generate(model, max_new_tokens=1, min_new_tokens=1, **DICT)[hf._versions.CACHE]
+    prompt = generate(model, max_new_tokens=1, min_new_tokens=1, **DICT)[_replay.versions.CACHE]
     assert_same(entries(cache), entries(prompt))
 
 

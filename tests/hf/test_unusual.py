@@ -10,14 +10,15 @@ from ..support.models import build, tiny, torch, transformers
 from .compare import DICT, assert_same, generate, hf, no_fallback, plain
 
 pytestmark = pytest.mark.usefixtures("captures")
+_replay = hf._replay
 enable = hf.enable
 
 
 @pytest.mark.parametrize("options", [{}, {"num_beams": 2}, {"prompt_lookup_num_tokens": 2}])
 def test_attention_sinks(torch_device, monkeypatch, options):
     """An argument that the graph's attention does not know is never ignored."""
-    monkeypatch.setattr(hf._trust, "MODEL_TYPES", {"gpt_oss"})
-    monkeypatch.setattr(hf._trust, "SLIDING_TYPES", {"gpt_oss"})
+    monkeypatch.setattr(_replay.eligibility, "MODEL_TYPES", {"gpt_oss"})
+    monkeypatch.setattr(_replay.eligibility, "SLIDING_TYPES", {"gpt_oss"})
     model = build("gpt_oss", torch_device, num_local_experts=4, num_experts_per_tok=2)
     expected = generate(model, num_beams=options.get("num_beams", 1))
     with pytest.warns(UserWarning, match="its attention takes s_aux"):
@@ -51,7 +52,7 @@ class Recording(transformers.LlamaForCausalLM):
     """Notes each step, as Parakeet does its durations."""
 
     def _update_model_kwargs_for_generation(self, outputs, *args, **kwargs):
-        self.durations.append(outputs[hf._versions.CACHE].get_seq_length())
+        self.durations.append(outputs[_replay.versions.CACHE].get_seq_length())
         return super()._update_model_kwargs_for_generation(outputs, *args, **kwargs)
 
 
@@ -114,7 +115,9 @@ def on_a_t4():
     with pytest.MonkeyPatch.context() as patching:
         patching.setattr(torch.cuda, "get_device_capability", lambda device=None: (7, 5))
         patching.setattr(torch, "bmm", bmm)
-        patching.setattr(hf._code, "_PACKAGES", hf._code._PACKAGES | {"tests"})
+        patching.setattr(
+            _replay.reachable_code, "_PACKAGES", _replay.reachable_code._PACKAGES | {"tests"}
+        )
         yield
 
 
@@ -156,7 +159,7 @@ def test_a_step_that_fails_is_taken_eagerly(model, monkeypatch):
         raise NotImplementedError("not on this card")
 
     tries = []
-    monkeypatch.setattr(hf._workspace.Workspace, "forward", fail)
+    monkeypatch.setattr(_replay.workspace.Workspace, "forward", fail)
     enable(model)
     with pytest.warns(UserWarning, match="failed .NotImplementedError: not on this card"):
         for _ in range(5):
@@ -171,7 +174,7 @@ def test_a_capture_that_succeeds_forgives_earlier_ones(model, monkeypatch):
     enable(model, max_memory=0)
     for _ in range(3):
         with monkeypatch.context() as patching, warnings.catch_warnings(action="ignore"):
-            patching.setattr(hf._graphs.Recorder, "capture", spoil)
+            patching.setattr(_replay.graphs.Recorder, "capture", spoil)
             generate(model)
         generate(model)
         assert hf.info(model).graph
@@ -186,7 +189,7 @@ def test_lookup_keeps_its_drafts_without_a_graph(torch_device, monkeypatch, caus
         model.model.norm.forward = lambda hidden: hidden
     elif cause == "experts":
         model.config._experts_implementation = "eager"
-        monkeypatch.setattr(hf._understudy, "SPARE_BYTES", 0)
+        monkeypatch.setattr(_replay.model_copy, "SPARE_BYTES", 0)
     elif cause == "output_hidden_states":
         options |= DICT | {cause: True}
     else:

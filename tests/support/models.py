@@ -19,7 +19,7 @@ torch.set_num_threads(1)  # on a busy machine, threads that spin cost more than 
 # A name or a folder: any decoder-only model with a tokenizer.
 TEST_MODEL = os.environ.get("CUPYDECODE_TEST_MODEL", "EleutherAI/pythia-14m")
 _LOADING = {"attn_implementation", "experts_implementation", "dtype"}  # of from_pretrained
-HAS_HUB_KERNELS = cupydecode.hf._versions.RELEASE >= (5, 26)
+HAS_HUB_KERNELS = cupydecode.hf._replay.versions.RELEASE >= (5, 26)
 VOCAB = 37  # small enough for repeats and early ends
 
 

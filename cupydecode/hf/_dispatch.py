@@ -20,17 +20,17 @@ import numpy as np
 import torch
 import transformers
 
-from . import _shape
-from ._call import Call
-from ._code import inner_origin
-from ._handover import halves, is_usual
 from ._loop import generate
-from ._obstacle import NO_REMEDY, Obstacle
-from ._replays import Replays, any_held, release_all
+from ._replay import graph_key as _shape
+from ._replay.cache_transfer import halves, is_usual
+from ._replay.call import Call
+from ._replay.graph_runner import NO_MEMORY, StaticRunner
+from ._replay.obstacle import NO_REMEDY, Obstacle
+from ._replay.pool import Replays, any_held, release_all
+from ._replay.reachable_code import inner_origin
+from ._replay.runner import Runner
+from ._replay.versions import CACHE
 from ._rules import Rules, needs_torch
-from ._runner import Runner
-from ._static import NO_MEMORY, StaticRunner
-from ._versions import CACHE
 
 _DATA = (
     *(type(None), int, float, str, range, np.generic, np.ndarray, torch.Tensor),

@@ -9,13 +9,15 @@ import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from . import _graphs, _memory, _trust
-from ._obstacle import Obstacle
-from ._search_state import SearchState
-from ._shape import Shape
-from ._snapshot import Snapshot
-from ._understudy import experts_for_graph, experts_in, understudy
-from ._workspace import Workspace
+from . import eligibility as _trust
+from . import graphs as _graphs
+from . import memory as _memory
+from .graph_key import Shape
+from .model_copy import experts_for_graph, experts_in, understudy
+from .obstacle import Obstacle
+from .search_state import SearchState
+from .snapshot import Snapshot
+from .workspace import Workspace
 
 MOST_CACHES = 32  # that a model keeps between calls, each with its graphs
 MEMORY_SHARE = 1 / 16  # of what is free, that they may take by default

@@ -13,8 +13,8 @@ import torch
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from ._code import inner_origin, is_from_peft, is_known, origin
-from ._obstacle import NO_REMEDY, Obstacle
+from .obstacle import NO_REMEDY, Obstacle
+from .reachable_code import inner_origin, is_from_peft, is_known, origin
 
 # Only these mask by their window. In any other, a sliding cache alone decides what is seen.
 SLIDING_TYPES = {

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 import transformers
 
-from .._constants import MAX_BEAM_WIDTH, MAX_END_IDS, MAX_LENGTH
-from ._code import inner_origin, origin
+from ..._constants import MAX_BEAM_WIDTH, MAX_END_IDS, MAX_LENGTH
+from .reachable_code import inner_origin, origin
 
 # Options that ask for another loop, and the value besides None that turns each off.
 _MODES: dict[str, Any] = {

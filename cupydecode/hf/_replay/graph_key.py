@@ -6,16 +6,17 @@ from typing import Any, NamedTuple
 
 import torch
 
-from . import _graphs, _trust
-from ._attention import PIECE
-from ._cache import Layout, position_bytes
-from ._call import Call
-from ._handover import filled_layers, halves, is_usual
-from ._memory import SPARE_BYTES, capacity_for, rounded_up
-from ._obstacle import Obstacle
-from ._rules import Rules
-from ._runner import Runner
-from ._versions import CACHE
+from .._rules import Rules
+from . import eligibility as _trust
+from . import graphs as _graphs
+from .attention import PIECE
+from .cache import Layout, position_bytes
+from .cache_transfer import filled_layers, halves, is_usual
+from .call import Call
+from .memory import SPARE_BYTES, capacity_for, rounded_up
+from .obstacle import Obstacle
+from .runner import Runner
+from .versions import CACHE
 
 MOST_DRAFTS = 64
 _LEAVE_OUT = "Leave that out to get the graph"

@@ -9,11 +9,11 @@ import torch
 import transformers
 from transformers.integrations import moe
 
-from . import _attention
-from ._memory import SPARE_BYTES
-from ._obstacle import Obstacle
-from ._snapshot import STATE
-from ._trust import HOOKS
+from . import attention as _attention
+from .eligibility import HOOKS
+from .memory import SPARE_BYTES
+from .obstacle import Obstacle
+from .snapshot import STATE
 
 
 def understudy(model: Any, experts: str | None) -> Any:

@@ -16,8 +16,8 @@ from typing import Any
 
 import torch
 
-from .._runtime import view
-from ._obstacle import Obstacle
+from ..._runtime import view
+from .obstacle import Obstacle
 
 _LOCK = threading.Lock()  # one capture at a time
 _ALLOCATOR = "Use torch's default allocator to get the graph"

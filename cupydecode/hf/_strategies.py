@@ -13,7 +13,7 @@ import torch
 
 from .._beam_search import BeamSearch
 from .._decoder import Completion, Decoder
-from ._call import Call, id_list
+from ._replay.call import Call, id_list
 from ._rules import Rules
 
 # A decoder first has room for this many new ids in all, and at least so many a row. So a generous

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from transformers.cache_utils import Cache, CacheLayerMixin
 
-from .._beam_search import reorder_beams
-from . import _memory
+from ..._beam_search import reorder_beams
+from . import memory as _memory
 
 # Layers share an allocation, so that one launch reorders them all. It is at most this large, and a
 # quarter of a large cache, which can therefore move into the next size a piece at a time.

@@ -20,8 +20,8 @@ import transformers
 from transformers import cache_utils
 from transformers.utils.generic import GeneralInterface
 
-from .._runtime import names_in
-from ._obstacle import NO_REMEDY
+from ..._runtime import names_in
+from .obstacle import NO_REMEDY
 
 _PACKAGES = {"torch", "transformers", "peft", "kernels", "numpy", "packaging"}
 _STANDARD = sys.stdlib_module_names - {"unittest"}  # whose mocks run anything

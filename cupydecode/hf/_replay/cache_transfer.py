@@ -8,7 +8,7 @@ import torch
 from transformers import DynamicCache, EncoderDecoderCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from ._cache import FixedCache, Span
+from .cache import FixedCache, Span
 
 
 def halves(cache: Any) -> list[Any]:

@@ -6,9 +6,9 @@ import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
-from .._constants import MAX_LENGTH
-from .._runtime import arrays_in
-from . import _memory
+from ..._constants import MAX_LENGTH
+from ..._runtime import arrays_in
+from . import memory as _memory
 
 T = TypeVar("T")
 _USUAL_LENGTH = 2048  # so that calls of most lengths share a search

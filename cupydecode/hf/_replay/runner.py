@@ -10,8 +10,8 @@ import torch
 from transformers import EncoderDecoderCache
 from transformers.generation.utils import ALL_CACHE_NAMES
 
-from ._call import Call
-from ._trust import MODEL_TYPES
+from .call import Call
+from .eligibility import MODEL_TYPES
 
 T = TypeVar("T")
 

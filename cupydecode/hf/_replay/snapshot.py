@@ -11,7 +11,7 @@ import numpy as np
 import torch
 import transformers
 
-from ._code import Code
+from .reachable_code import Code
 
 STATE = "_cupydecode"  # the attribute under which an enabled model keeps its state
 

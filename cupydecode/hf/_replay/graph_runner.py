@@ -14,17 +14,18 @@ from typing import Any, TypeVar
 
 import torch
 
-from .._runtime import arrays_in
-from . import _graphs, _memory
-from ._cache import FixedCache, position_bytes
-from ._call import Call
-from ._handover import Handover, filled_layers, halves
-from ._obstacle import Obstacle
-from ._replays import Replays, release_all
-from ._rules import Rules
-from ._runner import Runner
-from ._shape import check_call, settings, shape_of, step_inputs
-from ._workspace import Workspace
+from ..._runtime import arrays_in
+from .._rules import Rules
+from . import graphs as _graphs
+from . import memory as _memory
+from .cache import FixedCache, position_bytes
+from .cache_transfer import Handover, filled_layers, halves
+from .call import Call
+from .graph_key import check_call, settings, shape_of, step_inputs
+from .obstacle import Obstacle
+from .pool import Replays, release_all
+from .runner import Runner
+from .workspace import Workspace
 
 T = TypeVar("T")
 HEADROOM = 64  # positions past the prompt, so that a short answer never moves

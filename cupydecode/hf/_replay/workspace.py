@@ -10,13 +10,14 @@ import torch
 from transformers import EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput
 
-from . import _graphs, _memory
-from ._attention import MANY_KEYS
-from ._cache import FixedCache, position_bytes
-from ._memory import capacity_for
-from ._search_state import SearchState
-from ._shape import Shape
-from ._versions import CACHE
+from . import graphs as _graphs
+from . import memory as _memory
+from .attention import MANY_KEYS
+from .cache import FixedCache, position_bytes
+from .graph_key import Shape
+from .memory import capacity_for
+from .search_state import SearchState
+from .versions import CACHE
 
 
 @dataclasses.dataclass

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import transformers
 
-from ._obstacle import Obstacle
+from .obstacle import Obstacle
 
 # A fused kernel gives each head of each row one block, which reads all of its keys while most of
 # the GPU idles. So matrix products take many keys, in pieces.
