@@ -1,4 +1,4 @@
-"""A whole call of transformers' generate, plain and after cupydecode.hf.enable.
+"""Times whole calls of transformers' generate, plain and after cupydecode.hf.enable.
 
 Weights are random and in bfloat16. Each model is saved, and then loaded as users load theirs.
 """
@@ -19,8 +19,8 @@ import torch
 import transformers as tf
 
 from cupydecode import hf
-from cupydecode.hf._replay import cache as _cache
-from cupydecode.hf._replay import snapshot as _snapshot
+from cupydecode.hf._replay.cache import FixedCache
+from cupydecode.hf._replay.snapshot import DISPATCHER
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 IDS = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
@@ -45,11 +45,12 @@ SHAPES: dict[str, Callable[[], Any]] = {
     "Whisper small": whisper_small,
     "Llama 3.1 8B": lambda: llama(4096, 14336, 32),
 }
-BATCHES = [(1, 1), (32, 1), (1, 4), (8, 4)]  # prompts, and beams for each
+BATCHES = [(1, 1), (32, 1), (1, 4), (8, 4)]  # Each pair counts prompts, and beams a prompt.
 PROMPT_LENGTH = 128
 LONG_PROMPTS = [(32, 4096), (1, 32768)]
 SHORT_ROWS = (1, 4, 32, 256)
-SHORT_SETTINGS: dict[str, tuple[dict[str, Any], bool]] = {  # for `enable`, and whether hooked
+# Each setting has the arguments of `enable`, and whether the model gets a hook.
+SHORT_SETTINGS: dict[str, tuple[dict[str, Any], bool]] = {
     "by default": ({}, False),
     "`max_memory=0`": ({"max_memory": 0}, False),
     "a model that cannot replay": ({}, True),
@@ -113,7 +114,7 @@ def seconds(call: Callable[[], Any], repeats: int) -> float:
 
 
 class Job:
-    """One call of generate, in which no row ends early."""
+    """Makes one call of generate, in which no row ends early."""
 
     def __init__(self, model: Any, run: argparse.Namespace, **options: Any) -> None:
         self.model, self.options, self._run = model, options, run
@@ -128,17 +129,17 @@ class Job:
         return seconds(self, self._run.plain_repeats)
 
     def enabled(self, **how: bool) -> tuple[float, float]:
-        """A first call, with compiled kernels but no graph, and a later one."""
+        """Times a first call, which has compiled kernels but no graph, and a later one."""
         hf.enable(self.model, **how)
         self(4)
-        hf.enable(self.model, **how)  # drops the graphs
+        hf.enable(self.model, **how)  # This drops the graphs.
         return seconds(self, 1), seconds(self, self._run.repeats)
 
 
 def model_alone(job: Job, inputs: dict[str, Any], beams: int, steps: int) -> float:
-    """Seconds for the prefill, and for `steps` replays of the job's forward pass and no more."""
-    model, space = job.model, vars(job.model)[_snapshot.STATE].replays.idle[-1]
-    ids = torch.ones((space.shape.rows, 1), dtype=torch.int64, device=DEVICE)
+    """Times the prefill, and `steps` replays of the job's forward pass and no more."""
+    model, workspace = job.model, vars(job.model)[DISPATCHER].pool.idle[-1]
+    ids = torch.ones((workspace.key.rows, 1), dtype=torch.int64, device=DEVICE)
 
     def prefill() -> None:
         if model.config.is_encoder_decoder:
@@ -147,14 +148,14 @@ def model_alone(job: Job, inputs: dict[str, Any], beams: int, steps: int) -> flo
         else:
             model(inputs["input_ids"].repeat_interleave(beams, 0), logits_to_keep=1)
 
-    space.move_on(-1)
-    replay = space.recorder.capture(lambda: space.forward(ids))
+    workspace.lengths -= 1  # The call may have filled the cache, and a step needs one position.
+    replay = workspace.recorder.capture(lambda: workspace.forward(ids))
     return seconds(prefill, 3) + seconds(lambda: [replay() for _ in range(steps)], 3)
 
 
 def reordering(job: Job) -> float:
-    """Seconds that the GPU spends on making the caches follow their beams."""
-    events, reorder = [], _cache.FixedCache.reorder
+    """Returns the seconds that the GPU spends on reordering the beams' caches."""
+    events, reorder = [], FixedCache.reorder
 
     def timed(*args: Any) -> None:
         events.append([torch.cuda.Event(enable_timing=True) for _ in range(2)])
@@ -162,7 +163,7 @@ def reordering(job: Job) -> float:
         reorder(*args)
         events[-1][1].record()
 
-    with mock.patch.object(_cache.FixedCache, "reorder", timed):
+    with mock.patch.object(FixedCache, "reorder", timed):
         seconds(job, 1)
     return sum(start.elapsed_time(end) for start, end in events) / 1e3
 
@@ -230,7 +231,7 @@ def long(run: argparse.Namespace) -> Iterator[list[str]]:
 
 
 def short(run: argparse.Namespace) -> Iterator[list[str]]:
-    """Random calls whose answers end after a few tokens, where fixed costs count the most."""
+    """Times random calls whose answers end after a few tokens, where fixed costs count the most."""
     shape = next(iter(SHAPES))
     yield [f"{shape}, time over plain `generate`'s", "Median", "Worst", "Worst call"]
     model, rng, calls = build(shape), random.Random(0), {}
@@ -273,7 +274,7 @@ def main() -> None:
     if run.new_tokens < 4 or min(run.repeats, run.plain_repeats, run.short_calls) < 1:
         parser.error("--new-tokens must be at least 4, and the other counts at least 1")
 
-    # It plans anew for each length of cache, which slows plain generate.
+    # cuDNN's attention plans anew for each length of cache, which slows plain generate.
     torch.backends.cuda.enable_cudnn_sdp(run.cudnn)
     tf.logging.set_verbosity_error()
     tf.logging.disable_progress_bar()

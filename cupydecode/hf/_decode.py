@@ -1,6 +1,4 @@
-"""The loop as an argument of ``generate``."""
-
-from __future__ import annotations
+"""`decode`, which runs our loop for one call of ``generate``."""
 
 import inspect
 from typing import Any
@@ -8,8 +6,7 @@ from typing import Any
 import transformers
 
 from ._loop import generate
-from ._replay.call import Call
-from ._replay.versions import warn_if_untested
+from ._replay.call import GenerateCall, warn_if_untested
 
 
 def decode(
@@ -46,14 +43,14 @@ def decode(
     >>> torch.equal(ours, model.generate(prompt, **options))
     True
     """
-    refused = _withheld(model)
+    refused = _hidden_arguments(model)
     if generation_config.prompt_lookup_num_tokens:
         refused.append("prompt_lookup_num_tokens")
     warn_if_untested()
-    call = Call(
-        model, input_ids, logits_processor, stopping_criteria, generation_config, model_kwargs
+    call = GenerateCall(
+        model, input_ids, logits_processor, stopping_criteria, generation_config, **model_kwargs
     )
-    if cause := ", ".join(refused) or call.foreign_mode():
+    if cause := ", ".join(refused) or call.unsupported_options():
         raise ValueError(
             f"cupydecode.hf.decode does not support {cause}; "
             "turn it off, or use cupydecode.hf.enable in place of custom_generate"
@@ -61,8 +58,8 @@ def decode(
     return generate(call, always_score_beams=True)
 
 
-def _withheld(model: Any) -> list[str]:
-    """``generate`` keeps these from a custom loop, so only its own frame shows that they came."""
+def _hidden_arguments(model: Any) -> list[str]:
+    """Names the arguments that ``generate`` hides from a custom loop, found in its stack frame."""
     code = inspect.unwrap(transformers.GenerationMixin.generate).__code__
     frame = inspect.currentframe()
     while frame is not None and frame.f_code is not code:
@@ -71,7 +68,7 @@ def _withheld(model: Any) -> list[str]:
         raise TypeError("pass decode to a model: model.generate(..., custom_generate=decode)")
     given = frame.f_locals
     # This also settles synced_gpus, which a sharded model turns on by itself.
-    withheld = model._extract_generation_mode_kwargs(
+    hidden = model._extract_generation_mode_kwargs(
         None, {}, given["synced_gpus"], given["assistant_model"], given["streamer"]
     )
-    return [name for name, value in withheld.items() if value is not False]
+    return [name for name, value in hidden.items() if value is not False]

@@ -1,25 +1,23 @@
-"""Give a model a subclass of its own class, whose decoding loops are this library's.
+"""Gives a model a subclass of its own class, whose decoding loops are this library's.
 
 ``generate`` looks its loops up on the class. So all that comes before them, in transformers or in
 the model's own ``generate``, stays as it is.
 """
 
-from __future__ import annotations
-
 import copy
 import dataclasses
 import functools
 import sys
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 import transformers
 
 from .._params.readers import whole
-from ._dispatch import State
-from ._replay.pool import Replays
-from ._replay.snapshot import STATE
-from ._replay.versions import warn_if_untested
+from ._dispatch import Dispatcher
+from ._replay.call import warn_if_untested
+from ._replay.snapshot import DISPATCHER
 
 M = TypeVar("M")
 _LOOPS = ("_sample", "_beam_search", "_assisted_decoding")
@@ -64,16 +62,16 @@ def enable(
     for each in _generators(model):
         if not hasattr(each, "_cupydecode_base"):
             each.__class__ = _enabled_class(each.__class__)
-        # In the model, so that one which refers to itself is still collected.
-        vars(each)[STATE] = State(Replays(graph, compile, max_memory))
+        # A table of our own would keep alive a model that refers to itself.
+        vars(each)[DISPATCHER] = Dispatcher(graph, compile, max_memory)
     return model
 
 
 def disable(model: Any) -> None:
     """Undo `enable`, and free the model's graphs and caches. Any other model stays as it is."""
     for each in _generators(model):
-        vars(each).pop(STATE, None)
-        # A subclass that came later, as FSDP's does, stays. Without a state, its loops are plain.
+        vars(each).pop(DISPATCHER, None)
+        # A later subclass, such as FSDP's, stays. Without a dispatcher, its loops are plain.
         if plain := vars(type(each)).get("_cupydecode_base"):
             each.__class__ = plain
 
@@ -95,6 +93,8 @@ class Info:
     bytes_held : int
         The GPU memory of the caches and graphs that are kept for later calls.
     """
+
+    __module__ = "cupydecode.hf"
 
     graph: bool
     reason: str | None
@@ -124,12 +124,12 @@ def info(model: Any) -> Info:
     No CUDA graph was replayed, because generate has not been called yet.
     Captures so far: 0. Held: 0.0 MiB.
     """
-    found = [vars(each)[STATE].replays for each in _generators(model) if STATE in vars(each)]
+    found: list[Dispatcher] = [d for m in _generators(model) if (d := vars(m).get(DISPATCHER))]
     if not found:
         return Info(False, "the model is not enabled. Pass it to cupydecode.hf.enable.", (), 0, 0)
-    reason = max(found, key=lambda each: each.last_call).reason
-    captures = sum(each.capture_count for each in found)
-    return Info(reason is None, reason, (), captures, sum(each.bytes_held for each in found))
+    reason = max(found, key=lambda each: each.last_call_time).reason
+    captures = sum(each.pool.capture_count for each in found)
+    return Info(reason is None, reason, (), captures, sum(each.pool.bytes_held for each in found))
 
 
 def _generators(model: Any) -> list[Any]:
@@ -144,35 +144,33 @@ def _generators(model: Any) -> list[Any]:
 
 @functools.cache
 def _enabled_class(base: Any) -> Any:
-    def ours(name: str, run: Any) -> Any:
-        @functools.wraps(getattr(base, name))  # generate reads the signature
+    def override(name: str, dispatch: Callable[..., Any]) -> Any:
+        @functools.wraps(getattr(base, name))  # generate reads the method's signature.
         def method(model: Any, *args: Any, **kwargs: Any) -> Any:
-            if state := vars(model).get(STATE):
-                return run(state, model, getattr(base, name), args, kwargs)
+            if dispatcher := vars(model).get(DISPATCHER):
+                return dispatch(dispatcher, getattr(base, name), model, args, kwargs)
             return getattr(base, name)(model, *args, **kwargs)
 
         return method
 
-    def without_state(model: Any) -> dict[str, Any]:
-        """Neither a copy nor a file holds a graph."""
-        return {name: value for name, value in base.__getstate__(model).items() if name != STATE}
+    def getstate(model: Any) -> dict[str, Any]:
+        """Leaves out the dispatcher, so that neither a copy nor a file holds a graph."""
+        return {k: v for k, v in base.__getstate__(model).items() if k != DISPATCHER}
 
     def as_plain(model: Any, protocol: int) -> Any:
         return object.__new__, (base,), model.__getstate__()
 
-    def as_enabled(model: Any, memo: dict[int, Any]) -> Any:
-        twin = memo[id(model)] = object.__new__(type(model))
-        twin.__setstate__(copy.deepcopy(model.__getstate__(), memo))
-        if state := vars(model).get(STATE):
-            own = state.replays
-            vars(twin)[STATE] = State(Replays(own.graph, own.compile, own.max_memory))
-        return twin
+    def deepcopy(model: Any, memo: dict[int, Any]) -> Any:
+        clone = memo[id(model)] = object.__new__(type(model))
+        clone.__setstate__(copy.deepcopy(model.__getstate__(), memo))
+        if dispatcher := vars(model).get(DISPATCHER):
+            pool = dispatcher.pool
+            vars(clone)[DISPATCHER] = Dispatcher(pool.graph, pool.compile, pool.max_memory)
+        return clone
 
     # transformers knows a model by these names, and writes them into its files.
-    names = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
-    methods = {name: ours(name, State.loop) for name in _LOOPS if hasattr(base, name)}
-    methods["generate"] = ours("generate", State.generate)
-    copying = {"__getstate__": without_state, "__reduce_ex__": as_plain, "__deepcopy__": as_enabled}
-    return type(base)(
-        base.__name__, (base,), names | methods | copying | {"_cupydecode_base": base}
-    )
+    members = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
+    members |= {name: override(name, Dispatcher.loop) for name in _LOOPS if hasattr(base, name)}
+    members |= {"generate": override("generate", Dispatcher.generate), "_cupydecode_base": base}
+    members |= {"__getstate__": getstate, "__reduce_ex__": as_plain, "__deepcopy__": deepcopy}
+    return type(base)(base.__name__, (base,), members)

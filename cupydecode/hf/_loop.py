@@ -1,7 +1,7 @@
-"""The generation loop.
+"""The generation loop: prefill, then sample a token and run the model on it until all rows end.
 
-With a graph, the host queues the next forward pass before it reads what the last step did, so that
-the GPU never waits for Python. Ended requests ignore the one step that this adds.
+With a graph, the loop runs ahead: it queues the next step before it reads back what the last one
+did, so that the GPU never waits for Python. Ended rows ignore the one step that this adds.
 """
 
 from __future__ import annotations
@@ -13,14 +13,13 @@ from typing import Any
 import torch
 from transformers import generation
 
-from ._replay.call import Call
-from ._replay.runner import Runner
-from ._replay.versions import CACHE
+from ._replay.call import CACHE, GenerateCall
+from ._replay.runner import EagerRunner, Runner
 from ._rules import Rules
-from ._strategies import Beams, Lookup, Sampling, Search
+from ._strategies import BeamStrategy, LookupStrategy, SamplingStrategy, Strategy
 
-# By whether there are beams, and whether there is an encoder.
-_OUTPUTS = {
+# The key says whether there are beams, and whether there is an encoder.
+_OUTPUT_CLASSES = {
     (False, False): generation.GenerateDecoderOnlyOutput,
     (False, True): generation.GenerateEncoderDecoderOutput,
     (True, False): generation.GenerateBeamDecoderOnlyOutput,
@@ -29,30 +28,30 @@ _OUTPUTS = {
 
 
 def generate(
-    call: Call,
-    prefill: Callable[[Call], Runner] = Runner,
-    faster: Callable[[Runner, Rules], Any] | None = None,
+    call: GenerateCall,
+    prefill: Callable[[GenerateCall], EagerRunner] = EagerRunner,
+    choose_runner: Callable[[EagerRunner, Rules], Runner] = lambda eager, rules: eager,
     always_score_beams: bool = False,
 ) -> Any:
-    """`faster` may give another runner, which goes on from the eager one's pass over the prompt."""
-    prompts, seeds = call.ids.cpu().numpy(), call.draw_seeds()  # before the GPU has work queued
-    runner = prefill(call)
-    rules = Rules(call, prompts, like=runner.logits)
-    if faster:
-        runner = faster(runner, rules)
-    search: Search
-    if call.width > 1:
-        search = Beams(call, rules, runner)
+    """Returns what transformers' loop would. `choose_runner` says what runs after the prefill."""
+    # Both of these wait for the GPU, so they come before any work is queued.
+    prompts, seeds = call.ids.cpu().numpy(), call.draw_seeds()
+    eager = prefill(call)
+    rules = Rules(call, prompts, eager.logits)
+    runner = choose_runner(eager, rules)
+    if call.num_beams > 1:
+        strategy: Strategy = BeamStrategy(call, rules, runner.allocate)
     else:
-        search = (Lookup if runner.drafts else Sampling)(call, rules, runner, seeds)
-    records = _Records(call)
+        kind = LookupStrategy if runner.drafts else SamplingStrategy
+        strategy = kind(call, rules, runner.allocate, seeds, runner.drafts)
+    outputs = _StepOutputs(call, eager)
 
     with runner.decoding():
-        _run(call, rules, runner, search, records)
-        while not _all_ranks_ended(call, True):  # the others need this rank's share of the weights
-            runner.advance(torch.full_like(search.tokens, rules.fed_pad_id), None, None)
-    fields = search.results()
-    runner.finish(search.steps)
+        _decode_tokens(call, rules, runner, strategy, outputs)
+        while not _all_ranks_ended(call, True):  # The others need this rank's share of the weights.
+            runner.step(torch.full_like(strategy.tokens, rules.input_pad_id), None, None)
+    fields = strategy.results()
+    runner.finish(strategy.steps)
     if call.streamer is not None:
         call.streamer.end()
 
@@ -60,32 +59,46 @@ def generate(
         return fields["sequences"]
     if not (always_score_beams or call.wants("scores")):
         fields.pop("sequences_scores", None)
-    output = _OUTPUTS[call.width > 1, bool(call.model.config.is_encoder_decoder)]
-    return output(**fields, **records.fields(), **{CACHE: runner.cache})
+    output = _OUTPUT_CLASSES[call.num_beams > 1, bool(call.model.config.is_encoder_decoder)]
+    return output(**fields, **outputs.fields(), **{CACHE: eager.cache})
 
 
-def _run(call: Call, rules: Rules, runner: Runner, search: Search, records: _Records) -> None:
-    news, picked = _News(), False
+def _decode_tokens(
+    call: GenerateCall, rules: Rules, runner: Runner, strategy: Strategy, outputs: _StepOutputs
+) -> None:
+    def all_ended() -> bool:
+        ended = strategy.update(readback.wait())
+        if runner.drafts:
+            runner.set_confirmed_length(strategy.steps - 1)
+        return ended
+
+    readback, last_step, has_sampled = Readback(), rules.max_new_tokens - 1, False
     _all_ranks_ended(call, False)
     for step in range(rules.max_new_tokens):
-        if not picked:
-            scores = records.scores(runner, rules, search)
-            search.pick(scores, rules.bitmask(step))
-        news.send(search.watch(records.steps.get("scores")))
+        if not has_sampled:
+            scores = outputs.process(runner.logits, rules, strategy.ids)
+            strategy.sample(scores, rules.bitmask(step))
+        readback.start(strategy.progress(outputs.by_step.get("scores")))
 
-        # The first token does not wait behind a capture, which an early end also saves.
-        lags = 0 < step < rules.max_new_tokens - 1 and news.is_late and runner.may_overrun()
-        if not lags and (search.ended(*news.receive()) or step == rules.max_new_tokens - 1):
+        # The first token is read at once, so it waits for no capture, and an early end needs none.
+        runs_ahead = 0 < step < last_step and readback.is_async and runner.can_run_ahead()
+        if not runs_ahead and (all_ended() or step == last_step):
             return
+
         _all_ranks_ended(call, False)
-        picked = not (rules.needs_scores or records.any or step + 1 == rules.masked_step)
-        search.advance(picked)
-        if lags and search.ended(*news.receive()):
+        # Unless torch must see the next logits, the step samples too, inside the same graph.
+        has_sampled = not (rules.needs_scores or outputs.keeps_any or step + 1 == rules.masked_step)
+        tokens, order = strategy.next_inputs()
+        lookup = strategy if isinstance(strategy, LookupStrategy) else None
+        if not (lookup and runner.speculate(lookup.draft, lookup.verify)):
+            runner.step(tokens, order, strategy.sample if has_sampled else None)
+
+        if runs_ahead and all_ended():
             return
 
 
-def _all_ranks_ended(call: Call, ended: bool) -> bool:
-    """Under `synced_gpus`, the collective that plain ``generate`` has before each forward pass."""
+def _all_ranks_ended(call: GenerateCall, ended: bool) -> bool:
+    """Under `synced_gpus`, joins the collective that plain ``generate`` has before each pass."""
     if not call.synced_gpus:
         return ended
     running = torch.tensor(0.0 if ended else 1.0, device=call.ids.device)
@@ -93,68 +106,68 @@ def _all_ranks_ended(call: Call, ended: bool) -> bool:
     return not running.item()
 
 
-class _News:
-    """Carries a few small arrays to the host, without waiting for work that is queued later."""
+class Readback:
+    """Copies a few small arrays to the host, without waiting for work that is queued later."""
 
     def __init__(self) -> None:
         self._copies: list[Any] = []
-        self._copied: Any = None
+        self._event: Any = None
 
     @property
-    def is_late(self) -> bool:
-        return self._copied is not None
+    def is_async(self) -> bool:
+        return self._event is not None
 
-    def send(self, arrays: list[Any]) -> None:
+    def start(self, arrays: list[Any]) -> None:
         if not arrays[0].is_cuda:
             self._copies = [array.clone() for array in arrays]
             return
-        if self._copied is None:
+        if self._event is None:
             self._copies = [torch.empty_like(a, device="cpu", pin_memory=True) for a in arrays]
-            self._copied = torch.cuda.Event()
+            self._event = torch.cuda.Event()
         for copy, array in zip(self._copies, arrays, strict=True):
             copy.copy_(array, non_blocking=True)
-        self._copied.record(torch.cuda.current_stream(arrays[0].device))
+        self._event.record(torch.cuda.current_stream(arrays[0].device))
 
-    def receive(self) -> list[Any]:
-        if self._copied is not None:
-            self._copied.synchronize()
+    def wait(self) -> list[Any]:
+        if self._event is not None:
+            self._event.synchronize()
         return [copy.numpy() for copy in self._copies]
 
 
-class _Records:
+class _StepOutputs:
     """Runs the processors that are left for torch, and keeps what the result has of each step."""
 
-    def __init__(self, call: Call) -> None:
-        self._call = call
-        self._layers = [name for name in ("attentions", "hidden_states") if call.wants(name)]
-        self._logits, self._scores = call.wants("logits"), call.wants("scores")
-        self.any = bool(self._layers) or self._logits or self._scores
-        self.steps: dict[str, tuple[Any, ...]] = defaultdict(tuple)
+    def __init__(self, call: GenerateCall, eager: EagerRunner) -> None:
+        self._call, self._eager = call, eager
+        self._by_layer = [name for name in ("attentions", "hidden_states") if call.wants(name)]
+        self._keeps_logits, self._keeps_scores = call.wants("logits"), call.wants("scores")
+        self.keeps_any = bool(self._by_layer) or self._keeps_logits or self._keeps_scores
+        self.by_step: dict[str, tuple[Any, ...]] = defaultdict(tuple)
 
-    def scores(self, runner: Runner, rules: Rules, search: Search) -> Any:
-        """What the kernels pick from."""
-        logits, call = runner.logits, self._call
-        for name in self._layers:
-            for field in self._fields_of(name):
-                self.steps[field] += (runner.layers.get(field),)
-        if self._logits:
-            self.steps["logits"] += (logits.to(call.ids.device, torch.float32, copy=True),)
+    def process(self, logits: Any, rules: Rules, ids: Any) -> Any:
+        """Returns the scores that the kernels sample from. `ids` are the sequences so far."""
+        call = self._call
+        for name in self._by_layer:
+            for field in self._decoder_fields(name):
+                self.by_step[field] += (self._eager.by_layer.get(field),)
+        if self._keeps_logits:
+            self.by_step["logits"] += (logits.to(call.ids.device, torch.float32, copy=True),)
         if not rules.needs_scores:
             return logits
         scores = logits.to(call.ids.device, torch.float32, copy=True)
-        scores = rules.in_torch(search.ids, scores.log_softmax(-1) if call.width > 1 else scores)
-        if self._scores:
-            self.steps["scores"] += (scores,)
+        scores = rules.in_torch(ids, scores.log_softmax(-1) if call.num_beams > 1 else scores)
+        if self._keeps_scores:
+            self.by_step["scores"] += (scores,)
         return scores.to(logits.device, torch.float32)
 
     def fields(self) -> dict[str, Any]:
-        fields = dict(self.steps)
+        fields = dict(self.by_step)
         if self._call.model.config.is_encoder_decoder:
             encoded = self._call.model_kwargs["encoder_outputs"]
-            fields |= {f"encoder_{name}": encoded.get(name) for name in self._layers}
+            fields |= {f"encoder_{name}": encoded.get(name) for name in self._by_layer}
         return fields
 
-    def _fields_of(self, name: str) -> list[str]:
+    def _decoder_fields(self, name: str) -> list[str]:
         if not self._call.model.config.is_encoder_decoder:
             return [name]
         return [f"decoder_{name}"] + ["cross_attentions"] * (name == "attentions")

@@ -1,95 +1,113 @@
-"""The ways to choose tokens.
-
-A step is `pick`, then `watch`, whose arrays reach `ended` on the host, then `advance`. What a
-graph captures may use only the state from `runner.keep`, which outlives the call as the graph does.
-"""
+"""The decoding strategies, which choose tokens from logits and know nothing of the model."""
 
 from __future__ import annotations
 
-from typing import Any
+import abc
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import torch
 
 from .._beam_search import BeamSearch
 from .._decoder import Completion, Decoder
-from ._replay.call import Call, id_list
+from ._replay.call import GenerateCall, id_list
+from ._replay.runner import BeamOrder
 from ._rules import Rules
 
+T = TypeVar("T")
 # A decoder first has room for this many new ids in all, and at least so many a row. So a generous
 # max_new_tokens costs a short answer no memory.
-_HISTORY_IDS, _LEAST_HISTORY = 2**16, 256
+_FIRST_IDS, _MIN_FIRST_IDS_PER_ROW = 2**16, 256
 
 
-class Search:
-    tokens: Any
+class Allocate(Protocol):
+    def __call__(self, make: Callable[[int], T], length: int) -> T: ...
 
-    def __init__(self, call: Call, rules: Rules, runner: Any) -> None:
-        self._call, self._rules, self._runner = call, rules, runner
-        self.ids = call.ids  # kept up only if torch has processors or criteria to show them to
-        self._tracks = rules.needs_scores or bool(call.stops.others)
-        self.steps = 0  # the most new tokens that a row is known to have
 
-    def pick(self, logits: Any, bitmask: Any = None) -> None:
-        raise NotImplementedError
+class Strategy(abc.ABC):
+    """At each step, the loop calls `sample`, `progress`, `update` and `next_inputs`.
 
-    def watch(self, scores: Any) -> list[Any]:
-        raise NotImplementedError
+    A loop that runs ahead calls `next_inputs` before `update`. A graph that captures `sample`
+    outlives the call, so that method may use only memory from `allocate` (`Runner.allocate`).
+    """
 
-    def ended(self, *news: Any) -> bool:
-        raise NotImplementedError
+    tokens: Any  # `sample` writes each row's token here.
 
-    def advance(self, and_pick: bool) -> None:
-        raise NotImplementedError
+    def __init__(self, call: GenerateCall, rules: Rules, allocate: Allocate) -> None:
+        self._call, self._rules, self._allocate = call, rules, allocate
+        self.ids = call.ids  # These grow only if a processor or a criterion in torch reads them.
+        self._tracks_ids = rules.needs_scores or bool(call.criteria.in_torch)
+        self.steps = 0  # The longest row is known to have this many new tokens.
 
+    @abc.abstractmethod
+    def sample(self, logits: Any, bitmask: Any = None) -> None:
+        """Queues the kernels that choose the next tokens."""
+
+    @abc.abstractmethod
+    def progress(self, scores: Any) -> list[Any]:
+        """Runs any criteria in torch, and returns the device's arrays that `update` needs."""
+
+    @abc.abstractmethod
+    def update(self, arrays: list[Any]) -> bool:
+        """Takes host copies of the arrays from `progress`, and says whether all rows have ended."""
+
+    @abc.abstractmethod
+    def next_inputs(self) -> tuple[Any, BeamOrder | None]:
+        """Prepares for another step, and returns the model's tokens and the order of any beams."""
+
+    @abc.abstractmethod
     def results(self) -> dict[str, Any]:
-        raise NotImplementedError
+        """Returns the sequences and any other fields of transformers' output."""
 
     def _append(self, ids: Any, tokens: Any) -> None:
         self.ids = torch.cat([ids, tokens.to(ids.device)[:, None]], dim=1)
 
 
-class Sampling(Search):
-    """Greedy search too."""
+class SamplingStrategy(Strategy):
+    """Samples or searches greedily, on a `Decoder`."""
 
-    def __init__(self, call: Call, rules: Rules, runner: Any, seeds: list[int]) -> None:
-        super().__init__(call, rules, runner)
-        rows = len(call.ids)
-        self._seeds = seeds
-        self._failures: dict[int, Completion] = {}  # of rows that failed in an earlier decoder
-        self._start(max(_HISTORY_IDS // rows, _LEAST_HISTORY), outputs=None)
-        # The rows that no criterion has ended. The decoder is not told, and draws on in vain.
-        self._open = torch.ones_like(self._state.running)
-        self._lengths = np.zeros(rows, np.int64)
-        self._running = np.ones(rows, bool)
+    def __init__(
+        self, call: GenerateCall, rules: Rules, allocate: Allocate, seeds: list[int], drafts: int
+    ) -> None:
+        super().__init__(call, rules, allocate)
+        rows, self._seeds, self._drafts = len(call.ids), seeds, drafts
+        self._failures: dict[int, Completion] = {}  # These rows failed in an earlier decoder.
+        self._start_decoder(max(_FIRST_IDS // rows, _MIN_FIRST_IDS_PER_ROW), outputs=None)
+        # A criterion in torch ends a row only here. The decoder is not told, and draws on in vain.
+        self._unfinished = torch.ones_like(self._state.running)
+        self._lengths, self._running = np.zeros(rows, np.int64), np.ones(rows, bool)
 
-    def pick(self, logits: Any, bitmask: Any = None) -> None:
+    def sample(self, logits: Any, bitmask: Any = None) -> None:
         self._decoder.step(logits, bitmask=bitmask, out=self.tokens)
 
-    def watch(self, scores: Any) -> list[Any]:
-        stops, running = self._call.stops, self._state.running
-        if stops.others and stops.pads:
-            self.tokens.masked_fill_(~self._open, self._rules.fed_pad_id)
-        if self._tracks:
+    def progress(self, scores: Any) -> list[Any]:
+        criteria, running = self._call.criteria, self._state.running
+        if criteria.in_torch and criteria.pads_ended_rows:
+            self.tokens.masked_fill_(~self._unfinished, self._rules.input_pad_id)
+        if self._tracks_ids:
             self._append(self.ids, self.tokens)
-        if stops.others:
-            stopped = stops.others(self.ids, scores).to(running.device, torch.bool)
-            running = self._open = self._open & running & ~stopped
+        if criteria.in_torch:
+            stopped = criteria.in_torch(self.ids, scores).to(running.device, torch.bool)
+            running = self._unfinished = self._unfinished & running & ~stopped
         return [running] + [self.tokens] * (self._call.streamer is not None)
 
-    def ended(self, *news: Any) -> bool:
-        running, *tokens = news
-        written = self._running | (not self._call.stops.pads)
+    def update(self, arrays: list[Any]) -> bool:
+        running, *tokens = arrays
+        written = self._running | (not self._call.criteria.pads_ended_rows)
         if tokens:
-            self._put(np.where(written, tokens[0], self._call.pad_id))
+            self._stream(tokens[0], written)
         self.steps += 1
         self._lengths += written
         self._running = running.copy()
         return not running.any()
 
-    def advance(self, and_pick: bool) -> None:
-        self._make_room()
-        self._runner.advance(self.tokens, None, self.pick if and_pick else None)
+    def next_inputs(self) -> tuple[Any, None]:
+        # `steps` may be one step behind, so the decoder must have room for two more.
+        needed = self.steps + 1 + 2 * (self._drafts + 1)
+        if self._room < self._rules.max_new_tokens and self._room <= needed:
+            self._grow_decoder(4 * needed)
+        return self._state.last_tokens if self._drafts else self.tokens, None
 
     def results(self) -> dict[str, Any]:
         for row in np.flatnonzero(self._state.lengths.cpu().numpy() < self._lengths).tolist():
@@ -101,147 +119,137 @@ class Sampling(Search):
         lengths = torch.from_numpy(self._lengths).to(tokens.device)
         return {"sequences": _sequences(self._call.ids, tokens, lengths, self._call.pad_id)}
 
-    def _put(self, tokens: Any) -> None:
-        self._call.streamer.put(torch.from_numpy(tokens))
+    def _stream(self, tokens: Any, is_written: Any) -> None:
+        self._call.streamer.put(torch.from_numpy(np.where(is_written, tokens, self._call.pad_id)))
 
-    def _start(self, room: int, outputs: Any) -> None:
-        """Starts every row, after its `outputs`, in a decoder for `room` new ids or all of them."""
-        rules, runner = self._rules, self._runner
-        rows, like = len(self.ids), runner.logits
+    def _start_decoder(self, room: int, outputs: Any) -> None:
+        """Starts every row after its `outputs`, in a decoder for `room` new ids or all of them."""
+        rules, rows = self._rules, len(self.ids)
 
         def make(length: int) -> tuple[Decoder, Any, int]:
             sizes = {"vocab_size": rules.vocab_size, "max_length": length}
-            decoder = Decoder(
-                rows, **sizes, max_drafts=runner.drafts, pad_id=rules.fed_pad_id, like=like
-            )
-            return decoder, like.new_zeros(rows, dtype=torch.int64), length
+            sizes |= {"max_drafts": self._drafts, "pad_id": rules.input_pad_id}
+            decoder = Decoder(rows, **sizes, like=rules.like)
+            return decoder, rules.like.new_zeros(rows, dtype=torch.int64), length
 
         wanted = rules.prompt_length + min(room, rules.max_new_tokens)
-        self._decoder, self.tokens, length = runner.keep(make, wanted)
+        self._decoder, self.tokens, length = self._allocate(make, wanted)
         self._room, self._state = length - rules.prompt_length, self._decoder.state
         self._decoder._start_all(rules.prompts, rules.params, self._seeds, outputs)
 
-    def _make_room(self) -> None:
-        """Resumes the rows in a larger decoder, before a step could fill this one."""
-        reach = self.steps + 1 + 2 * (self._runner.drafts + 1)  # `steps` may be a step behind
-        if self._rules.max_new_tokens <= self._room or reach < self._room:
-            return
+    def _grow_decoder(self, room: int) -> None:
+        """Resumes the rows in a larger decoder."""
         state, last = self._state, self.tokens
         tokens, lengths = state.tokens.cpu().numpy(), state.lengths.tolist()
         ended = np.flatnonzero(~state.running.cpu().numpy()).tolist()
         for row in ended:
             if (result := self._decoder.result(row)).status:
                 self._failures[row] = result
-        outputs = [row[:length] for row, length in zip(tokens, lengths, strict=True)]
-        self._start(4 * reach, outputs)
+        self._start_decoder(room, [row[:n] for row, n in zip(tokens, lengths, strict=True)])
         self.tokens.copy_(last)
         for row in ended:
             self._decoder.cancel(row)
 
 
-class Lookup(Sampling):
-    """Each forward pass also scores drafts from the row's own text. Rows go at their own pace."""
+class LookupStrategy(SamplingStrategy):
+    """Adds prompt lookup: drafts from each row's own text. Rows advance at their own pace."""
 
     _streamed = 0
 
-    def watch(self, scores: Any) -> list[Any]:
-        return [self._state.running, self._state.lengths]
-
-    def ended(self, *news: Any) -> bool:
-        running, lengths = news
-        # A row that failed stopped short of a token, which `results` then finds missing.
-        self._lengths, self.steps = lengths.astype(np.int64), int(lengths.max())
-        self._runner.has_taken(self.steps - 1)
-        if self._call.streamer is not None:
-            self._stream(int(lengths[running].min()) if running.any() else self.steps)
-        return not running.any()
-
-    def advance(self, and_pick: bool) -> None:
-        self._make_room()
-        if not self._runner.speculate(self._draft, self._verify):
-            self._runner.advance(self._state.last_tokens, None, self.pick)
-
-    def results(self) -> dict[str, Any]:
-        rules, last = self._rules, self._state.last_tokens.cpu().numpy()
-        closed = np.isin(last, rules.end_ids) & (self._lengths > 0)
-        self._lengths += ~closed & (self._lengths < rules.max_new_tokens)
-        return super().results()
-
-    def _draft(self) -> Any:
-        drafts = self._decoder.lookup(self._runner.drafts, min_match=1)
+    def draft(self) -> Any:
+        """Returns each row's last token, followed by its drafts."""
+        drafts = self._decoder.lookup(self._drafts, min_match=1)
         return torch.cat([self._state.last_tokens[:, None], drafts], dim=1)
 
-    def _verify(self, logits: Any, ids: Any) -> Any:
+    def verify(self, logits: Any, ids: Any) -> Any:
+        """Samples from the logits of `draft`'s ids, and returns how many tokens each row gains."""
         return self._decoder.verify(logits, ids[:, 1:])[1]
 
-    def _stream(self, settled: int) -> None:
-        """Hands on the columns that every row has either reached or ended before."""
-        if settled > self._streamed:
-            columns = self._state.tokens[:, self._streamed : settled].cpu().numpy().T
-            for step, column in enumerate(columns, self._streamed):
-                self._put(np.where(step < self._lengths, column, self._call.pad_id))
-            self._streamed = settled
+    def progress(self, scores: Any) -> list[Any]:
+        return [self._state.running, self._state.lengths]
+
+    def update(self, arrays: list[Any]) -> bool:
+        running, lengths = arrays
+        self._lengths, self.steps = lengths.astype(np.int64), int(lengths.max())
+        if self._call.streamer is not None:
+            # A streamer takes whole columns, so each row must have reached one or ended before it.
+            complete = int(lengths[running].min()) if running.any() else self.steps
+            if complete > self._streamed:
+                columns = self._state.tokens[:, self._streamed : complete].cpu().numpy().T
+                for step, column in enumerate(columns, self._streamed):
+                    self._stream(column, step < self._lengths)
+                self._streamed = complete
+        return not running.any()
+
+    def results(self) -> dict[str, Any]:
+        # A row that stopped for no end id or limit has failed. Expecting one more token reports it.
+        rules, last = self._rules, self._state.last_tokens.cpu().numpy()
+        has_end_id = np.isin(last, rules.end_ids) & (self._lengths > 0)
+        self._lengths += ~has_end_id & (self._lengths < rules.max_new_tokens)
+        return super().results()
 
 
-class Beams(Search):
-    def __init__(self, call: Call, rules: Rules, runner: Any) -> None:
-        super().__init__(call, rules, runner)
-        requests, like = len(call.ids) // call.width, runner.logits
+class BeamStrategy(Strategy):
+    """Searches with beams, on a `BeamSearch`."""
+
+    def __init__(self, call: GenerateCall, rules: Rules, allocate: Allocate) -> None:
+        super().__init__(call, rules, allocate)
+        requests, width = len(call.ids) // call.num_beams, call.num_beams
 
         def make(length: int) -> tuple[BeamSearch, Any]:
             search = BeamSearch(
                 requests,
-                beam_width=call.width,
+                beam_width=width,
                 vocab_size=rules.vocab_size,
                 max_length=length,
-                pad_id=-1,  # marks a dead beam
-                like=like,
+                pad_id=-1,  # This marks a dead beam.
+                like=rules.like,
             )
-            return search, like.new_zeros((3, len(call.ids)), dtype=torch.int64)
+            return search, rules.like.new_zeros((3, len(call.ids)), dtype=torch.int64)
 
-        self._search, arrays = runner.keep(make, rules.prompt_length + rules.max_new_tokens)
+        self._search, arrays = allocate(make, rules.prompt_length + rules.max_new_tokens)
         self._out, (self._chosen, self._parents, self.tokens) = arrays[:2], arrays
-        self._search.start_many(range(requests), rules.prompts[:: call.width], rules.params)
-        self._history: list[Any] = []  # each step's tokens and parents
-        # Each beam's ancestor among the beams of `_marked` tokens. Once all of a request's have
-        # the same one, they agree on those tokens.
+        self._search.start_many(range(requests), rules.prompts[::width], rules.params)
+        self._history: list[Any] = []  # This has each step's tokens and parents.
+        # `_ancestors` has each beam's ancestor among the beams of `_ancestor_length` tokens. Once
+        # all of a request's beams have the same one, those tokens are a prefix common to them.
         self._ancestors = np.arange(len(call.ids))
-        self._marked = self._agreed = 0
+        self._ancestor_length = self._common_prefix = self._common_prefix_in_cache = 0
 
-    def pick(self, logits: Any, bitmask: Any = None) -> None:
+    def sample(self, logits: Any, bitmask: Any = None) -> None:
         self._search.step(logits, bitmask=bitmask, out=(self._chosen, self._parents))
         torch.clamp(self._chosen, min=0, out=self.tokens)
 
-    def watch(self, scores: Any) -> list[Any]:
-        if self._tracks:
-            # A processor may accept only what it allowed, so a dead beam poses as the best one.
+    def progress(self, scores: Any) -> list[Any]:
+        if self._tracks_ids:
+            # A processor may accept only what it allowed, so a dead beam shows the best one's ids.
             rows = torch.arange(len(self.ids), device=self.tokens.device)
-            rows = rows.where(self._chosen >= 0, rows - rows % self._call.width)
+            rows = rows.where(self._chosen >= 0, rows - rows % self._call.num_beams)
             self._append(self.ids[self._parents[rows].to(self.ids.device)], self.tokens[rows])
         return [self._search.hypotheses.is_done, self._out]
 
-    def ended(self, *news: Any) -> bool:
-        done, out = news
+    def update(self, arrays: list[Any]) -> bool:
+        done, out = arrays
         if self._call.config.return_dict_in_generate:
             self._history.append(out.copy())
         self.steps += 1
-        # The cache may not have followed this step yet, so it is told of the one before.
-        self._runner.agree(self._agreed)
+        # The cache may not have been reordered for this step yet, so it lags by one.
+        self._common_prefix_in_cache = self._common_prefix
         self._ancestors = self._ancestors[out[1]]
         running = self._ancestors.reshape(len(done), -1)[~done]
         if (running == running[:, :1]).all():
-            self._agreed, self._marked = self._marked, self.steps
+            self._common_prefix, self._ancestor_length = self._ancestor_length, self.steps
             self._ancestors = np.arange(len(self._ancestors))
         return bool(done.all())
 
-    def advance(self, and_pick: bool) -> None:
-        self._runner.advance(self.tokens, self._parents, self.pick if and_pick else None)
+    def next_inputs(self) -> tuple[Any, BeamOrder]:
+        return self.tokens, BeamOrder(self._parents, self._common_prefix_in_cache)
 
     def results(self) -> dict[str, Any]:
         call, found = self._call, self._search.results()
         if 0 in (counts := found.counts.tolist()):
             row = counts.index(0)
-            self._search.result(row)  # raises if the logits held NaN
+            self._search.result(row)  # This raises if the logits held NaN.
             raise ValueError(f"row {row} gave no sequence: the bans left its beams no token")
         returned, ends = call.config.num_return_sequences, id_list(call.config._eos_token_tensor)
         tokens, lengths, scores = (
@@ -249,18 +257,18 @@ class Beams(Search):
             for array in (found.tokens[..., : self.steps], found.lengths, found.scores)
         )
         tokens = tokens[:, : int(lengths.max())]
-        prompts = call.ids[:: call.width].repeat_interleave(returned, dim=0)
-        # transformers takes a pad id of 0 for none when it pads beams.
+        prompts = call.ids[:: call.num_beams].repeat_interleave(returned, dim=0)
+        # When transformers pads beams, it treats a pad id of 0 as missing.
         pad_id = (call.pad_id or ends[0]) if ends else -1
         fields = {"sequences": _sequences(prompts, tokens, lengths, pad_id)}
         if self._history:
-            rows = self._trace(tokens.cpu().numpy(), returned).to(tokens.device)
+            rows = self._beam_indices(tokens.cpu().numpy(), returned).to(tokens.device)
             fields["beam_indices"] = _padded(rows, lengths, -1)
         return fields | {"sequences_scores": scores}
 
-    def _trace(self, tokens: Any, returned: int) -> Any:
-        """For each token of each hypothesis, the row of logits that it came from."""
-        width = self._call.width
+    def _beam_indices(self, tokens: Any, returned: int) -> Any:
+        """Finds, for each token of each hypothesis, the row of logits that it came from."""
+        width = self._call.num_beams
         first = np.arange(len(tokens)) // returned * width
         beams = first[:, None] + np.arange(width)
         rows, row = np.empty(tokens.shape, np.int32), first

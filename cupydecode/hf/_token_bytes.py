@@ -1,7 +1,5 @@
 """A tokenizer's vocabulary as bytes."""
 
-from __future__ import annotations
-
 import re
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Plain generate beside ours."""
+"""Helpers that compare an enabled model's results with plain generate's."""
 
 import contextlib
 import copy
@@ -9,14 +9,16 @@ import cupydecode
 
 from ..support.models import tiny, tiny_batch, torch
 
-hf = cupydecode.hf  # only now, so that a file which needs it skips without torch
-ENDS = [2, 6, 12, 14, 17, 20, 25, 33]  # so many that rows end early, at different steps
+hf = cupydecode.hf  # This loads only now, so that a test file skips if torch is missing.
+_replay = hf._replay
+CACHE = _replay.call.CACHE
+ENDS = [2, 6, 12, 14, 17, 20, 25, 33]  # With so many end ids, rows end early and unevenly.
 DICT = {"return_dict_in_generate": True}
 
 
 @functools.cache
 def enabled(model):
-    """A copy, whose graphs serve every test that asks for it."""
+    """Returns an enabled copy of the model, which all tests share, with its graphs."""
     return hf.enable(copy.deepcopy(model))
 
 
@@ -32,14 +34,18 @@ def no_fallback():
 
 
 def assert_same(ours, theirs, tolerance=2e-4):
-    """For tensors, caches and transformers' outputs."""
+    """Compares tensors, caches and transformers' outputs by value."""
     assert type(ours) is type(theirs)
     if isinstance(theirs, dict):
         assert list(ours) == list(theirs)
         for name in theirs:
-            assert_same(ours[name], theirs[name], tolerance)
+            if name == CACHE and "beam_indices" in theirs:
+                assert_same_beam_caches(ours[name], theirs, tolerance)
+            else:
+                assert_same(ours[name], theirs[name], tolerance)
     elif hasattr(theirs, "get_seq_length"):
         assert ours.get_seq_length() == theirs.get_seq_length()
+        assert_same(keys_and_values(ours), keys_and_values(theirs), tolerance)
     elif isinstance(theirs, (tuple, list)):
         for mine, other in zip(ours, theirs, strict=True):
             assert_same(mine, other, tolerance)
@@ -48,6 +54,30 @@ def assert_same(ours, theirs, tolerance=2e-4):
         torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance)
     else:
         assert ours == theirs
+
+
+def assert_same_beam_caches(cache, plain_output, tolerance):
+    """Checks that each beam of plain generate's cache is among the same request's beams in ours.
+
+    The order may differ, as the manual says. Plain generate also goes on with a request that has
+    ended, so a request's positions are compared only as far as its longest sequence reaches.
+    """
+    theirs, indices = plain_output[CACHE], plain_output.beam_indices
+    assert type(cache) is type(theirs) and cache.get_seq_length() == theirs.get_seq_length()
+    if hasattr(theirs, "cross_attention_cache"):
+        assert_same(cache.cross_attention_cache, theirs.cross_attention_cache, tolerance)
+        cache, theirs = cache.self_attention_cache, theirs.self_attention_cache
+    steps = theirs.get_seq_length() + 1 - (plain_output.sequences.shape[1] - indices.shape[1])
+    requests = len(indices[:, 0].unique())  # Each sequence starts at its request's first beam.
+    lengths = (indices >= 0).sum(1).view(requests, -1).amax(1).tolist()
+    for pairs in zip(keys_and_values(cache), keys_and_values(theirs), strict=True):
+        mine, other = (torch.stack(each, 1).unflatten(0, (requests, -1)) for each in pairs)
+        assert (mine.shape, mine.dtype) == (other.shape, other.dtype)
+        for request, length in enumerate(lengths):
+            end = max(other.shape[-2] - (steps - length), 0)
+            found, expected = mine[request, ..., :end, :], other[request, ..., :end, :]
+            close = torch.isclose(found[None], expected[:, None], rtol=tolerance, atol=tolerance)
+            assert close.flatten(2).all(2).any(1).all(), f"request {request} lacks a beam"
 
 
 def same_as_generate(model, **options):
@@ -59,8 +89,8 @@ def same_as_generate(model, **options):
     return plain
 
 
-def replays(model):
-    return vars(model)["_cupydecode"].replays
+def pool_of(model):
+    return vars(model)["_cupydecode"].pool
 
 
 def generate(model, **options):
@@ -70,17 +100,16 @@ def generate(model, **options):
 
 
 def plain(model, **options):
-    twin = copy.deepcopy(model)
-    hf.disable(twin)
-    return generate(twin, **options)
+    clone = copy.deepcopy(model)
+    hf.disable(clone)
+    return generate(clone, **options)
 
 
-def entries(cache):
-    """Its keys and values."""
-    halves = [cache]
+def keys_and_values(cache):
+    parts = [cache]
     if hasattr(cache, "cross_attention_cache"):
-        halves = [cache.self_attention_cache, cache.cross_attention_cache]
-    return [(layer.keys, layer.values) for half in halves for layer in half.layers]
+        parts = [cache.self_attention_cache, cache.cross_attention_cache]
+    return [(layer.keys, layer.values) for part in parts for layer in part.layers]
 
 
 class Streamer:

@@ -9,28 +9,26 @@ def captures(monkeypatch, torch_device):
     The loop also learns of an end one step late, as it does on a GPU.
     """
     from cupydecode.hf import _loop
-    from cupydecode.hf._replay import graph_runner as _static
-    from cupydecode.hf._replay import graphs as _graphs
-    from cupydecode.hf._replay import memory as _memory
+    from cupydecode.hf._replay import graph_runner, graphs, memory
 
-    seen, capture = [], _graphs.Recorder.capture
+    seen, capture = [], graphs.GraphRecorder.capture
 
     def listed(recorder, work):
         seen.append(None)
         return capture(recorder, work) if torch_device == "cuda" else work
 
-    monkeypatch.setattr(_graphs.Recorder, "capture", listed)
-    monkeypatch.setattr(_memory, "LEAST_STEP", 8)
-    monkeypatch.setattr(_static, "HEADROOM", 2)
+    monkeypatch.setattr(graphs.GraphRecorder, "capture", listed)
+    monkeypatch.setattr(memory, "GROWTH_STEP", 8)
+    monkeypatch.setattr(graph_runner, "HEADROOM", 2)
     if torch_device == "cpu":
-        monkeypatch.setattr(_graphs, "available", lambda device: True)
-        monkeypatch.setattr(_loop._News, "is_late", True)
+        monkeypatch.setattr(graphs, "available", lambda device: True)
+        monkeypatch.setattr(_loop.Readback, "is_async", True)
     return seen
 
 
 @pytest.fixture
 def model(torch_device, captures):
-    """Enabled, and with graphs."""
+    """Returns a tiny Llama that is enabled and has captured its graphs."""
     from ..support.models import build
     from .compare import generate, hf
 

@@ -13,7 +13,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ..support.models import VOCAB, build, tiny, tiny_batch, torch, transformers
-from .compare import DICT, ENDS, assert_same, entries, generate, hf, no_fallback, plain
+from .compare import (
+    CACHE,
+    DICT,
+    ENDS,
+    assert_same,
+    generate,
+    hf,
+    keys_and_values,
+    no_fallback,
+    plain,
+)
 
 pytestmark = pytest.mark.usefixtures("captures")
 enable = hf.enable
@@ -70,7 +80,7 @@ def test_a_changed_model_meets_no_stale_graph(torch_device, captures, change):
 
 
 def test_a_module_that_is_freed_before_its_successor_is_made(model):
-    for _ in range(3):  # Python often gives the new one the same identity
+    for _ in range(3):  # Python often gives the new module the id of the old one.
         del model.lm_head
         model.lm_head = torch.nn.Linear(32, VOCAB, device=model.device)
         assert_same(generate(model), plain(model))
@@ -84,8 +94,9 @@ def test_hooks_that_change_no_value_keep_the_graph(model):
 
 
 def test_what_no_step_reads_keeps_the_graph(model):
-    model.logger = Counting  # modeling files have a global of this name
-    model.forward = types.MethodType(inspect.unwrap(type(model).forward), model)  # by accelerate
+    model.logger = Counting  # Modeling files have a global of this name.
+    # accelerate's unwrap_model leaves such a method behind.
+    model.forward = types.MethodType(inspect.unwrap(type(model).forward), model)
     with no_fallback():
         assert_same(generate(model), plain(model))
 
@@ -152,7 +163,7 @@ def own_experts(model):
 
 
 def quantised(model):
-    model.config.quantization_config = {"quant_method": "fp8"}  # whose modules are transformers'
+    model.config.quantization_config = {"quant_method": "fp8"}  # It has only trusted modules.
 
 
 def stray_window(model):
@@ -179,7 +190,7 @@ def own_helper(model):
 
 
 class Scale(float):
-    """Python that runs in each product."""
+    """A subclass of float could run its own Python in each product."""
 
 
 def own_setting(model):
@@ -222,7 +233,7 @@ def test_what_cannot_be_trusted_runs_eagerly_with_one_warning(model, change, cau
 
 
 def negated(function):
-    """With a call counter, which a replay would not advance."""
+    """Negates the function's result, and counts its calls, which a replay would not do."""
 
     @functools.wraps(function)
     def patch(*args, **kwargs):
@@ -238,7 +249,8 @@ def modeling_file(model):
     return sys.modules[type(model).__module__]
 
 
-PATCHES = {  # the kind of model, and for it, who has the name
+# For each name to patch, this gives a kind of model and a function that finds the name's owner.
+PATCHES = {
     "apply_rotary_pos_emb": ("llama", modeling_file),
     "rotate_half": ("gemma2", modeling_file),
     "eager_attention_forward": ("gemma2", modeling_file),
@@ -247,7 +259,7 @@ PATCHES = {  # the kind of model, and for it, who has the name
     "scaled_dot_product_attention": ("llama", lambda model: torch.nn.functional),
     "rsqrt": ("gemma2", lambda model: torch),
     "update": ("llama", lambda model: transformers.DynamicLayer),
-    "_norm": ("gemma2", lambda model: model.model.norm),  # a helper method of one module
+    "_norm": ("gemma2", lambda model: model.model.norm),  # This patches only one module.
     "compute_bias": ("t5", lambda model: type(model.decoder.block[0].layer[0].SelfAttention)),
 }
 
@@ -430,7 +442,7 @@ def test_random_changes(torch_device, kind, changes, place, seen, ends):
         output = generate(model, **options)
         if not isinstance(output, dict):
             return output
-        return output.sequences, entries(output[hf._replay.versions.CACHE])
+        return output.sequences, keys_and_values(output[CACHE])
 
     is_criterion = place == "stopping_criteria"
     expected = run(copy.deepcopy(tiny(kind, torch_device)))

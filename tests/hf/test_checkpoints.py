@@ -1,4 +1,4 @@
-"""Real checkpoints and pipelines, against plain generate."""
+"""Real checkpoints and pipelines give plain generate's results."""
 
 import copy
 import threading
@@ -17,7 +17,7 @@ STORIES = ["The old lighthouse keeper opened the door and", "In 1905,"]
 
 
 def before_and_after(model, run):
-    """`run` gives the same on the plain model and on the enabled one."""
+    """Checks that `run` gives the same on the plain model and on the enabled one."""
     plain = run()
     cupydecode.hf.enable(model)
     try:
@@ -72,7 +72,7 @@ def hum(seconds, pitch):
 
 @pytest.fixture
 def speech(torch_device):
-    """Whisper's pipeline, with its encoder cut to two seconds, which is all the time it takes."""
+    """Returns Whisper's pipeline. Its encoder takes most of the time, so it is cut to 2 seconds."""
     pipe = transformers.pipeline(
         "automatic-speech-recognition", available(WHISPER), device=torch_device, dtype=torch.float32
     )
@@ -90,7 +90,7 @@ def test_whisper(speech, captures):
         return [
             model.generate(features, max_new_tokens=8, **options)
             for options in [
-                {},  # detects the language
+                {},  # This detects the language.
                 {"language": "en", "return_timestamps": True},
                 {"language": "de", "num_beams": 3, "return_timestamps": True},
                 {"logprob_threshold": -9.0, "no_speech_threshold": 0.99, "temperature": (0.0,)},
@@ -106,7 +106,8 @@ def test_whisper(speech, captures):
     options = {"language": "en", "max_new_tokens": 8}
     ours = model.generate(features, **options, custom_generate=cupydecode.hf.decode)
     assert_same(ours, model.generate(features, **options))
-    options |= {"return_token_timestamps": True, "num_beams": 2}  # from attentions and beam_indices
+    # Whisper derives these timestamps from the attentions and beam_indices.
+    options |= {"return_token_timestamps": True, "num_beams": 2}
     with pytest.warns(UserWarning, match="output_attentions"):
         ours = cupydecode.hf.enable(copy.deepcopy(model)).generate(features, **options)
     assert_same(ours["token_timestamps"], model.generate(features, **options)["token_timestamps"])

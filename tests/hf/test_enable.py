@@ -1,4 +1,4 @@
-"""An enabled model's life: its options, copies, interrupts, and what `info` and warnings say."""
+"""Tests `enable`'s options, copies and interrupts, and what `info` and warnings say."""
 
 import copy
 import io
@@ -7,7 +7,7 @@ import warnings
 import pytest
 
 from ..support.models import HAS_HUB_KERNELS, build, tiny, tiny_batch, torch, transformers
-from .compare import Streamer, assert_same, generate, hf, no_fallback, plain, replays
+from .compare import Streamer, _replay, assert_same, generate, hf, no_fallback, plain, pool_of
 
 pytestmark = pytest.mark.usefixtures("captures")
 enable, disable = hf.enable, hf.disable
@@ -83,7 +83,7 @@ def test_a_call_of_one_token_builds_nothing_twice(torch_device, captures, monkey
     expected = plain(model, **options)
     generate(model, **options)
     monkeypatch.delattr(hf._strategies, "Decoder")
-    monkeypatch.delattr(hf._replay.pool.Replays, "version_of")
+    monkeypatch.delattr(_replay.pool.WorkspacePool, "version_of")
     with no_fallback():
         assert_same(generate(model, **options), expected)
     assert hf.info(model).bytes_held
@@ -96,7 +96,7 @@ def test_without_a_graph(torch_device, captures):
     with no_fallback():
         assert_same(generate(model), plain(model))
         assert_same(generate(model, prompt_lookup_num_tokens=2), plain(model))
-    assert not captures and not replays(model).idle
+    assert not captures and not pool_of(model).idle
 
 
 def test_one_compilation_serves_every_size_of_cache(torch_device, monkeypatch):
@@ -105,15 +105,14 @@ def test_one_compilation_serves_every_size_of_cache(torch_device, monkeypatch):
         return graph
 
     graphs, model = [], enable(build("llama", torch_device), compile=True)
-    compiled = torch.compile(hf._replay.workspace._logits, backend=backend)
-    monkeypatch.setattr(hf._replay.workspace, "_compiled", lambda: compiled)
-    monkeypatch.setattr(hf._replay.workspace, "MANY_KEYS", 8)
-    monkeypatch.setattr(hf._replay.attention, "MANY_KEYS", 8)
-    monkeypatch.setattr(hf._replay.attention, "PIECE", 4)
+    compiled = torch.compile(_replay.workspace._logits, backend=backend)
+    monkeypatch.setattr(_replay.workspace, "_compiled", lambda: compiled)
+    monkeypatch.setattr(_replay.attention, "MIN_KEYS_TO_SPLIT", 8)
+    monkeypatch.setattr(_replay.attention, "KEYS_PER_SPLIT", 4)
     options = {"max_new_tokens": 24, "min_new_tokens": 24}
     with no_fallback():
         assert_same(generate(model, **options), plain(model, **options))
-    assert len(graphs) == 1 and len(replays(model).idle[0].stages) == 3
+    assert len(graphs) == 1 and len(pool_of(model).idle[0].buckets) == 3
 
 
 @pytest.mark.parametrize("kind", ["bart", "whisper", "gpt2"])
@@ -166,7 +165,7 @@ def test_saving_copying_and_training(model, captures, tmp_path):
     captures.clear()
     for other in (loaded, unpickled, copy.deepcopy(model)):
         assert_same(generate(other), expected)
-    assert captures  # the copy is enabled
+    assert captures  # The deep copy is enabled.
 
     model.train()(expected, labels=expected).loss.backward()
     torch.optim.SGD(model.parameters(), lr=1.0).step()
@@ -188,20 +187,20 @@ def test_inference_mode_and_autocast(model):
 
 
 def test_an_interrupt_leaves_the_model_usable(model, monkeypatch):
-    class Impatient(Streamer):
+    class Interrupting(Streamer):
         def put(self, ids):
             super().put(ids)
             if len(self.seen) == 5:
                 raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        generate(model, streamer=Impatient())
+        generate(model, streamer=Interrupting())
     assert_same(generate(model), plain(model))
 
 
 def test_a_newer_transformers_gets_one_warning(monkeypatch):
-    monkeypatch.setattr(hf._replay.versions, "NEWEST_TESTED", (5, 0))
-    hf._replay.versions.warn_if_untested.cache_clear()
+    monkeypatch.setattr(_replay.call, "NEWEST_TESTED", (5, 0))
+    _replay.call.warn_if_untested.cache_clear()
     with warnings.catch_warnings(record=True) as seen:
         warnings.simplefilter("always")
         enable(enable(build("gpt2")))

@@ -1,9 +1,20 @@
-"""Every model type that may replay, from a graph, against plain generate."""
+"""Every model type that may replay gives plain generate's results from a graph."""
 
 import pytest
 
 from ..support.models import build, tiny_batch, torch, transformers
-from .compare import DICT, ENDS, assert_same, enabled, hf, no_fallback, pair, replays
+from .compare import (
+    DICT,
+    ENDS,
+    _replay,
+    assert_same,
+    enabled,
+    hf,
+    keys_and_values,
+    no_fallback,
+    pair,
+    pool_of,
+)
 
 
 class NoReadBack(torch.utils._python_dispatch.TorchDispatchMode):
@@ -15,12 +26,12 @@ class NoReadBack(torch.utils._python_dispatch.TorchDispatchMode):
         return operation(*args, **kwargs or {})
 
 
-@pytest.mark.parametrize("kind", sorted(hf._replay.eligibility.MODEL_TYPES))
+@pytest.mark.parametrize("kind", sorted(_replay.eligibility.MODEL_TYPES))
 def test_family(torch_device, captures, monkeypatch, kind):
     model, ours = pair(kind, torch_device)
     batch = tiny_batch(model)
     other = {name: rows.flip(0) for name, rows in batch.items()}
-    long = {"max_new_tokens": 20, "min_new_tokens": 20}  # the caches grow, and the rings wrap
+    long = {"max_new_tokens": 20, "min_new_tokens": 20}  # Caches grow, and ring buffers wrap.
     logits = DICT | {"output_logits": True, "max_new_tokens": 14}
     with no_fallback():
         for options in (
@@ -29,25 +40,25 @@ def test_family(torch_device, captures, monkeypatch, kind):
             batch | long | {"num_beams": 3},
         ):
             assert_same(ours.generate(**options), model.generate(**options))
-        version = replays(ours).version
+        version = pool_of(ours).version
         assert_same(ours.generate(**other, **logits), model.generate(**other, **logits), 1e-3)
-    assert captures and replays(ours).version is version
+    assert captures and pool_of(ours).version is version
 
-    forward = hf._replay.workspace.Workspace.forward
+    forward = _replay.workspace.Workspace.forward
 
     def strict(*args):
         with NoReadBack():
             return forward(*args)
 
-    monkeypatch.setattr(hf._replay.workspace.Workspace, "forward", strict)
+    monkeypatch.setattr(_replay.workspace.Workspace, "forward", strict)
     with no_fallback():
         hf.enable(ours).generate(**batch, max_new_tokens=2, min_new_tokens=2)
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2", "t5"])
-def test_many_keys_go_in_pieces(torch_device, captures, monkeypatch, kind):
-    monkeypatch.setattr(hf._replay.attention, "MANY_KEYS", 8)
-    monkeypatch.setattr(hf._replay.attention, "PIECE", 4)
+def test_many_keys_are_split(torch_device, captures, monkeypatch, kind):
+    monkeypatch.setattr(_replay.attention, "MIN_KEYS_TO_SPLIT", 8)
+    monkeypatch.setattr(_replay.attention, "KEYS_PER_SPLIT", 4)
     model = build(kind, torch_device)
     options = tiny_batch(model) | DICT | {"output_logits": True, "max_new_tokens": 14}
     with no_fallback():
@@ -57,7 +68,7 @@ def test_many_keys_go_in_pieces(torch_device, captures, monkeypatch, kind):
 def test_a_long_padded_prompt_at_the_real_sizes(torch_device):
     model = build("ministral", torch_device, sliding_window=300)
     ids = torch.randint(4, 30, (2, 500), device=torch_device)
-    ids[0, :290] = model.config.pad_token_id  # a whole piece is masked
+    ids[0, :290] = model.config.pad_token_id  # This masks a whole split of the keys.
     options = {"inputs": ids, "max_new_tokens": 20, "min_new_tokens": 20}
     plain = model.generate(**options)
     with no_fallback():
@@ -69,19 +80,19 @@ def test_a_long_padded_prompt_at_the_real_sizes(torch_device):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("kind", ["llama", "gemma2", "mixtral", "t5", "whisper"])
 def test_half_precision(torch_device, captures, monkeypatch, kind, dtype, many_keys):
-    """Fed the same tokens, it is about as near to float32 as plain generate is."""
+    """Fed the same tokens, the graph is about as near to float32 as plain generate is."""
 
     def logits(model, dtype):
         batch = tiny_batch(model)
         batch = {k: v.to(dtype) if v.is_floating_point() else v for k, v in batch.items()}
-        steer = {"sequence_bias": [[[5], 1e3]], "max_new_tokens": 6}
+        same_tokens = {"sequence_bias": [[[5], 1e3]], "max_new_tokens": 6}
         output = transformers.GenerationMixin.generate(
-            model, **batch, **steer, **DICT, output_logits=True
+            model, **batch, **same_tokens, **DICT, output_logits=True
         )
         return torch.stack(output.logits[1:])
 
-    monkeypatch.setattr(hf._replay.attention, "MANY_KEYS", many_keys)
-    monkeypatch.setattr(hf._replay.attention, "PIECE", 4)
+    monkeypatch.setattr(_replay.attention, "MIN_KEYS_TO_SPLIT", many_keys)
+    monkeypatch.setattr(_replay.attention, "KEYS_PER_SPLIT", 4)
     model = build(kind, torch_device).to(dtype)
     with no_fallback():
         found = logits(enabled(model), dtype), logits(model, dtype)
@@ -90,13 +101,13 @@ def test_half_precision(torch_device, captures, monkeypatch, kind, dtype, many_k
     assert captures and ours < 3 * theirs
 
 
-def test_beams_that_agree_are_not_reordered(torch_device, captures, monkeypatch):
+def test_a_prefix_common_to_all_beams_is_not_reordered(torch_device, captures, monkeypatch):
     def reorder(cache, parents, width, start, stop):
         spans.append(stop - start)
         original(cache, parents, width, start, stop)
 
-    spans, original = [], hf._replay.cache.FixedCache.reorder
-    monkeypatch.setattr(hf._replay.cache.FixedCache, "reorder", reorder)
+    spans, original = [], _replay.cache.FixedCache.reorder
+    monkeypatch.setattr(_replay.cache.FixedCache, "reorder", reorder)
     model, ours = pair("llama", torch_device)
     options = tiny_batch(model) | {"num_beams": 2, "max_new_tokens": 60, "min_new_tokens": 60}
     assert_same(ours.generate(**options), model.generate(**options))
@@ -115,7 +126,7 @@ def test_marian_as_its_checkpoints_configure_it(torch_device, captures):
 def test_a_second_call_captures_nothing(torch_device, captures, kind):
     _, ours = pair(kind, torch_device)
     options = tiny_batch(ours) | {"max_new_tokens": 16, "min_new_tokens": 16}
-    for _ in range(2):  # a cache that served only one step was not captured by the first
+    for _ in range(2):  # The first call captures nothing for a cache that served only one step.
         ours.generate(**options)
     captures.clear()
     ours.generate(**options, do_sample=True, temperature=0.8, top_p=0.9, repetition_penalty=1.2)
@@ -128,7 +139,7 @@ def test_a_cache_carries_over_to_the_next_turn(torch_device, captures, kind, giv
     def chat(model):
         ids, cache = torch.tensor([[5, 9, 7]], device=torch_device), None
         if given:
-            cache = transformers.DynamicCache()  # without a config, no layer slides
+            cache = transformers.DynamicCache()  # Without a config, no layer has a sliding window.
         for count in (3, 22, 6):
             lengths = {"min_new_tokens": count - 1, "max_new_tokens": count + 3}
             output = model.generate(
@@ -137,7 +148,7 @@ def test_a_cache_carries_over_to_the_next_turn(torch_device, captures, kind, giv
             assert not given or output.past_key_values is cache
             ids = torch.nn.functional.pad(output.sequences, (0, 2), value=8)
             cache = output.past_key_values
-        return ids, [(layer.keys, layer.values) for layer in cache.layers]
+        return ids, keys_and_values(cache)
 
     with no_fallback():
         assert_same(*map(chat, pair(kind, torch_device)), 1e-3)
@@ -196,7 +207,7 @@ def test_encoder_outputs_of_other_lengths_share_a_graph(torch_device, captures):
 def test_prompt_lookup_changes_no_token(torch_device, captures, kind, rows):
     model, ours = pair(kind, torch_device)
     batch = {name: value[:rows] for name, value in tiny_batch(model).items()}
-    few = {"suppress_tokens": [*range(9, 37), 0, 1]}  # so that drafts are often right
+    few = {"suppress_tokens": [*range(9, 37), 0, 1]}  # With few tokens, drafts are often right.
     for more in (
         few | {"min_new_tokens": 20},
         few,
@@ -214,8 +225,8 @@ def test_prompt_lookup_saves_steps(torch_device, captures, monkeypatch):
         steps.append(speculate(*args))
         return steps[-1]
 
-    steps, speculate = [], hf._replay.graph_runner.StaticRunner.speculate
-    monkeypatch.setattr(hf._replay.graph_runner.StaticRunner, "speculate", counted)
+    steps, speculate = [], _replay.graph_runner.GraphRunner.speculate
+    monkeypatch.setattr(_replay.graph_runner.GraphRunner, "speculate", counted)
     model, ours = pair("mistral", torch_device)
     options = {"max_new_tokens": 40, "sequence_bias": [[[5], 100.0]]}
     ours.generate(**tiny_batch(model), **options, prompt_lookup_num_tokens=7)
@@ -223,7 +234,7 @@ def test_prompt_lookup_saves_steps(torch_device, captures, monkeypatch):
 
     options |= {"inputs": torch.tensor([[5, 5, 5]], device=torch_device)} | DICT
     caches = (
-        [(layer.keys, layer.values) for layer in output.past_key_values.layers]
+        keys_and_values(output.past_key_values)
         for output in (
             ours.generate(**options, prompt_lookup_num_tokens=7),
             model.generate(**options),

@@ -1,4 +1,4 @@
-"""Captures and replays on a real GPU: beside other tensors, other graphs and other threads."""
+"""On a real GPU, graphs work beside other tensors, other graphs and other threads."""
 
 import contextlib
 import gc
@@ -13,7 +13,7 @@ import pytest
 from ..support.backends import require
 from ..support.models import build, torch
 from ..support.sources import run_python
-from .compare import assert_same, generate, hf, no_fallback, plain
+from .compare import _replay, assert_same, generate, hf, no_fallback, plain
 
 enable = hf.enable
 
@@ -70,16 +70,16 @@ def test_replays_write_only_their_own_memory(cuda, seed):
 
 def test_a_graph_leaves_nothing_alive_in_its_pool(cuda):
     """What outlived a capture there could be used by a later graph, after the pool has gone."""
-    for kind in ("llama", "gpt2"):  # with and without biases, which take different workspaces
+    for kind in ("llama", "gpt2"):  # A bias makes cuBLAS use another workspace.
         model = enable(build(kind, cuda, dtype=torch.float16))
         generate(model)
-        pool = vars(model)["_cupydecode"].replays.idle[0].recorder._pool
+        pool = vars(model)["_cupydecode"].pool.idle[0].recorder._pool
         assert pool.count("active_size") == 0 < pool.count("total_size")
 
 
 @contextlib.contextmanager
-def meanwhile(action):
-    """Another thread repeats `action`. Yields the errors that it raises."""
+def in_another_thread(action):
+    """Repeats `action` in another thread, and yields the errors that it raises."""
 
     def repeat():
         while not done.is_set():
@@ -102,7 +102,7 @@ def meanwhile(action):
 def test_another_thread_draws_random_numbers(cuda):
     model, draws = build("llama", cuda), []
     expected = generate(model)
-    with meanwhile(lambda: draws.append(torch.randn(4, device=cuda).tolist())) as errors:
+    with in_another_thread(lambda: draws.append(torch.randn(4, device=cuda).tolist())) as errors:
         for _ in range(10):
             with no_fallback():
                 assert_same(generate(enable(model)), expected)
@@ -110,10 +110,10 @@ def test_another_thread_draws_random_numbers(cuda):
 
 
 def test_another_thread_synchronizes(cuda):
-    """CUDA then fails both the capture and that thread's call."""
+    """If a thread synchronises during a capture, CUDA fails both."""
     model = build("llama", cuda)
     expected = generate(model)
-    with meanwhile(torch.cuda.synchronize), warnings.catch_warnings():
+    with in_another_thread(torch.cuda.synchronize), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "cupydecode.hf runs.*its capture failed")
         for _ in range(10):
             assert_same(generate(enable(model)), expected)
@@ -151,8 +151,8 @@ def test_a_failed_capture(cuda, monkeypatch, fault):
 
         return capture(recorder, spoil)
 
-    model, capture = enable(build("llama", cuda)), hf._replay.graphs.Recorder.capture
-    monkeypatch.setattr(hf._replay.graphs.Recorder, "capture", spoiled)
+    model, capture = enable(build("llama", cuda)), _replay.graphs.GraphRecorder.capture
+    monkeypatch.setattr(_replay.graphs.GraphRecorder, "capture", spoiled)
     if fault is KeyboardInterrupt:
         with pytest.raises(KeyboardInterrupt):
             generate(model)

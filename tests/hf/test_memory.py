@@ -1,4 +1,4 @@
-"""What an enabled model holds, and that a call which fits under plain generate fits with it."""
+"""An enabled model holds little, and a call that fits under plain generate fits with it."""
 
 import contextlib
 import copy
@@ -16,29 +16,30 @@ from hypothesis import strategies as st
 from ..support.backends import require
 from ..support.models import build, tiny_batch, torch, transformers
 from .compare import (
+    CACHE,
     DICT,
     Streamer,
+    _replay,
     assert_same,
-    entries,
     generate,
     hf,
+    keys_and_values,
     no_fallback,
     pair,
     plain,
-    replays,
+    pool_of,
 )
 
-_replay = hf._replay
 enable, disable = hf.enable, hf.disable
 MIB = 2**20
 
 
 def kept_cache(model):
-    stage = replays(model).idle[0].stage
-    if model.device.type == "cpu":  # unlike a graph, its stand-in holds on to the call
-        for each in replays(model).idle[0].stages.values():
+    bucket = pool_of(model).idle[0].bucket
+    if model.device.type == "cpu":  # Unlike a graph, the CPU's stand-in keeps the call alive.
+        for each in pool_of(model).idle[0].buckets.values():
             each.graphs.clear()
-    return weakref.ref(stage.cache)
+    return weakref.ref(bucket.cache)
 
 
 def test_disable_restores_the_model_and_frees_its_caches(model):
@@ -71,9 +72,9 @@ def test_a_model_whose_weights_move_holds_nothing(model, part):
 
 
 def test_nan_from_an_earlier_call_does_not_linger(model):
-    for space in replays(model).idle:
-        for stage in space.stages.values():
-            for tensor in stage.cache.tensors:
+    for workspace in pool_of(model).idle:
+        for bucket in workspace.buckets.values():
+            for tensor in bucket.cache.tensors:
                 tensor.fill_(torch.nan)
     assert_same(generate(model), plain(model))
 
@@ -82,8 +83,8 @@ def test_a_generous_limit_costs_a_short_answer_nothing(model):
     end = generate(model)[:, 8].tolist()
     options = {"max_new_tokens": 2**20 - 8, "min_new_tokens": None, "eos_token_id": end}
     assert_same(generate(model, **options), plain(model, **options))
-    space = replays(model).idle[-1]
-    assert max(space.stages) <= 16 and space.search.nbytes < 2**21
+    workspace = pool_of(model).idle[-1]
+    assert max(workspace.buckets) <= 16 and workspace.sampler.nbytes < 2**21
 
 
 def test_what_is_kept_is_bounded(model, monkeypatch):
@@ -91,19 +92,19 @@ def test_what_is_kept_is_bounded(model, monkeypatch):
         for rows in range(4, 10):
             model.generate(torch.full((rows, 3), 5, device=model.device), max_new_tokens=3)
 
-    monkeypatch.setattr(_replay.pool, "MOST_CACHES", 4)
+    monkeypatch.setattr(_replay.pool, "MAX_CACHES", 4)
     vary()
-    assert [space.shape.rows for space in replays(model).idle] == [6, 7, 8, 9]
-    limit = replays(model).idle[-2].nbytes + replays(model).idle[-2].search.nbytes
+    assert [workspace.key.rows for workspace in pool_of(model).idle] == [6, 7, 8, 9]
+    limit = pool_of(model).idle[-2].nbytes + pool_of(model).idle[-2].sampler.nbytes
     enable(model, max_memory=limit)
     vary()
-    assert [space.shape.rows for space in replays(model).idle] == [8]
+    assert [workspace.key.rows for workspace in pool_of(model).idle] == [8]
     assert hf.info(model).bytes_held == limit
 
 
 def test_a_large_cache_moves_in_pieces(model, monkeypatch):
     enable(model, max_memory=0)
-    monkeypatch.setattr("cupydecode._replay.cache.SLAB_BYTES", 1)
+    monkeypatch.setattr("cupydecode.hf._replay.cache.MAX_BUFFER_BYTES", 1)
     options = {"num_beams": 3, "max_new_tokens": 22, "min_new_tokens": 22} | DICT
     assert_same(generate(model, **options), plain(model, **options))
 
@@ -143,22 +144,24 @@ def test_a_long_answer_moves_to_a_larger_decoder(model, monkeypatch, options, gr
             enable(model, graph=graph)
             return generate(model, **options, **lengths, streamer=streamer), streamer.seen
 
-    expected, rooms, start = run(), [], hf._strategies.Sampling._start
+    expected, rooms, start = run(), [], hf._strategies.SamplingStrategy._start_decoder
     for module, name in (
-        (hf._strategies, "_HISTORY_IDS"),
-        (_replay.search_state, "_USUAL_LENGTH"),
+        (hf._strategies, "_FIRST_IDS"),
+        (_replay.workspace, "_USUAL_LENGTH"),
     ):
         monkeypatch.setattr(module, name, 1)
-    monkeypatch.setattr(hf._strategies, "_LEAST_HISTORY", 2)
+    monkeypatch.setattr(hf._strategies, "_MIN_FIRST_IDS_PER_ROW", 2)
     monkeypatch.setattr(
-        hf._strategies.Sampling, "_start", lambda *a, **k: rooms.append(start(*a, **k))
+        hf._strategies.SamplingStrategy,
+        "_start_decoder",
+        lambda *a, **k: rooms.append(start(*a, **k)),
     )
     assert_same(run(), expected)
     assert len(rooms) > 1
 
 
 def fails_at(patching, owner, name, numbers):
-    """Makes those calls of a method run out of memory."""
+    """Makes a method run out of memory in the calls with these numbers, counted from 0."""
 
     def method(*args, **kwargs):
         if next(calls) in numbers:
@@ -191,7 +194,7 @@ def test_memory_runs_out_at_any_point(
             return generate(model, **batch, **options, logits_processor=same, max_new_tokens=24)
         streamer = Streamer()
         output = generate(model, **batch, **options, **DICT, max_new_tokens=24, streamer=streamer)
-        return output.sequences, entries(output[_replay.versions.CACHE]), streamer.seen
+        return output.sequences, keys_and_values(output[CACHE]), streamer.seen
 
     model, ours = pair(kind, torch_device)
     expected = run(model, **mode if "num_beams" in mode else {})
@@ -206,10 +209,14 @@ def test_memory_runs_out_at_any_point(
                 "_tensor": _replay.cache.FixedCache,
                 "forward": _replay.workspace.Workspace,
             }
-            fails_at(patching, owners.get(where, _replay.pool.Replays), where, {number, number + 1})
-        fails_at(patching, _replay.cache.Span, "read", through_host)
-        if where == "forward" and torch_device == "cpu":  # a real replay runs no Python
-            patching.setattr(_replay.graph_runner.StaticRunner, "may_overrun", lambda runner: False)
+            fails_at(
+                patching, owners.get(where, _replay.pool.WorkspacePool), where, {number, number + 1}
+            )
+        fails_at(patching, _replay.cache.CacheTensor, "read", through_host)
+        if where == "forward" and torch_device == "cpu":  # A real replay runs no Python.
+            patching.setattr(
+                _replay.graph_runner.GraphRunner, "can_run_ahead", lambda runner: False
+            )
         assert_same(run(enable(copy.deepcopy(ours)), **mode), expected, 1e-3)
 
 
@@ -224,7 +231,7 @@ def test_a_prompt_that_does_not_fit_beside_idle_caches(model, kind, is_given):
         return generate(other, **options, streamer=streamer), streamer.seen
 
     def crowded(module, inputs, logits):
-        if hf.info(model).bytes_held and not torch.is_grad_enabled():  # as inside generate
+        if hf.info(model).bytes_held and not torch.is_grad_enabled():  # generate turns it off.
             raise torch.OutOfMemoryError
 
     other = build(kind, model.device)
@@ -252,7 +259,7 @@ def test_a_call_that_nobody_has_seen_starts_again(model, monkeypatch):
         torch.manual_seed(0)
         return run(model, do_sample=model.device.type == "cuda")
 
-    fails_at(monkeypatch, hf._strategies.Sampling, "results", {0, 1})
+    fails_at(monkeypatch, hf._strategies.SamplingStrategy, "results", {0, 1})
     with pytest.warns(UserWarning, match="own loop for this call, because .* too little free"):
         assert_same(draw(generate), draw(plain))
     with pytest.raises(torch.OutOfMemoryError):
@@ -266,7 +273,7 @@ def test_a_call_starts_again_with_the_encoders_output(torch_device, captures, mo
 
     model = build("t5", torch_device)
     expected = run()
-    fails_at(monkeypatch, hf._strategies.Beams, "results", {0})
+    fails_at(monkeypatch, hf._strategies.BeamStrategy, "results", {0})
     enable(model)
     with pytest.warns(UserWarning, match="too little free"):
         assert_same(run(), expected)
@@ -283,13 +290,13 @@ def test_a_given_cache_keeps_its_prompt_through_an_interrupt(torch_device, captu
     with pytest.raises(KeyboardInterrupt):
         generate(ours, past_key_values=cache, logits_processor=[interrupt], max_new_tokens=20)
     generate(ours, max_new_tokens=20)
-    prompt = generate(model, max_new_tokens=1, min_new_tokens=1, **DICT)[_replay.versions.CACHE]
-    assert_same(entries(cache), entries(prompt))
+    prompt = generate(model, max_new_tokens=1, min_new_tokens=1, **DICT)[CACHE]
+    assert_same(keys_and_values(cache), keys_and_values(prompt))
 
 
 @pytest.fixture(scope="module", params=["cuda"])
 def wide(request):
-    """Its cache takes 32 KiB a token, and its other needs are small."""
+    """Returns a model whose cache takes 32 KiB a token, and whose other needs are small."""
     require("torch_cuda")
     sizes = {"hidden_size": 256, "num_hidden_layers": 8, "head_dim": 128, "vocab_size": 4096}
     sizes |= {"num_attention_heads": 8, "num_key_value_heads": 8, "initializer_range": 0.05}
@@ -297,7 +304,7 @@ def wide(request):
 
 
 def random_call(rng):
-    """Its answer is short, whatever its limit."""
+    """Returns the options of a call whose answer is short, whatever its limit."""
     rows, length = rng.choice([(1024, 8), (256, 30), (64, 130), (32, 400), (4, 2100), (1, 50)])
     count = rng.choice([2, 4, 9, 20, 40])
     options = {"inputs": torch.randint(3, 4096, (rows, length), device="cuda")}
@@ -311,7 +318,7 @@ def random_call(rng):
 
 
 def peak(model, calls, measure="allocated"):
-    """The most that the calls take beyond what there was before them."""
+    """Returns the most memory that the calls take beyond what was in use before them."""
     gc.collect()
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
@@ -323,7 +330,7 @@ def peak(model, calls, measure="allocated"):
 
 @contextlib.contextmanager
 def only_free(nbytes):
-    """A limit on this process alone, since other tests may share the card."""
+    """Limits the memory of this process alone, since other tests may share the card."""
     gc.collect()
     torch.cuda.empty_cache()
     total = torch.cuda.get_device_properties().total_memory
@@ -350,10 +357,10 @@ def test_short_calls_take_at_most_twice_the_memory(wide, seed):
 def test_what_fits_plain_fits(wide, seed):
     rng = random.Random(seed)
     calls = [random_call(rng) for _ in range(5)]
-    enable(wide).generate(**calls[0])  # which makes cuBLAS's workspace for captures
+    enable(wide).generate(**calls[0])  # This makes cuBLAS's workspace for captures.
     disable(wide)
     needed = peak(wide, calls)
-    while True:  # until plain generate fits, with and without the blocks of earlier calls
+    while True:  # Raise the limit until plain generate fits, with and without earlier calls.
         with contextlib.suppress(torch.OutOfMemoryError), only_free(needed := needed * 1.05):
             for some in [calls, *([options] for options in calls)]:
                 peak(wide, some)

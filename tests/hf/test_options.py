@@ -1,4 +1,4 @@
-"""Each option of generate, under `hf.decode` and `hf.enable`, against plain generate."""
+"""Each option of generate gives plain generate's result, under `hf.decode` and `hf.enable`."""
 
 import pytest
 
@@ -11,7 +11,7 @@ pytestmark = pytest.mark.usefixtures("captures")
 
 
 def favour_odd(ids, scores):
-    """A processor that shows whether it was given the right rows and its place in the order."""
+    """This processor changes the output if it gets the wrong rows or runs out of order."""
     return scores + (ids.sum(1, keepdim=True) + torch.arange(VOCAB, device=ids.device)) % 2 * 1.5
 
 
@@ -78,7 +78,7 @@ def test_options(torch_device, kind, num_beams, name):
     model = tiny(kind, torch_device)
     options = {"max_new_tokens": 8, "num_beams": num_beams} | OPTIONS[name]
     if name == "too_many_bad_words":
-        options["max_new_tokens"] = 2  # torch takes them one by one
+        options["max_new_tokens"] = 2  # torch is slow, since it takes the words one by one.
     same_as_generate(model, **tiny_batch(model), **options)
 
 
@@ -90,7 +90,7 @@ def test_unusual_prompts(torch_device, num_beams, name):
     model = tiny("mistral", torch_device)
     value = {
         "prefill_chunk_size": 2,
-        "guidance_scale": 1.5,  # a processor that runs the model itself
+        "guidance_scale": 1.5,  # Its processor runs the model itself.
         "position_ids": torch.arange(5, device=torch_device).expand(3, 5) * 2,
         "attention_mask": torch.tensor([[1, 1, 1, 0, 0], [1, 0, 1, 1, 1], [1] * 5]).to(
             torch_device
@@ -114,7 +114,11 @@ def test_bad_words(torch_device, kind, num_beams):
     model = tiny(kind, torch_device)
     options = tiny_batch(model) | {"max_new_tokens": 8, "num_beams": num_beams}
     free = model.generate(**options)
-    words = [free[0, -4:-2].tolist(), free[1, -3:-2].tolist(), [2]]  # a lone end id is no bad word
+    words = [
+        free[0, -4:-2].tolist(),
+        free[1, -3:-2].tolist(),
+        [2],
+    ]  # A lone end id is never banned.
     assert not torch.equal(same_as_generate(model, **options, bad_words_ids=words), free)
 
 
@@ -139,7 +143,7 @@ def test_scores_and_logits(torch_device, kind, num_beams):
     model, ours = pair(kind, torch_device)
     options = tiny_batch(model) | DICT | {"max_new_tokens": 6, "num_beams": num_beams}
     options |= {"repetition_penalty": 1.3, "eos_token_id": ENDS if num_beams == 1 else None}
-    options["forced_bos_token_id"] = None  # it leaves one live beam, and the other rows arbitrary
+    options["forced_bos_token_id"] = None  # It would leave dead beams, whose rows are arbitrary.
     for name in ("output_scores", "output_logits"):
         with no_fallback():
             assert_same(*(each.generate(**options, **{name: True}) for each in (ours, model)))
@@ -183,7 +187,7 @@ def test_a_pad_id_that_cannot_be_embedded(torch_device):
     )
     options |= {"eos_token_id": ends, "pad_token_id": 1}
     expected = model.generate(**options)
-    expected[0, -1] = -1  # plain generate would have to embed it if the row had ended earlier
+    expected[0, -1] = -1  # Plain generate could not embed -1 if the row ended any earlier.
     assert_same(enabled(model).generate(**options | {"pad_token_id": -1}), expected)
 
 

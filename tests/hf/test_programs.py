@@ -1,4 +1,4 @@
-"""The chat example and the generation benchmark, on the GPU if there is one."""
+"""The chat example and the generation benchmark run, on the GPU if there is one."""
 
 import io
 import runpy

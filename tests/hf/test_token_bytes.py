@@ -1,4 +1,4 @@
-"""`hf.token_bytes` against the tokenizer's own `decode`."""
+"""`hf.token_bytes` agrees with the tokenizer's own `decode`."""
 
 import pytest
 

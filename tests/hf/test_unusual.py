@@ -1,4 +1,4 @@
-"""Models, settings and cards that plain generate accepts, and a graph might not."""
+"""Unusual models, settings and cards work as they do under plain generate."""
 
 import contextlib
 import copy
@@ -7,10 +7,9 @@ import warnings
 import pytest
 
 from ..support.models import build, tiny, torch, transformers
-from .compare import DICT, assert_same, generate, hf, no_fallback, plain
+from .compare import CACHE, DICT, _replay, assert_same, generate, hf, no_fallback, plain
 
 pytestmark = pytest.mark.usefixtures("captures")
-_replay = hf._replay
 enable = hf.enable
 
 
@@ -49,10 +48,10 @@ class Streaming(transformers.LlamaForCausalLM):
 
 
 class Recording(transformers.LlamaForCausalLM):
-    """Notes each step, as Parakeet does its durations."""
+    """Records each step, as Parakeet does for its durations."""
 
     def _update_model_kwargs_for_generation(self, outputs, *args, **kwargs):
-        self.durations.append(outputs[_replay.versions.CACHE].get_seq_length())
+        self.durations.append(outputs[CACHE].get_seq_length())
         return super()._update_model_kwargs_for_generation(outputs, *args, **kwargs)
 
 
@@ -105,7 +104,7 @@ def accumulating_in_float16():
 
 @contextlib.contextmanager
 def on_a_t4():
-    """Its products of bfloat16 cannot give float32."""
+    """Imitates a T4, whose products of bfloat16 cannot give float32."""
 
     def bmm(left, right, **options):
         assert not options
@@ -116,7 +115,9 @@ def on_a_t4():
         patching.setattr(torch.cuda, "get_device_capability", lambda device=None: (7, 5))
         patching.setattr(torch, "bmm", bmm)
         patching.setattr(
-            _replay.reachable_code, "_PACKAGES", _replay.reachable_code._PACKAGES | {"tests"}
+            _replay.reachable_code,
+            "_TRUSTED_PACKAGES",
+            _replay.reachable_code._TRUSTED_PACKAGES | {"tests"},
         )
         yield
 
@@ -139,8 +140,10 @@ def test_settings_and_cards(torch_device, kind, setting, dtype, length):
     """Fed the same tokens, the graph is about as near to float32 as plain generate is."""
 
     def logits(model):
-        steer = {"sequence_bias": [[[5], 1e3]], "max_new_tokens": 6}
-        return torch.stack(model.generate(ids, **steer, **DICT, output_logits=True).logits[1:])
+        same_tokens = {"sequence_bias": [[[5], 1e3]], "max_new_tokens": 6}
+        return torch.stack(
+            model.generate(ids, **same_tokens, **DICT, output_logits=True).logits[1:]
+        )
 
     model = build(kind, torch_device, dtype=dtype, head_dim=32, initializer_range=0.1)
     ids = torch.randint(4, 30, (2, length), generator=torch.Generator().manual_seed(0))
@@ -167,14 +170,14 @@ def test_a_step_that_fails_is_taken_eagerly(model, monkeypatch):
     assert len(tries) == 2
 
 
-def test_a_capture_that_succeeds_forgives_earlier_ones(model, monkeypatch):
+def test_a_capture_that_succeeds_resets_the_backoff(model, monkeypatch):
     def spoil(*_):
         raise RuntimeError("spoiled")
 
     enable(model, max_memory=0)
     for _ in range(3):
         with monkeypatch.context() as patching, warnings.catch_warnings(action="ignore"):
-            patching.setattr(_replay.graphs.Recorder, "capture", spoil)
+            patching.setattr(_replay.graphs.GraphRecorder, "capture", spoil)
             generate(model)
         generate(model)
         assert hf.info(model).graph
@@ -189,7 +192,7 @@ def test_lookup_keeps_its_drafts_without_a_graph(torch_device, monkeypatch, caus
         model.model.norm.forward = lambda hidden: hidden
     elif cause == "experts":
         model.config._experts_implementation = "eager"
-        monkeypatch.setattr(_replay.model_copy, "SPARE_BYTES", 0)
+        monkeypatch.setattr(_replay.memory, "SPARE_BYTES", 0)
     elif cause == "output_hidden_states":
         options |= DICT | {cause: True}
     else:

@@ -16,7 +16,7 @@ _ACTIVATIONS = {
     "NewGELU": "gelu(x, approximate='tanh')",
     "GeluTanh": "gelu(x, approximate='tanh')",
 }
-# For each repository, its layers: their parameters, and what they return.
+# For each layer of each repository, this gives its parameters and what it returns.
 LAYERS = {
     "activation": {name: ("x", f"functional.{call}") for name, call in _ACTIVATIONS.items()},
     "liger-kernels": {
@@ -29,7 +29,7 @@ LAYERS = {
     "rotary": {
         "apply_rotary_transformers": (
             "q, k, cos, sin, unsqueeze_dim=1",
-            "tuple(turn(x, cos.unsqueeze(unsqueeze_dim), sin.unsqueeze(unsqueeze_dim))"
+            "tuple(rotate(x, cos.unsqueeze(unsqueeze_dim), sin.unsqueeze(unsqueeze_dim))"
             " for x in (q, k))",
         )
     },
@@ -38,9 +38,9 @@ _OPENING = """\
 import torch
 from torch.nn import functional
 
-def turn(x, cos, sin):
+def rotate(x, cos, sin):
     first, second = x.chunk(2, dim=-1)
-    cos, sin = cos[..., : first.shape[-1]], sin[..., : first.shape[-1]]  # gpt-oss gives only these
+    cos, sin = cos[..., : first.shape[-1]], sin[..., : first.shape[-1]]  # gpt-oss gives only half.
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
 """
 _LAYER = """
@@ -70,7 +70,7 @@ def stand_in():
 
 
 def use_on_the_cpu(model):
-    """transformers itself swaps kernels in only on a GPU."""
+    """Swaps the kernels in, which transformers itself does only on a GPU."""
     import kernels
 
     layers = {"RMSNorm": "LigerRMSNorm", "SiLU": "Silu", "GeLU": "Gelu", "NewGELU": "NewGELU"}

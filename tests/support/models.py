@@ -14,18 +14,22 @@ torch = pytest.importorskip("torch")
 hub_kernels.stand_in()
 transformers = pytest.importorskip("transformers")
 transformers.logging.disable_progress_bar()
-torch.set_num_threads(1)  # on a busy machine, threads that spin cost more than these models do
+torch.set_num_threads(1)  # On a busy machine, spinning threads cost more than these models do.
 
-# A name or a folder: any decoder-only model with a tokenizer.
+# This may be the name or the folder of any decoder-only model with a tokenizer.
 TEST_MODEL = os.environ.get("CUPYDECODE_TEST_MODEL", "EleutherAI/pythia-14m")
-_LOADING = {"attn_implementation", "experts_implementation", "dtype"}  # of from_pretrained
-HAS_HUB_KERNELS = cupydecode.hf._replay.versions.RELEASE >= (5, 26)
-VOCAB = 37  # small enough for repeats and early ends
+_LOADING = {
+    "attn_implementation",
+    "experts_implementation",
+    "dtype",
+}  # from_pretrained takes these.
+HAS_HUB_KERNELS = cupydecode.hf._replay.call.RELEASE >= (5, 26)
+VOCAB = 37  # This is small enough for tokens to repeat and rows to end early.
 
 
 @functools.cache
 def available(name):
-    """`name`, to load as users do. Outside CI, a model that cannot be fetched is a skip."""
+    """Returns `name` if that model can be fetched. If not, skips the test, or fails it in CI."""
     try:
         transformers.AutoConfig.from_pretrained(name)
     except OSError as error:
@@ -36,7 +40,7 @@ def available(name):
 
 
 def pretrained(name, device):
-    """The model in float32, where beams rarely tie, and a function that makes a padded batch."""
+    """Returns the model in float32, where beams rarely tie, and a function that pads a batch."""
     has_encoder = transformers.AutoConfig.from_pretrained(available(name)).is_encoder_decoder
     kind = transformers.AutoModelForSeq2SeqLM if has_encoder else transformers.AutoModelForCausalLM
     side = "right" if has_encoder else "left"
@@ -75,7 +79,7 @@ def _config(kind):
     if kind not in ("gpt_neox", "bloom"):
         sizes |= {"num_key_value_heads": 2, "head_dim": 8}
     if kind in ("mistral", "ministral", "gemma2", "gemma3_text"):
-        sizes["sliding_window"] = 4  # shorter than the prompts
+        sizes["sliding_window"] = 4  # This is shorter than the prompts.
     if kind in ("ministral", "gemma2", "gemma3_text"):
         sizes["layer_types"] = ["sliding_attention", "full_attention"]
     if kind == "gemma2":
@@ -86,7 +90,7 @@ def _config(kind):
 
 
 def build(kind, device="cpu", from_hub=True, **changes):
-    """A random model with weights large enough for its output to depend on its input.
+    """Builds a random model with weights large enough for its output to depend on its input.
 
     It is saved, and then loaded as users load theirs on a GPU, where newer releases take kernels
     from the Hub.
@@ -120,11 +124,11 @@ def build(kind, device="cpu", from_hub=True, **changes):
     return model
 
 
-tiny = functools.cache(build)  # for tests that leave it as it is
+tiny = functools.cache(build)  # Tests share these models, and must not change them.
 
 
 def tiny_batch(model):
-    """Three prompts of different lengths."""
+    """Returns three prompts of different lengths."""
     if model.config.model_type == "whisper":
         sounds = torch.randn(3, 4, 20, generator=torch.Generator().manual_seed(0))
         return {"input_features": sounds.to(model.device)}

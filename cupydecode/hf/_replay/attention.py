@@ -1,6 +1,4 @@
-"""Attention and its mask for a few new tokens over a `FixedCache`, as transformers' plug-ins."""
-
-from __future__ import annotations
+"""Attention and its mask for a few new tokens over a `FixedCache`, registered in transformers."""
 
 import functools
 from typing import Any
@@ -8,12 +6,12 @@ from typing import Any
 import torch
 import transformers
 
-from .obstacle import Obstacle
+from . import CannotReplay
 
 # A fused kernel gives each head of each row one block, which reads all of its keys while most of
-# the GPU idles. So matrix products take many keys, in pieces.
-MANY_KEYS, PIECE = 512, 256
-# Arguments that change no value: the mask already shows the window, and the others are for the
+# the GPU idles. So many keys go through matrix products, which take them in splits.
+MIN_KEYS_TO_SPLIT, KEYS_PER_SPLIT = 512, 256
+# These arguments change no value. The mask already shows the window, and the others are for the
 # rest of the model or choose between equal ways.
 _NO_EFFECT = {
     *("sliding_window", "position_ids", "use_cache", "logits_to_keep", "return_dict"),
@@ -25,9 +23,9 @@ _NO_EFFECT_ON_MASKS = {
 }
 
 
-def implementation(usual: str) -> str:
-    """The name of the attention that stands in for `usual`. Only sdpa ignores a soft cap."""
-    return "cupydecode_uncapped" if usual == "sdpa" else "cupydecode"
+def replacement_for(implementation: str) -> str:
+    """Names the attention that replaces `implementation`. Only sdpa ignores a soft cap."""
+    return "cupydecode_uncapped" if implementation == "sdpa" else "cupydecode"
 
 
 def mask(
@@ -41,14 +39,15 @@ def mask(
     q_offset: Any = 0,
     **others: Any,
 ) -> Any:
-    """Additive, `[rows, 1, q_length, kv_length]`. Under self-attention `q_offset` is by row."""
+    """Returns an additive mask, `[rows, 1, q_length, kv_length]`."""
     _refuse_unknown(others, _NO_EFFECT_ON_MASKS)
     arange = functools.partial(torch.arange, device=device)
     rows, keys = arange(batch_size).view(-1, 1, 1, 1), arange(kv_length)
-    if torch.is_tensor(q_offset):
+    if torch.is_tensor(q_offset):  # This is self-attention, where each row has its own offset.
         queries = q_offset.view(-1, 1, 1, 1) + arange(q_length)[:, None]
         last = queries[:, :, -1:]
-        keys = last - (last - keys) % kv_length  # the position in each slot, negative if none
+        # This is the position that lies at each index of the cache, and is negative if none does.
+        keys = last - (last - keys) % kv_length
         allowed = mask_function(rows, 0, queries, keys) & (keys >= 0) & attention_mask[rows, keys]
     else:
         allowed = attention_mask[:, None, None].expand(-1, 1, q_length, -1)
@@ -79,7 +78,7 @@ def attend(
         bias = bias.repeat(1, 1, heads // kv_heads, 1)
 
     keys = key.shape[2]
-    is_long = bias is not None and keys >= MANY_KEYS and _widens(key)
+    is_long = bias is not None and keys >= MIN_KEYS_TO_SPLIT and _is_precise(key)
     # Without its math backend, torch may have no kernel that takes these arguments.
     if softcap is None and not is_long and _has_math_backend():
         output = torch.nn.functional.scaled_dot_product_attention(
@@ -88,25 +87,26 @@ def attend(
     else:
         scale = size**-0.5 if scaling is None else scaling
         # In 16 bits, the product could overflow before it is scaled.
-        scores = (
-            _product(query, key.mT) * scale if _widens(key) else _product(query * scale, key.mT)
-        )
+        scores = _bmm(query, key.mT) * scale if _is_precise(key) else _bmm(query * scale, key.mT)
         if softcap is not None:
             scores = (scores / softcap).tanh() * softcap
         scores = scores if bias is None else scores + bias
         weights = scores.softmax(-1, dtype=torch.promote_types(scores.dtype, torch.float32))
         weights = torch.nn.functional.dropout(weights, dropout)
-        piece = PIECE if keys % PIECE == 0 else PIECE // 4 if keys % (PIECE // 4) == 0 else keys
-        weights = weights.unflatten(3, (-1, piece)).transpose(2, 3)
+        full, quarter = KEYS_PER_SPLIT, KEYS_PER_SPLIT // 4
+        split = full if keys % full == 0 else quarter if keys % quarter == 0 else keys
+        weights = weights.unflatten(3, (-1, split)).transpose(2, 3)
         weights = weights.to(value.dtype, memory_format=torch.contiguous_format)
-        output = _product(weights, value.unflatten(2, (-1, piece))).sum(2).to(value.dtype)
+        output = _bmm(weights, value.unflatten(2, (-1, split))).sum(2).to(value.dtype)
     return output.reshape(rows, heads, length, -1).transpose(1, 2).contiguous(), None
 
 
 def _refuse_unknown(arguments: dict[str, Any], known: set[str]) -> None:
     for name, value in arguments.items():
         if value is not None and name not in known:
-            raise Obstacle(f"its attention takes {name}, which the graph's attention does not have")
+            raise CannotReplay(
+                f"its attention takes {name}, which the graph's attention does not have"
+            )
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -114,22 +114,22 @@ def _has_math_backend() -> bool:
     return bool(torch.backends.cuda.math_sdp_enabled())
 
 
-def _widens(factor: Any) -> bool:
-    """Whether its products have at least float32's precision, as they do inside a fused kernel."""
+def _is_precise(factor: Any) -> bool:
+    """Says whether products of `factor` keep float32's precision, as they do in a fused kernel."""
     if factor.itemsize > 2:
         return True
-    return bool(factor.is_cuda and _has_wide_output(factor.dtype, factor.device))
+    return bool(factor.is_cuda and _has_float32_output(factor.dtype, factor.device))
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _has_wide_output(dtype: Any, device: Any) -> bool:
+def _has_float32_output(dtype: Any, device: Any) -> bool:
     if dtype == torch.float16:
         return not torch.backends.cuda.matmul.allow_fp16_accumulation
     return bool(torch.cuda.get_device_capability(device)[0] >= 8)
 
 
-def _product(left: Any, right: Any) -> Any:
-    wide = {"out_dtype": torch.float32} if right.itemsize == 2 and _widens(right) else {}
+def _bmm(left: Any, right: Any) -> Any:
+    wide = {"out_dtype": torch.float32} if right.itemsize == 2 and _is_precise(right) else {}
     with torch.autocast(right.device.type, enabled=False):
         product = torch.bmm(left.to(right.dtype).flatten(0, -3), right.flatten(0, -3), **wide)
     return product.unflatten(0, left.shape[:-2])
@@ -139,6 +139,6 @@ def _uncapped(*args: Any, softcap: float | None = None, **kwargs: Any) -> tuple[
     return attend(*args, **kwargs)
 
 
-for _usual, _function in (("eager", attend), ("sdpa", _uncapped)):
-    transformers.AttentionInterface.register(implementation(_usual), _function)
-    transformers.AttentionMaskInterface.register(implementation(_usual), mask)
+for _name, _function in (("eager", attend), ("sdpa", _uncapped)):
+    transformers.AttentionInterface.register(replacement_for(_name), _function)
+    transformers.AttentionMaskInterface.register(replacement_for(_name), mask)

@@ -1,134 +1,167 @@
-"""Keys and values at fixed addresses, with every count on the device.
+"""The kinds of cache layer that a graph supports, and the cache at fixed addresses that it uses.
 
-Position p of a layer lies in slot ``p % size``. A sliding-window layer is a ring, and any other is
-large enough never to wrap. Each row has its own length, as accepted drafts require.
+Position p of a layer lies at index ``p % size``. A sliding-window layer is a ring buffer, and any
+other is large enough never to wrap. Each row has its own length, since rows accept different
+numbers of drafts, and the lengths stay on the device.
 """
-
-from __future__ import annotations
 
 import itertools
 import math
 from typing import Any, NamedTuple
 
 import torch
-from transformers.cache_utils import Cache, CacheLayerMixin
+from transformers import DynamicCache, EncoderDecoderCache
+from transformers.cache_utils import Cache, CacheLayerMixin, DynamicLayer, DynamicSlidingWindowLayer
 
 from ..._beam_search import reorder_beams
-from . import memory as _memory
+from . import memory
 
-# Layers share an allocation, so that one launch reorders them all. It is at most this large, and a
-# quarter of a large cache, which can therefore move into the next size a piece at a time.
-SLAB_BYTES = 2**30
+# A graph supports these layers of a DynamicCache, which keep their tensors in these attributes.
+# In a `FixedCache`, a `_KeyValueLayer` takes the place of each.
+LAYER_TENSORS = {DynamicLayer: ("keys", "values"), DynamicSlidingWindowLayer: ("keys", "values")}
+# Layers share a buffer, so that one launch reorders them all. A buffer is at most this large, and
+# a quarter of a large cache, which can therefore move into the next size one buffer at a time.
+MAX_BUFFER_BYTES = 2**30
 
 
-class Layout(NamedTuple):
-    """Of one layer's keys, or of its values."""
+class TensorSpec(NamedTuple):
+    """Describes one layer's keys, or its values."""
 
     heads: int
     features: int
     dtype: Any
-    ring: int  # its size if it is one, or 0
+    ring_size: int  # This is 0 unless the layer has a sliding window.
 
 
-class Span(NamedTuple):
-    """A layer's keys or values, with position p in slot ``(p - first) % size``."""
+class CacheTensor(NamedTuple):
+    """Holds one layer's keys or values, with position p at index ``(p - first) % size``."""
 
     tensor: Any
     first: int
 
     def read(self, start: int, stop: int) -> Any:
-        """A copy of those positions. A ring may have overwritten some."""
-        return self.tensor[:, :, _slots(self.tensor, start - self.first, stop - self.first)]
+        """Returns a copy of those positions. A ring buffer may have overwritten some."""
+        return self.tensor[:, :, _wrapped(self.tensor, start - self.first, stop - self.first)]
 
 
-def position_bytes(layouts: tuple[Layout, ...], rows: int) -> int:
-    return rows * sum(int(each.heads * each.features * each.dtype.itemsize) for each in layouts)
+def split_cache(cache: Any) -> list[Any]:
+    """Returns the cache of self-attention, and then that of cross-attention if there is one."""
+    if type(cache) is EncoderDecoderCache:
+        return [cache.self_attention_cache, cache.cross_attention_cache]
+    return [cache]
+
+
+def is_supported(cache: Any) -> bool:
+    """Says whether the cache has only supported layers, whose tensors each step replaces."""
+    return all(
+        type(part) is DynamicCache
+        and not part.offloading
+        and {*map(type, part.layers)} <= LAYER_TENSORS.keys()
+        and not any(getattr(layer, "record_past", False) for layer in part.layers)
+        for part in split_cache(cache)
+    )
+
+
+def tensor_attributes(cache: Any) -> list[tuple[Any, str]]:
+    """Lists the layer and the attribute that hold each tensor of a supported DynamicCache."""
+    layers = (layer for layer in cache.layers if layer.is_initialized)
+    return [(layer, name) for layer in layers for name in LAYER_TENSORS[type(layer)]]
+
+
+def tensor_specs(cache: Any, drafts: int) -> tuple[TensorSpec, ...]:
+    specs = []
+    for layer, name in tensor_attributes(cache):
+        # A ring buffer also has room for the drafts, and for the step that the loop runs ahead.
+        ring_size = memory.aligned(layer.sliding_window + drafts + 1, 16) if layer.is_sliding else 0
+        tensor = getattr(layer, name)
+        specs.append(TensorSpec(tensor.shape[1], tensor.shape[3], tensor.dtype, ring_size))
+    return tuple(specs)
+
+
+def position_bytes(specs: tuple[TensorSpec, ...], rows: int) -> int:
+    return rows * sum(int(each.heads * each.features * each.dtype.itemsize) for each in specs)
 
 
 class FixedCache(Cache):  # type: ignore[misc]
-    """Room for `capacity` positions. `layouts` and `tensors` alternate keys and values."""
+    """Has room for `capacity` positions. `specs` and `tensors` alternate keys and values."""
 
-    layers: list[Any]
-
-    def __init__(self, layouts: tuple[Layout, ...], capacity: int, lengths: Any) -> None:
+    def __init__(self, specs: tuple[TensorSpec, ...], capacity: int, lengths: Any) -> None:
         self.capacity, self.lengths = capacity, lengths
-        self.tensors: list[Any] = []
-        self._slabs: list[Any] = []
+        self.tensors: list[Any] = []  # `fill` allocates them.
+        self._buffers: list[Any] = []
         self._shapes = [
-            ((len(lengths), heads, min(ring or capacity, capacity), features), dtype)
-            for heads, features, dtype, ring in layouts
+            ((len(lengths), heads, min(ring_size or capacity, capacity), features), dtype)
+            for heads, features, dtype, ring_size in specs
         ]
-        self.nbytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in self._shapes)
-        self.slab_bytes = min(
-            max(self.nbytes // 4, 2 * _memory.SPARE_BYTES), SLAB_BYTES, self.nbytes
-        )
-        self.rows = torch.arange(len(lengths), device=lengths.device)[:, None]
-        super().__init__(layers=[_Layer(self, each.ring > 0) for each in layouts[::2]])
+        size = self.nbytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in self._shapes)
+        self.buffer_bytes = min(max(size // 4, 2 * memory.SPARE_BYTES), MAX_BUFFER_BYTES, size)
+        rows = torch.arange(len(lengths), device=lengths.device)[:, None]
+        super().__init__(layers=[_KeyValueLayer(spec, lengths, rows) for spec in specs[::2]])
 
     def get_query_offset(self, layer_idx: int = 0) -> Any:
         return self.lengths
 
-    def aim(self, count: int) -> None:
-        """Comes before a forward pass over `count` tokens a row."""
+    def set_write_indices(self, count: int) -> None:
+        """Tells each layer where the next forward pass must store its `count` tokens a row."""
         positions = self.lengths[:, None]
         if count > 1:
             positions = positions + torch.arange(count, device=positions.device)
         sizes = {layer.get_max_length() for layer in self.layers}
-        slots = {size: positions if size == self.capacity else positions % size for size in sizes}
+        indices = {size: positions if size == self.capacity else positions % size for size in sizes}
         for layer in self.layers:
-            layer.slots = slots[layer.get_max_length()]
+            layer.indices = indices[layer.get_max_length()]
 
-    def fill(self, spans: list[Span]) -> None:
-        """Copies each span, which must fit, and at once replaces it in the list with its copy."""
-        for slab in self._slabs:
-            slab.zero_()  # a NaN from an earlier call would come through the mask
-        for index, (source, first) in enumerate(spans):
-            target, stop = self._tensor(index), first + source.shape[2]
-            slots = slice(first, stop) if stop <= target.shape[2] else _slots(target, first, stop)
-            target[:, :, slots] = source
-            spans[index] = Span(target, 0)
-        for layer, keys, values in zip(
-            self.layers, self.tensors[::2], self.tensors[1::2], strict=True
-        ):
-            layer.keys, layer.values = keys, values
+    def fill(self, sources: list[CacheTensor]) -> None:
+        """Copies each source, which must fit, and frees it by putting its copy in the list."""
+        for buffer in self._buffers:
+            buffer.zero_()  # A NaN from an earlier call would come through the mask.
+        for i, (source, first) in enumerate(sources):
+            target, stop = self._tensor(i), first + source.shape[2]
+            where = slice(first, stop) if stop <= target.shape[2] else _wrapped(target, first, stop)
+            target[:, :, where] = source
+            sources[i] = CacheTensor(target, 0)
+        for i, layer in enumerate(self.layers):
+            layer.keys, layer.values = self.tensors[2 * i : 2 * i + 2]
 
     def reorder(self, parents: Any, width: int, start: int, stop: int) -> None:
-        """Beams differ only in the positions from `start` to `stop`."""
-        for slab in self._slabs:
-            used = slab if stop > slab.shape[3] else slab[:, :, :, start:stop]
+        """Gives each beam its parent's positions from `start` to `stop`, where they differ."""
+        for buffer in self._buffers:
+            used = buffer if stop > buffer.shape[3] else buffer[:, :, :, start:stop]
             reorder_beams(used.transpose(0, 1), parents, width)
 
     def _tensor(self, index: int) -> Any:
+        """Returns that tensor. At first use, allocates it in a buffer with others of its shape."""
         if not self.tensors:
             self.tensors = [None] * len(self._shapes)
         if self.tensors[index] is None:
             shape, dtype = kind = self._shapes[index]
             alike = (i for i in range(index, len(self._shapes)) if self._shapes[i] == kind)
-            most = max(self.slab_bytes // (math.prod(shape) * dtype.itemsize), 1)
+            most = max(self.buffer_bytes // (math.prod(shape) * dtype.itemsize), 1)
             members = list(itertools.islice(alike, most))
-            self._slabs.append(self.lengths.new_zeros((len(members), *shape), dtype=dtype))
-            for member, part in zip(members, self._slabs[-1], strict=True):
-                # torch.compile would copy the whole slab to write into a view of it.
+            self._buffers.append(self.lengths.new_zeros((len(members), *shape), dtype=dtype))
+            for member, part in zip(members, self._buffers[-1], strict=True):
+                # torch.compile would copy the whole buffer to write into a view of it.
                 self.tensors[member] = torch.from_dlpack(part)
         return self.tensors[index]
 
 
-class _Layer(CacheLayerMixin):  # type: ignore[misc]
+class _KeyValueLayer(CacheLayerMixin):  # type: ignore[misc]
+    """Does not refer to its cache, since a cycle would keep the memory until a collection."""
+
     is_compileable = True
 
-    def __init__(self, cache: FixedCache, is_sliding: bool) -> None:
+    def __init__(self, spec: TensorSpec, lengths: Any, rows: Any) -> None:
         super().__init__()
-        # Not the cache itself, since a cycle would keep its memory until a collection.
-        self._lengths, self._rows = cache.lengths, cache.rows
-        self.slots: Any = None  # where the new tokens go
-        self.is_sliding, self.is_initialized = is_sliding, True
+        self._lengths, self._rows = lengths, rows
+        self.indices: Any = None  # `update` stores the new tokens here.
+        self.is_sliding, self.is_initialized = spec.ring_size > 0, True
 
     def lazy_initialization(self, keys: Any, values: Any) -> None:
-        """`FixedCache.fill` allocates."""
+        """Does nothing, since `FixedCache.fill` allocates."""
 
     def update(self, keys: Any, values: Any, *_: Any, **__: Any) -> tuple[Any, Any]:
-        self.keys[self._rows, :, self.slots] = keys.transpose(1, 2).to(self.keys.dtype)
-        self.values[self._rows, :, self.slots] = values.transpose(1, 2).to(self.values.dtype)
+        self.keys[self._rows, :, self.indices] = keys.transpose(1, 2).to(self.keys.dtype)
+        self.values[self._rows, :, self.indices] = values.transpose(1, 2).to(self.values.dtype)
         return self.keys, self.values
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
@@ -141,5 +174,5 @@ class _Layer(CacheLayerMixin):  # type: ignore[misc]
         return self.keys.shape[2]
 
 
-def _slots(tensor: Any, start: int, stop: int) -> Any:
+def _wrapped(tensor: Any, start: int, stop: int) -> Any:
     return torch.arange(start, stop, device=tensor.device) % tensor.shape[2]

@@ -1,22 +1,25 @@
-"""Whether a model may replay from a graph.
+"""Checks whether a model and a call may replay from a graph, and raises `CannotReplay` if not.
 
 A replay runs no Python, and a capture that succeeds is no proof that none was needed. So only
-models that are known to keep no state there are captured. `Code` then looks for patches.
+models that are known to keep no state there are captured. `ReachableCode` looks for patches.
 """
-
-from __future__ import annotations
 
 import sys
 from typing import Any
 
 import torch
+import transformers
+from transformers.integrations import moe
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from .obstacle import NO_REMEDY, Obstacle
-from .reachable_code import inner_origin, is_from_peft, is_known, origin
+from ..._runtime import arrays_in
+from . import LEAVE_OUT, NO_REMEDY, CannotReplay, memory
+from .cache import is_supported, split_cache
+from .call import GenerateCall
+from .reachable_code import inner_origin, is_from_generation_mixin, is_from_peft, is_trusted, origin
 
-# Only these mask by their window. In any other, a sliding cache alone decides what is seen.
+# Only these models mask by their window. In any other, a sliding cache alone decides what is seen.
 SLIDING_TYPES = {
     *("mistral", "ministral", "mixtral", "smollm3", "phi3", "gemma2", "gemma3", "gemma3_text"),
     *("qwen2", "qwen2_moe", "qwen3", "qwen3_moe"),
@@ -25,20 +28,20 @@ _ENCODER_TYPES = {"t5", "mt5", "bart", "mbart", "marian", "whisper"}
 _OTHER_TYPES = {"llama", "olmo2", "granite", "phi", "gemma", "gpt2", "gpt_neox"}
 MODEL_TYPES = SLIDING_TYPES | _ENCODER_TYPES | _OTHER_TYPES
 HOOKS = ("_forward_hooks", "_forward_pre_hooks")
-# transformers and PEFT leave these behind. They change no value, so the understudy goes without.
-_IDLE_HOOKS = ("output_capturing_hook", "make_inputs_require_grad", "make_inputs_require_grads")
+# transformers and PEFT leave these hooks behind. They change no value, so a graph goes without.
+_HARMLESS_HOOKS = ("output_capturing_hook", "make_inputs_require_grad", "make_inputs_require_grads")
 _EVAL = "Call model.eval() before generate"
 _ONE_DEVICE = 'Load it on one GPU, with device_map="cuda", to get the graph'
 
 
-def check(model: Any, device: Any) -> None:
-    """Raises `Obstacle`, unless the model's own code makes its logits from its tensors alone."""
+def check_model(model: Any, device: Any) -> None:
+    """Checks that the model's own code makes its logits from its tensors alone."""
     _check_config(model.config)
     _check_attention(model)
     if any(getattr(torch.nn.modules.module, f"_global{name}") for name in HOOKS):
-        raise Obstacle("a global forward hook is set", "Remove the hook to get the graph")
-    if inner_origin(model._update_model_kwargs_for_generation) != "transformers.generation.utils":
-        raise Obstacle("the model has its own _update_model_kwargs_for_generation")
+        raise CannotReplay("a global forward hook is set", "Remove the hook to get the graph")
+    if not is_from_generation_mixin(model._update_model_kwargs_for_generation):
+        raise CannotReplay("the model has its own _update_model_kwargs_for_generation")
     for name, module in model.named_modules():
         _check_module(module, name or "the model", device)
 
@@ -46,26 +49,26 @@ def check(model: Any, device: Any) -> None:
 def _check_config(config: Any) -> None:
     text = config.get_text_config(decoder=True)
     if config.model_type not in MODEL_TYPES:
-        raise Obstacle(f"the model type {config.model_type} is not known to replay right")
+        raise CannotReplay(f"the model type {config.model_type} is not known to replay right")
     has_cross = config.model_type in _ENCODER_TYPES or getattr(text, "add_cross_attention", False)
     if has_cross and not config.is_encoder_decoder:
-        raise Obstacle("it is a decoder without its encoder")
+        raise CannotReplay("it is a decoder without its encoder")
     if getattr(config, "quantization_config", None):
-        raise Obstacle("its weights are quantised", "Load them unquantised to get the graph")
+        raise CannotReplay("its weights are quantised", "Load them unquantised to get the graph")
     if text._experts_implementation not in (None, "auto", "eager", "batched_mm", "grouped_mm"):
-        raise Obstacle(
+        raise CannotReplay(
             f"its experts run on {text._experts_implementation}",
             "Leave experts_implementation at its default to get the graph",
         )
     rope = str(getattr(text, "rope_parameters", ""))
     if "dynamic" in rope or "longrope" in rope:
-        raise Obstacle("its rotary embedding changes with the length")
+        raise CannotReplay("its rotary embedding changes with the length")
     if not getattr(text, "is_causal", True) or getattr(text, "use_bidirectional_attention", False):
-        raise Obstacle("its attention is not causal")
+        raise CannotReplay("its attention is not causal")
 
 
 def _check_attention(model: Any) -> None:
-    """The understudy has its own attention, which stands in only for transformers' own."""
+    """A graph runs our attention, which is known to equal only transformers' own."""
     name = model.config.get_text_config(decoder=True)._attn_implementation
     home = origin(type(model.get_decoder()))
     function = ALL_ATTENTION_FUNCTIONS.get(name)
@@ -78,7 +81,7 @@ def _check_attention(model: Any) -> None:
         (ALL_MASK_ATTENTION_FUNCTIONS.get(name), "transformers.masking_utils"),
     ]:
         if found and not inner_origin(found).startswith(start):
-            raise Obstacle(
+            raise CannotReplay(
                 f"its attention, {name}, runs code from {inner_origin(found)}",
                 "Use transformers' own sdpa attention to get the graph",
             )
@@ -87,36 +90,131 @@ def _check_attention(model: Any) -> None:
 def _check_module(module: Any, name: str, device: Any) -> None:
     fields = vars(module)
     if "_hf_hook" in fields:
-        raise Obstacle(f"accelerate moves the inputs or weights of {name}", _ONE_DEVICE)
-    if not is_known(type(module)):
-        raise Obstacle(
+        raise CannotReplay(f"accelerate moves the inputs or weights of {name}", _ONE_DEVICE)
+    if not is_trusted(type(module)):
+        raise CannotReplay(
             f"{name} is a {type(module).__name__} from {origin(module)}, whose Python a graph "
             "would not run",
             "Use only modules of torch, transformers and PEFT to get the graph",
         )
     for hook in (hook for kind in HOOKS for hook in fields[kind].values()):
-        if not (is_known(hook) and getattr(hook, "__name__", "") in _IDLE_HOOKS):
+        if not (is_trusted(hook) and getattr(hook, "__name__", "") in _HARMLESS_HOOKS):
             remedy = NO_REMEDY if is_from_peft(hook) else "Remove the hook to get the graph"
-            raise Obstacle(f"{name} has a forward hook", remedy)
+            raise CannotReplay(f"{name} has a forward hook", remedy)
     if module.training:
         if getattr(module, "gradient_checkpointing", False):
-            raise Obstacle("gradient checkpointing is on in training mode", _EVAL)
+            raise CannotReplay("gradient checkpointing is on in training mode", _EVAL)
         if _is_random(module):
-            raise Obstacle(f"{name} has dropout or other noise in training mode", _EVAL)
+            raise CannotReplay(f"{name} has dropout or other noise in training mode", _EVAL)
     for tensor in filter(torch.is_tensor, fields["_parameters"].values()):
         if type(tensor) is not torch.nn.Parameter:
             kind = type(tensor).__name__
-            raise Obstacle(f"{name} holds a {kind}", "Use plain parameters to get the graph")
+            raise CannotReplay(f"{name} holds a {kind}", "Use plain parameters to get the graph")
         if tensor.device != device:
             cause = f"{name} is on {tensor.device}, and the logits are on {device}"
-            raise Obstacle(cause, _ONE_DEVICE)
+            raise CannotReplay(cause, _ONE_DEVICE)
 
 
 def _is_random(module: Any) -> bool:
-    """A capture leaves torch's generator alone, so a graph can draw no random numbers."""
+    """Says whether the module draws random numbers. Our graphs cannot use torch's generator."""
     rates = (
         rate
         for name, rate in vars(module).items()
         if name == "p" or name.endswith(("dropout", "layerdrop", "jitter_noise"))
     )
     return any(isinstance(rate, (int, float)) and rate > 0 for rate in rates)
+
+
+def check_call(call: GenerateCall, cache: Any) -> None:
+    if call.synced_gpus:
+        remedy = "A sharded model needs it; any other can turn it off"
+        raise CannotReplay("synced_gpus is on", remedy)
+    for name in ("attentions", "hidden_states"):
+        if getattr(call.config, f"output_{name}"):
+            raise CannotReplay(f"output_{name} is on", LEAVE_OUT)
+    if not call.config.use_cache or cache is None:
+        raise CannotReplay("use_cache is off", "Pass use_cache=True to get the graph")
+    if modes := python_modes():
+        cause = f"{modes[0]} sees each of torch's operations"
+        raise CannotReplay(cause, "Call generate outside it")
+    own = split_cache(cache)[0]
+    if not is_supported(cache):
+        kind = "offloaded cache" if getattr(own, "offloading", False) else type(own).__name__
+        raise CannotReplay(
+            f"the call uses a {kind} that is not the default one",
+            "Leave cache_implementation out, and pass no cache but a DynamicCache",
+        )
+    _check_windows(call.model.config, own)
+
+
+def python_modes() -> tuple[str, ...]:
+    """Names torch's modes that run Python for each operation, but for the stateless device mode."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    modes += torch.utils._python_dispatch._get_current_dispatch_mode_stack()
+    return tuple(name for mode in modes if (name := type(mode).__name__) != "DeviceContext")
+
+
+def _check_windows(config: Any, cache: Any) -> None:
+    """A ring buffer holds more than its window, so the mask must hide what `cache` would drop."""
+    text = config.get_text_config(decoder=True)
+    masked = text.sliding_window if config.model_type in SLIDING_TYPES else 0
+    kinds = getattr(text, "layer_types", None) or ["sliding_attention"] * len(cache.layers)
+    for layer, kind in zip(cache.layers, kinds, strict=False):
+        # With a window of 1, transformers' cache drops nothing.
+        is_masked = layer.is_sliding and layer.sliding_window == masked and masked > 1
+        if layer.is_sliding and not (is_masked and kind == "sliding_attention"):
+            raise CannotReplay(
+                f"its cache has a sliding window of {layer.sliding_window}, and its mask does not "
+                "hide the same positions",
+                "Check sliding_window and attention_chunk_size in the model's config",
+            )
+
+
+def check_cache_is_unreachable(cache: Any, user_code: list[Any]) -> None:
+    reached = {*map(id, arrays_in(user_code, through_code=True))}
+    layers = split_cache(cache)[0].layers
+    if any(layer.is_initialized and id(layer.keys) in reached for layer in layers):
+        raise CannotReplay(
+            "a logits processor or stopping criterion refers to the cache, which a graph leaves "
+            "behind",
+            "Give it no way to reach the cache to get the graph",
+        )
+
+
+def constant_inputs(inputs: dict[str, Any], has_encoder: bool) -> tuple[tuple[str, Any], ...]:
+    """Returns a step's constant inputs, and checks that a workspace has buffers for the others."""
+    tensors = {"attention_mask", "decoder_position_ids" if has_encoder else "position_ids"}
+    tensors |= {"decoder_attention_mask", "encoder_outputs"} if has_encoder else set()
+    for name, value in inputs.items():
+        if name not in tensors and not isinstance(value, (int, float, str)):
+            raise CannotReplay(f"each step takes {name}", LEAVE_OUT)
+        if name.endswith(("mask", "ids")) and value.dim() != 2:
+            raise CannotReplay(f"{name} has {value.dim()} axes", "Pass it as [batch, length]")
+    return tuple((name, value) for name, value in inputs.items() if name not in tensors)
+
+
+def choose_experts(experts: Any, rows: int, beams: int, drafts: int) -> str | None:
+    """Names an implementation for a module of experts that a graph can run in plain's memory."""
+    if not experts:
+        return None
+    weight, config, tokens = experts.down_proj, experts.config, rows * (drafts + 1)
+    # In any other dtype or on any other card, the grouped product reads its offsets on the host.
+    is_bfloat16 = weight.is_cuda and weight.dtype == torch.bfloat16
+    if is_bfloat16 and torch.cuda.get_device_capability(weight.device)[0] in (9, 10):
+        return "grouped_mm"
+
+    # The batched product copies each token's experts, which is fine if plain generate does so too.
+    plain, chosen = config._experts_implementation, config.num_experts_per_tok
+    if plain == "auto":
+        hidden, indices = weight.new_empty((tokens, 0)), weight.new_empty((0, chosen))
+        plain = moe.get_best_experts_implementation(experts, hidden, indices)
+    elif plain == "grouped_mm" and beams == 1 and not drafts:
+        switches = hasattr(transformers.GenerationMixin, "_optimize_model_for_decode")
+        plain = "batched_mm" if switches else plain
+    copied = tokens * chosen * sum(each.nbytes for each in experts.parameters()) // len(weight)
+    if plain != "batched_mm" and copied > 2 * memory.SPARE_BYTES:
+        raise CannotReplay(
+            "a graph would copy the weights of each token's experts",
+            "Experts replay at any batch size only in bfloat16, on a card such as the H100 or B200",
+        )
+    return "batched_mm"

@@ -1,8 +1,8 @@
-"""Step a model from graphs, over buffers that outlive the call.
+"""Runs a model's steps from CUDA graphs, over buffers that outlive the call.
 
-The prompt goes through the eager runner and transformers' own cache, so every kind of prompt works
-as in plain ``generate``. Its keys and values then move into a `FixedCache`. If the model changes,
-memory runs short or a step fails, they move back, and the eager runner finishes the call.
+The prefill runs eagerly on transformers' own cache, so every kind of prompt works as in plain
+``generate``. Its keys and values then move into a `FixedCache`. If the model changes, memory runs
+short or a step fails, they move back, and the eager runner finishes the call.
 """
 
 from __future__ import annotations
@@ -10,335 +10,321 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from ..._runtime import arrays_in
-from .._rules import Rules
-from . import graphs as _graphs
-from . import memory as _memory
-from .cache import FixedCache, position_bytes
-from .cache_transfer import Handover, filled_layers, halves
-from .call import Call
-from .graph_key import check_call, settings, shape_of, step_inputs
-from .obstacle import Obstacle
-from .pool import Replays, release_all
-from .runner import Runner
+from . import NO_MEMORY, CannotReplay, eligibility, graphs, memory
+from .cache import FixedCache, position_bytes, split_cache
+from .cache_transfer import CacheTransfer
+from .call import GenerateCall
+from .graph_key import graph_key, torch_settings
+from .pool import ModelVersion, WorkspacePool, release_all
+from .runner import BeamOrder, EagerRunner, Runner, Sampler
 from .workspace import Workspace
 
 T = TypeVar("T")
-HEADROOM = 64  # positions past the prompt, so that a short answer never moves
-_SHORT_CALL = 64  # steps, up to which a call holds no more than twice plain generate's memory
-# A capture costs about two eager steps. Where graphs are made and not kept, a call captures only
-# if it is sure to take `_PAYING_STEPS`, or once it has taken `_PATIENCE`.
-_PAYING_STEPS, _PATIENCE = 8, 16
+HEADROOM = 64  # The first cache has this many positions past the prompt, to fit a short answer.
+_SHORT_CALL = 64  # Up to this many steps, a call holds at most twice plain generate's memory.
+# A capture costs about two eager steps. Where graphs are seldom used again, a call captures only
+# if it is sure to take `_STEPS_TO_PAY` steps, or once it has taken `_EAGER_STEPS`.
+_STEPS_TO_PAY, _EAGER_STEPS = 8, 16
 
-NO_MEMORY = "the GPU has too little free memory", "Free some, or use a smaller batch"
-_CHANGED = (
+_MODEL_CHANGED = (
     "a logits processor or stopping criterion changed the model during the call",
     "Change it between calls to keep the graph",
 )
-_RETRIED = "A later call tries again, unless you pass graph=False to enable"
-_SEES_CACHE = (
-    "a logits processor or stopping criterion refers to the cache, which a graph leaves behind",
-    "Give it no way to reach the cache to get the graph",
-)
-_ONE_TOKEN = "one new token needs no step after the prompt."
-_TOO_SHORT = "the call ended before a capture would have paid."
+_WILL_RETRY = "A later call tries again, unless you pass graph=False to enable"
 
 
-class StaticRunner:
-    """As `Runner`. If the call is interrupted, its workspace is dropped.
+class StepPlan(NamedTuple):
+    """Holds what a `GraphRunner` must know of the sampler and of the code between steps."""
 
-    The model is checked only when a second token is needed, so one that ends sooner pays little.
+    drafts: int
+    min_steps: int  # The call is sure to generate this many tokens.
+    sampler_pad_id: int  # The sampler is built with this, so only calls that agree can share one.
+    user_code: list[Any]  # These processors and criteria could change the model between steps.
+
+
+def check_replayable(pool: WorkspacePool, model: Any, device: Any) -> ModelVersion:
+    """Returns the model's present version, or raises `CannotReplay`."""
+    version = pool.version_of(model, device, check=eligibility.check_model)
+    if refusal := version.snapshot.code.refusal:
+        raise CannotReplay(*refusal)
+    if pool.can_capture(device):
+        graphs.check_allocator(device)
+    return version
+
+
+class GraphRunner(Runner):
+    """Takes over from `eager` after the prefill. If the call is interrupted, its workspace goes.
+
+    It checks the model only when a second token is needed, so a call that ends sooner pays little.
+    It tells `report` why the call has not replayed, or None once it has.
     """
 
     def __init__(
         self,
-        replays: Replays,
-        call: Call,
-        eager: Runner,
-        rules: Rules,
-        drafts: int,
-        on_obstacle: Callable[[Obstacle], None],
+        pool: WorkspacePool,
+        call: GenerateCall,
+        eager: EagerRunner,
+        plan: StepPlan,
+        report: Callable[[str | None], None],
+        on_fallback: Callable[[CannotReplay], None],
     ) -> None:
-        self._replays, self._call, self._eager, self._rules = replays, call, eager, rules
-        self.logits, self.drafts, self._device = eager.logits, drafts, eager.logits.device
-        self._on_obstacle = on_obstacle
-        mode = self._device, _graphs.lane(self._device), torch.is_inference_mode_enabled()
-        key = self.logits.shape, call.width, drafts, rules.fed_pad_id, mode
-        self._search = replays.take_search(key, self.logits, user=self)
-        self._search_bytes = self._search.nbytes
-        self._is_opened = False
-        # None before the first step, and once the call has gone back to the eager runner for good.
-        self._space: Workspace | None = None
-        self._weights: list[Any] = []  # their memory, which the graphs read
-        self._handovers: list[Handover] = []  # one for each half of the cache, once that has moved
+        self._pool, self._call, self._eager, self._plan = pool, call, eager, plan
+        self._report, self._on_fallback = report, on_fallback
+        self.logits, self.drafts, self._device = eager.logits, plan.drafts, eager.logits.device
+        mode = self._device, graphs.replay_stream(self._device), torch.is_inference_mode_enabled()
+        key = self.logits.shape, call.num_beams, plan.drafts, plan.sampler_pad_id, mode
+        self._sampler = pool.get_sampler(key, self.logits, owner=self)
+        self._sampler_bytes_before = self._sampler.nbytes
+        # This is None before the first step, and after the eager runner has taken over for good.
+        self._workspace: Workspace | None = None
+        self._weights: list[Any] = []  # This keeps alive the model's memory, which the graphs read.
+        self._transfers: list[CacheTransfer] = []  # There is one for each cache that has moved.
         self._eager_context = contextlib.ExitStack()
-        self._captures = replays.captures(self._device)
-        self._user_code = call.user_code(rules.in_torch)
+        self._can_capture = pool.can_capture(self._device)
+        # These count cached positions: the prompt's, and at most how many now and at the end.
+        self._prompt_length = self._length = self._max_length = 0
+        self._last_graph_name = ""
+        self._has_stepped = self._is_ahead = self._delays_capture = False
+        if self._can_capture:
+            report("one new token needs no step after the prompt.")
 
-        # Positions in the cache: the prompt's, and at most how many there are now and at the end.
-        self._start = self._length = self._limit = self._agreed = 0
-        self._last_kind, self._is_ahead, self._waits = "", False, False
-        if self._captures:
-            replays.reason = _ONE_TOKEN
+    def allocate(self, make: Callable[[int], T], length: int) -> T:
+        return self._sampler.allocate(make, length)
 
-    @property
-    def cache(self) -> Any:
-        return self._eager.cache
-
-    @property
-    def layers(self) -> Any:
-        return self._eager.layers
-
-    def keep(self, make: Callable[[int], T], length: int) -> T:
-        return self._search.with_room(make, length)
-
-    def decoding(self) -> Any:
+    def decoding(self) -> contextlib.ExitStack:
         return self._eager_context
 
-    def may_overrun(self) -> bool:
-        """Only a replay may, since an eager step would leave a trace in the cache."""
-        space, needed = self._space, self._length + self.drafts + 1
-        if space is None:
-            return self._eager.may_overrun()
+    def can_run_ahead(self) -> bool:
+        if self._workspace is None:
+            return self._eager.can_run_ahead()
+        # Only a replay may run ahead, since an eager step would leave a trace in the cache.
         self._is_ahead = bool(
-            self._last_kind
-            and space.stage.graphs.get(self._last_kind)
-            and needed <= space.stage.cache.capacity
-            and self._length < self._eager.positions
-            and not self._has_changed()
+            self._last_graph_name
+            and self._workspace.bucket.graphs.get(self._last_graph_name)
+            and self._length + self.drafts + 1 <= self._workspace.bucket.cache.capacity
+            and self._length < self._eager.max_positions
+            and not self._model_has_changed()
         )
         return self._is_ahead
 
-    def advance(self, tokens: Any, parents: Any, then: Callable[[Any], None] | None) -> None:
-        def step(space: Workspace) -> None:
-            (then or space.logits.copy_)(space.forward(tokens[:, None])[:, 0])
-            space.move_on(1)
+    def step(self, tokens: Any, order: BeamOrder | None, sample: Sampler | None) -> None:
+        def work(workspace: Workspace) -> None:
+            (sample or workspace.logits.copy_)(workspace.forward(tokens[:, None])[:, 0])
+            workspace.lengths += 1
 
-        self._open()
-        if not self._is_waiting() and self._in_workspace(self._make_room):
-            self._reorder(parents)
-            parents = None
-            self._in_workspace(functools.partial(self._run, "step" if then else "forward", step))
-        if self._space and not self._waits:
-            self.logits = self._space.logits
+        self._prepare_first_step()
+        if not self._still_delays_capture() and self._try(self._make_room):
+            self._reorder(order)
+            order = None
+            self._try(functools.partial(self._run, "step" if sample else "forward", work))
+        if self._workspace and not self._delays_capture:
+            self.logits = self._workspace.logits
         else:
-            self._eager.advance(tokens, parents, then)
+            self._eager.step(tokens, order, sample)
             self.logits = self._eager.logits
         self._length += 1
         self._is_ahead = False
 
-    def agree(self, count: int) -> None:
-        self._agreed = count
-
     def speculate(self, draft: Callable[[], Any], verify: Callable[[Any, Any], Any]) -> bool:
-        """`draft` gives each row's last token and its drafts. `verify` says how many count.
-
-        Returns False, with nothing done, once the call runs eagerly.
-        """
-
-        def step(space: Workspace) -> None:
+        def work(workspace: Workspace) -> None:
             ids = draft()
-            known = ids.clamp(0, space.logits.shape[1] - 1)
-            space.move_on(verify(space.forward(known), ids))
+            in_vocabulary = ids.clamp(0, workspace.logits.shape[1] - 1)
+            workspace.lengths += verify(workspace.forward(in_vocabulary), ids)
 
-        self._open()
-        run = functools.partial(self._run, "speculate", step)
-        if has_run := self._in_workspace(self._make_room) and self._in_workspace(run):
+        self._prepare_first_step()
+        run = functools.partial(self._run, "speculate", work)
+        if has_run := self._try(self._make_room) and self._try(run):
             self._length += self.drafts + 1
         return has_run
 
-    def has_taken(self, count: int) -> None:
-        """The longest row had fed the model `count` new tokens, before any step that is ahead."""
-        self._length = self._start + count + self._is_ahead * (self.drafts + 1)
+    def set_confirmed_length(self, count: int) -> None:
+        self._length = self._prompt_length + count + self._is_ahead * (self.drafts + 1)
         self._is_ahead = False
 
     def finish(self, steps: int) -> None:
-        if self._handovers and self._eager.cache_is_seen:
-            end = self._start + steps - 1
-            if not self._stays_beside_a_copy(end):
-                self._space = None  # so that it is freed piece by piece
-            self._give_back(end)
+        if self._transfers and self._eager.cache_is_visible:
+            end = self._prompt_length + steps - 1
+            if not self._can_keep_beside_copy(end):
+                self._workspace = None  # Its cache is then freed bit by bit, as it is copied.
+            self._restore_cache(end)
         # Asking CUDA what is free would slow a call of one token, which holds nothing new.
-        trim = not self._space and (self._is_opened or self._search.nbytes > self._search_bytes)
-        self._replays.give_back_search(self._search, self._call.model, trim)
-        if self._space:
-            self._replays.give_back(self._version, self._space)
-        self._space, self._weights = None, []  # a traceback may keep this runner alive
+        has_grown = self._has_stepped or self._sampler.nbytes > self._sampler_bytes_before
+        self._pool.put_sampler(self._sampler, self._call.model, has_grown and not self._workspace)
+        if self._workspace:
+            self._pool.put_workspace(self._version, self._workspace)
+        self._workspace, self._weights = None, []  # A traceback may keep this runner alive.
 
-    def _open(self) -> None:
-        """Before the first step, takes a workspace, or leaves the call to the eager runner."""
-        if self._is_opened:
+    def _prepare_first_step(self) -> None:
+        """Gets a workspace from the pool, or leaves the call to the eager runner."""
+        if self._has_stepped:
             return
-        self._is_opened = True
+        self._has_stepped = True
         try:
-            self._take_workspace()
-        except Obstacle as obstacle:
-            self._on_obstacle(obstacle)
-        if self._space is None or self._waits:
+            self._get_workspace()
+        except CannotReplay as refusal:
+            self._on_fallback(refusal)
+        if self._workspace is None or self._delays_capture:
             self._eager_context.enter_context(self._eager.decoding())
 
-    def _take_workspace(self) -> None:
-        replays, call, eager, rules = self._replays, self._call, self._eager, self._rules
-        version = replays.version_of(call.model, self._device)
-        check_call(call, self.cache)
-        own = halves(self.cache)[0]
-        if eager.cache_is_given and self._user_code:
-            reached = {*map(id, arrays_in(self._user_code, through_code=True))}
-            if any(id(layer.keys) in reached for layer in filled_layers(own)):
-                raise Obstacle(*_SEES_CACHE)
-        shape = shape_of(call, eager, self.drafts)
-        self._space = replays.take(version, call.model, shape, self._search, self.logits)
-        self._version, self._shape, self._is_new = version, shape, not self._space.stages
+    def _get_workspace(self) -> None:
+        pool, call, eager, plan = self._pool, self._call, self._eager, self._plan
+        version = check_replayable(pool, call.model, self._device)
+        eligibility.check_call(call, eager.cache)
+        if eager.cache_is_given and plan.user_code:
+            eligibility.check_cache_is_unreachable(eager.cache, plan.user_code)
+        key = graph_key(call, eager, plan.drafts, version.experts if self._can_capture else None)
+        self._workspace = pool.get_workspace(version, call.model, key, self._sampler, self.logits)
+        self._version, self._key, self._workspace_is_new = version, key, not self._workspace.buckets
         self._weights = version.snapshot.storages()
-        self._start = self._length = own.get_seq_length()
-        self._limit = self._start + rules.max_new_tokens + self.drafts
-        self._waits = rules.sure_steps < _PAYING_STEPS and not self.drafts
-        self._waits &= version.is_seldom_reused(shape)
-        if self._captures:
-            replays.reason = _TOO_SHORT
+        self._prompt_length = self._length = split_cache(eager.cache)[0].get_seq_length()
+        self._max_length = self._length + call.criteria.max_new_tokens + plan.drafts
+        may_not_pay = plan.min_steps < _STEPS_TO_PAY and not plan.drafts
+        self._delays_capture = may_not_pay and version.is_seldom_reused(key)
+        if self._can_capture:
+            self._report("the call ended before a capture would have paid.")
 
-    def _is_waiting(self) -> bool:
-        taken, left = self._length - self._start, self._limit - self._length
-        if self._waits and taken >= _PATIENCE and left >= _PAYING_STEPS:
-            self._waits = False
+    def _still_delays_capture(self) -> bool:
+        taken, left = self._length - self._prompt_length, self._max_length - self._length
+        if self._delays_capture and taken >= _EAGER_STEPS and left >= _STEPS_TO_PAY:
+            self._delays_capture = False
             self._eager_context.close()
-        return self._waits
+        return self._delays_capture
 
-    def _has_changed(self) -> bool:
-        return bool(self._user_code) and not (
+    def _model_has_changed(self) -> bool:
+        return bool(self._plan.user_code) and not (
             self._version.snapshot.matches(self._call.model)
-            and settings(self._device) == self._shape.settings
+            and torch_settings(self._device) == self._key.torch_settings
         )
 
-    def _make_room(self, space: Workspace) -> None:
-        if not self._is_ahead and self._has_changed():  # `may_overrun` has looked already
-            raise Obstacle(*_CHANGED)
-        needed, spare = self._length + self.drafts + 1, _memory.SPARE_BYTES
-        if not self._handovers:
-            self._load(space, needed)
-        elif needed > space.stage.cache.capacity:
+    def _make_room(self, workspace: Workspace) -> None:
+        """Moves the keys and values into a cache that has room for the next step."""
+        if not self._is_ahead and self._model_has_changed():  # `can_run_ahead` has checked already.
+            raise CannotReplay(*_MODEL_CHANGED)
+        needed = self._length + self.drafts + 1
+        if not self._transfers:
+            self._load_prompt(workspace, needed)
+        elif needed > workspace.bucket.cache.capacity:
             # A later call can also start in the larger cache, unless that is much too large.
-            old = space.stage.cache.nbytes
-            keeps = old <= 2 * spare or needed - self._start > _SHORT_CALL
-            keeps &= 2 * space.nbytes < self._replays.budget(self._device, space.nbytes)
-            space.grow(needed, self._limit, keeps)
-            self._require([space.stage.cache], freed=0 if keeps else old)
-            self._handovers[0].move_into(space.stage.cache)
+            old = workspace.bucket.cache.nbytes
+            keep = old <= 2 * memory.SPARE_BYTES or needed - self._prompt_length > _SHORT_CALL
+            keep &= 2 * workspace.nbytes < self._pool.budget(self._device, workspace.nbytes)
+            workspace.grow(needed, self._max_length, keep)
+            self._require_memory([workspace.bucket.cache], freed=0 if keep else old)
+            self._transfers[0].move_into(workspace.bucket.cache)
 
-    def _load(self, space: Workspace, needed: int) -> None:
-        spare = _memory.SPARE_BYTES // position_bytes(self._shape.own, self._shape.rows)
-        sure = min(self._start + self._rules.sure_steps - needed, _memory.LEAST_STEP)
-        room = max(min(needed + max(min(HEADROOM, spare) - 1, sure), self._limit), needed)
-        handovers = [Handover(each, self._eager.cache_is_given) for each in halves(self.cache)]
-        lengths = [each.length for each in handovers]
-        caches = space.load(step_inputs(self._call, self._eager), lengths, room, self._limit)
-        self._require(caches, freed=sum(each.nbytes for each in handovers))
-        self._handovers = handovers
-        for handover, cache in zip(handovers, caches, strict=True):
-            handover.move_into(cache)
+    def _load_prompt(self, workspace: Workspace, needed: int) -> None:
+        eager, key = self._eager, self._key
+        spare = memory.SPARE_BYTES // position_bytes(key.self_attention, key.rows)
+        certain = min(self._prompt_length + self._plan.min_steps - needed, memory.GROWTH_STEP)
+        room = max(min(needed + max(min(HEADROOM, spare) - 1, certain), self._max_length), needed)
+        transfers = [CacheTransfer(each, eager.cache_is_given) for each in split_cache(eager.cache)]
+        lengths = [each.length for each in transfers]
+        caches = workspace.start(eager.next_inputs(), lengths, room, self._max_length)
+        self._require_memory(caches, freed=sum(each.nbytes for each in transfers))
+        self._transfers = transfers
+        for transfer, cache in zip(transfers, caches, strict=True):
+            transfer.move_into(cache)
 
-    def _require(self, caches: list[FixedCache], freed: int) -> None:
-        """Raises unless the caches fit as `freed` bytes go, with room to move and to step."""
+    def _require_memory(self, caches: list[FixedCache], freed: int) -> None:
+        """Raises unless the caches fit while `freed` bytes go, with room to move and to step."""
         if new := [each for each in caches if not each.tensors]:
             needed = sum(each.nbytes for each in new) - freed
-            needed += 2 * new[0].slab_bytes + 4 * self.logits.nbytes
-            if needed > _memory.free_bytes(self._device):
+            needed += 2 * new[0].buffer_bytes + 4 * self.logits.nbytes
+            if needed > memory.free_bytes(self._device):
                 release_all(self._device)
-                if needed > _memory.free_bytes(self._device):
-                    raise Obstacle(*NO_MEMORY)
+                if needed > memory.free_bytes(self._device):
+                    raise CannotReplay(*NO_MEMORY)
 
-    def _reorder(self, parents: Any) -> None:
-        if self._space and parents is not None and self._length > self._start + self._agreed:
-            # Outside the graph, the host can name just the positions that differ between beams.
-            span = self._start + self._agreed, self._length
-            self._space.stage.cache.reorder(parents, self._shape.width, *span)
+    def _reorder(self, order: BeamOrder | None) -> None:
+        """Runs outside the graph, so that it can copy just the positions where beams differ."""
+        if self._workspace and order and self._length > self._prompt_length + order.common_prefix:
+            differing = self._prompt_length + order.common_prefix, self._length
+            self._workspace.bucket.cache.reorder(order.parents, self._key.beams, *differing)
 
-    def _run(self, kind: str, step: Callable[[Workspace], None], space: Workspace) -> None:
-        """The first step of its kind runs as it is, which warms it up. The second is captured."""
-        graphs, self._last_kind = space.stage.graphs, kind
-        if self._captures and kind in graphs and graphs[kind] is None:
-            graphs[kind] = self._capture(functools.partial(step, space), space)
-            if graphs[kind]:
-                self._version.note_success(self._shape)
-        if replay := graphs.get(kind):
+    def _run(self, name: str, work: Callable[[Workspace], None], workspace: Workspace) -> None:
+        """Runs `work` directly the first time, to warm it up, and from a graph after that."""
+        known, self._last_graph_name = workspace.bucket.graphs, name
+        if self._can_capture and name in known and known[name] is None:
+            known[name] = self._capture(functools.partial(work, workspace), workspace)
+            if known[name]:
+                self._version.note_success(self._key)
+        if replay := known.get(name):
             replay()
-            if self._captures:
-                self._replays.reason = None
+            if self._can_capture:
+                self._report(None)
         else:
-            step(space)
-            graphs[kind] = None
+            work(workspace)
+            known[name] = None
 
-    def _capture(self, step: Callable[[], None], space: Workspace) -> Any:
+    def _capture(self, work: Callable[[], None], workspace: Workspace) -> Callable[[], None] | None:
         try:
             # During a capture, torch does not free its cached blocks to make room.
             with contextlib.suppress(torch.OutOfMemoryError):
-                return self._replays.capture(space, step)
+                return self._pool.capture(workspace, work)
             release_all(self._device)
             torch.cuda.empty_cache()
-            return self._replays.capture(space, step)
+            return self._pool.capture(workspace, work)
         except torch.OutOfMemoryError:
             why = NO_MEMORY
         except RuntimeError as error:
-            why = f"its capture failed ({_first_line(error)})", _RETRIED
-            self._version.note_failure(self._shape, why)
-        self._captures = False
-        self._on_obstacle(Obstacle(*why))
+            why = f"its capture failed ({_first_line(error)})", _WILL_RETRY
+            self._version.note_failure(self._key, why)
+        self._can_capture = False
+        self._on_fallback(CannotReplay(*why))
         return None
 
-    def _in_workspace(self, work: Callable[[Workspace], None]) -> bool:
-        """Returns whether `work` ran. If not, the eager runner can take over where it stood."""
-        if self._space is None:
+    def _try(self, work: Callable[[Workspace], None]) -> bool:
+        """Returns whether `work` ran. If it did not, the eager runner is ready to take the step."""
+        if self._workspace is None:
             return False
         try:
-            work(self._space)
+            work(self._workspace)
             return True
         except Exception as error:
             why = error.args
             if isinstance(error, torch.OutOfMemoryError):
                 why = NO_MEMORY
-            elif not isinstance(error, Obstacle):
-                why = f"a step over the graph's cache failed ({_first_line(error)})", _RETRIED
-            lengths = self._space.lengths.tolist() if self._handovers else [self._length]
+            elif not isinstance(error, CannotReplay):
+                why = f"a step over the graph's cache failed ({_first_line(error)})", _WILL_RETRY
+            lengths = self._workspace.lengths.tolist() if self._transfers else [self._length]
             # transformers' cache has no place for uneven rows, and cannot take a step back.
-            if len({*lengths}) > 1 or (self._is_ahead and self._eager.cache_is_seen):
+            if len({*lengths}) > 1 or (self._is_ahead and self._eager.cache_is_visible):
                 raise torch.OutOfMemoryError(why[0]) if why == NO_MEMORY else error from None
-        self._fall_back(why, lengths[0])
+        self._fall_back(why, lengths[0])  # The traceback, which held the workspace, is gone by now.
         return False
 
     def _fall_back(self, why: tuple[str, str], length: int) -> None:
-        self._space, self._weights = None, []
+        self._workspace, self._weights = None, []
         if why == NO_MEMORY:
             release_all(self._device)
             torch.cuda.empty_cache()
-        elif why != _CHANGED:
-            self._version.note_failure(self._shape, why)
-        if self._handovers:
-            self._eager.skip(length - self._handovers[0].length)
-            self._give_back(length)
+        elif why != _MODEL_CHANGED:
+            self._version.note_failure(self._key, why)
+        if self._transfers:
+            self._eager.skip(length - self._transfers[0].length)
+            self._restore_cache(length)
         self._eager_context.enter_context(self._eager.decoding())
-        self._on_obstacle(Obstacle(*why))
+        self._on_fallback(CannotReplay(*why))
 
-    def _give_back(self, end: int) -> None:
-        own, *cross = self._handovers
-        self._handovers = []
-        own.give_back(end, self._device)
-        for each in cross:
-            each.give_back(each.length, self._device)
+    def _restore_cache(self, end: int) -> None:
+        (self_attention, *cross_attention), self._transfers = self._transfers, []
+        self_attention.restore(end, self._device)
+        for each in cross_attention:
+            each.restore(each.length, self._device)
 
-    def _stays_beside_a_copy(self, end: int) -> bool:
-        """Whether to keep the workspace although the caller gets a copy of its cache."""
-        space = self._space
-        assert space is not None
-        used = end * position_bytes(self._shape.own, self._shape.rows)
-        is_loose = space.stage.cache.nbytes > used * 17 / 16 + 2 * _memory.SPARE_BYTES
-        if is_loose and self._is_new and end - self._start < _SHORT_CALL:
+    def _can_keep_beside_copy(self, end: int) -> bool:
+        """Says whether to keep the workspace although the caller gets a copy of its cache."""
+        assert self._workspace is not None
+        used = end * position_bytes(self._key.self_attention, self._key.rows)
+        is_oversized = self._workspace.bucket.cache.nbytes > used * 17 / 16 + 2 * memory.SPARE_BYTES
+        if is_oversized and self._workspace_is_new and end - self._prompt_length < _SHORT_CALL:
             return False
-        free, budget = _memory.free_bytes(self._device), self._replays.budget(self._device, 0)
-        return space.nbytes <= min(free / 2, budget)
+        free, budget = memory.free_bytes(self._device), self._pool.budget(self._device, 0)
+        return self._workspace.nbytes <= min(free / 2, budget)
 
 
 def _first_line(error: Exception) -> str:

@@ -1,10 +1,8 @@
-"""Capture torch's kernels, into memory that lives as long as the graph.
+"""Captures torch's kernels, into memory that lives as long as the graph.
 
-The capture is CUDA's own. `torch.cuda.CUDAGraph` would also put torch's generator into capture
-mode, in which every other thread's random numbers raise.
+This uses CUDA's stream capture directly. `torch.cuda.CUDAGraph` would also put torch's generator
+into capture mode, in which every other thread's random numbers raise.
 """
-
-from __future__ import annotations
 
 import collections
 import contextlib
@@ -17,28 +15,29 @@ from typing import Any
 import torch
 
 from ..._runtime import view
-from .obstacle import Obstacle
+from . import CannotReplay
 
-_LOCK = threading.Lock()  # one capture at a time
-_ALLOCATOR = "Use torch's default allocator to get the graph"
+_LOCK = threading.Lock()  # Only one thread captures at a time.
+_USE_DEFAULT = "Use torch's default allocator to get the graph"
 
 
 def available(device: Any) -> bool:
     return bool(device.type == "cuda")
 
 
-def lane(device: Any) -> Any:
-    """Graphs may replay only where this is the same as at their capture."""
+def replay_stream(device: Any) -> Any:
+    """Returns the current stream. A graph may replay only on the one that it was captured for."""
     return torch.cuda.current_stream(device) if device.type == "cuda" else None
 
 
 def check_allocator(device: Any) -> None:
     if device.type == "cuda" and (backend := torch.cuda.get_allocator_backend()) != "native":
-        raise Obstacle(f"torch's {backend} allocator gives a graph no memory pool", _ALLOCATOR)
+        cause = f"torch's {backend} allocator gives a graph no memory pool"
+        raise CannotReplay(cause, _USE_DEFAULT)
 
 
-class _Pool:
-    """Memory that torch hands out only on request, and keeps until this object is dropped.
+class _MemoryPool:
+    """Owns memory that torch hands out only inside `in_use`, and keeps until this object goes.
 
     `torch.cuda.MemPool` would abort the process if it were dropped during any capture.
     """
@@ -59,91 +58,92 @@ class _Pool:
             torch._C._cuda_releasePool(*self._key)
 
     def count(self, size: str) -> int:
-        """Its bytes, by the name that torch gives them: "total_size" or "active_size"."""
+        """Returns the pool's bytes, where `size` is torch's "total_size" or "active_size"."""
         return sum(segment[size] for segment in torch.cuda.memory_snapshot(self._key[1]))
 
 
-class _Stream:
-    """A stream that only captures, and cuBLAS's workspaces for it.
+class _CaptureStream:
+    """Owns a stream that only captures, and cuBLAS's workspaces for that stream.
 
-    torch makes a workspace for each stream and thread on first use, and frees it at anyone's
-    request. So these lie in a pool that is never dropped, where they stay ours even then.
+    torch makes a cuBLAS workspace for each stream and thread on first use, and frees it at anyone's
+    request. So these lie in a memory pool that is never dropped, where they stay ours even then.
     """
 
     def __init__(self, device: Any) -> None:
         place: Any = view(torch.empty(0, device=device), "device").place
         self.place, self.stream = place, place.new_stream()
         self.as_torch = torch.cuda.ExternalStream(self.stream.ptr, device)
-        self.workspaces = _Pool(device)
+        self.cublas_pool = _MemoryPool(device)
         self.has_dropped_pools = False
 
-    def make_workspaces(self) -> int:
-        """Returns their bytes. The products are captured, so they never run."""
+    def prepare_cublas(self) -> int:
+        """Makes cuBLAS allocate, and returns its bytes. The products are captured and never run."""
 
         def multiply() -> None:
             matrix = torch.empty((16, 16), dtype=torch.float16, device=self.as_torch.device)
-            torch.addmm(matrix[0], matrix, matrix @ matrix)  # a bias takes cuBLASLt
+            torch.addmm(matrix[0], matrix, matrix @ matrix)  # With a bias, torch uses cuBLASLt.
 
-        with self.workspaces.in_use():
+        with self.cublas_pool.in_use():
             self.place.record(self.stream, multiply)
-        return self.workspaces.count("active_size")
+        return self.cublas_pool.count("active_size")
 
 
 class _Lease:
-    """The graphs that replay on one stream never run at once, so they share one `_Stream`."""
+    """Lends a `_CaptureStream` to all graphs of one replay stream, which never run at once."""
 
     def __init__(self, device: Any) -> None:
         spare = _SPARE_STREAMS[device]
-        self.stream = spare.pop() if spare else _Stream(device)
-        self.give_back = weakref.finalize(self, spare.append, self.stream)
+        self.stream = spare.pop() if spare else _CaptureStream(device)
+        self.on_drop = weakref.finalize(self, spare.append, self.stream)
 
 
-_LEASES: weakref.WeakValueDictionary[Any, _Lease] = weakref.WeakValueDictionary()  # by `lane`
-_SPARE_STREAMS: dict[Any, list[_Stream]] = collections.defaultdict(list)  # by device
+# Leases are listed by their replay stream, and the streams that nobody has by their device.
+_LEASES: weakref.WeakValueDictionary[Any, _Lease] = weakref.WeakValueDictionary()
+_SPARE_STREAMS: dict[Any, list[_CaptureStream]] = collections.defaultdict(list)
 
 
-class Recorder:
+class GraphRecorder:
     """Captures graphs that never run at once, and so share the memory for their temporaries."""
 
     def __init__(self, device: Any) -> None:
         self._device = device
-        self._pool: _Pool | None = None
+        self._pool: _MemoryPool | None = None
         self.nbytes = 0
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         """Records `work` without running it. Tensors that it makes do not outlive a replay."""
-        with _LOCK, torch.cuda.device(self._device), _without_collection():
-            current = lane(self._device)
+        with _LOCK, torch.cuda.device(self._device), _gc_disabled():
+            current = replay_stream(self._device)
             lease = _LEASES[current] = _LEASES.get(current) or _Lease(self._device)
-            own, pool = lease.stream, self._pool or self._new_pool(lease.stream)
-            with torch.cuda.stream(own.as_torch):
-                before = own.make_workspaces()
+            side, pool = lease.stream, self._pool or self._new_pool(lease.stream)
+            with torch.cuda.stream(side.as_torch):
+                before = side.prepare_cublas()
                 with pool.in_use():
-                    graph, _ = own.place.record(own.stream, work)
-            if own.workspaces.count("active_size") != before:
-                # The workspace now lies in `pool`, so no later graph may use this stream.
-                lease.give_back.detach()
+                    graph, _ = side.place.record(side.stream, work)
+            if side.cublas_pool.count("active_size") != before:
+                # cuBLAS's workspace now lies in `pool`, so no later graph may use this stream.
+                lease.on_drop.detach()
                 del _LEASES[current]
                 raise RuntimeError("another thread cleared cuBLAS's workspaces")
             self.nbytes = pool.count("total_size")
         if not self.nbytes:
-            raise Obstacle("torch's memory caching is off", _ALLOCATOR)
+            raise CannotReplay("torch's memory caching is off", _USE_DEFAULT)
         graph.kept += pool, lease
         return graph.launch  # type: ignore[no-any-return]
 
-    def _new_pool(self, own: _Stream) -> _Pool:
-        self._pool = _Pool(self._device)
-        if own.has_dropped_pools:
-            own.has_dropped_pools = False
-            with self._pool.in_use():  # which makes torch leave the rest of its cache alone
+    def _new_pool(self, side: _CaptureStream) -> _MemoryPool:
+        self._pool = _MemoryPool(self._device)
+        if side.has_dropped_pools:
+            side.has_dropped_pools = False
+            with self._pool.in_use():  # This makes torch free dropped pools, and no more.
                 torch.cuda.empty_cache()
-        weakref.finalize(self._pool, setattr, own, "has_dropped_pools", True)
+        weakref.finalize(self._pool, setattr, side, "has_dropped_pools", True)
         return self._pool
 
 
 @contextlib.contextmanager
-def _without_collection() -> Iterator[None]:
-    """The garbage may hold CUDA objects that cannot be destroyed during a capture."""
+def _gc_disabled() -> Iterator[None]:
+    """Pauses the collector, since garbage may hold CUDA objects that a capture forbids freeing."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -4,8 +4,6 @@ A replay runs none of it. So all of it must come from packages that keep no stat
 name must go on meaning what it meant at the capture.
 """
 
-from __future__ import annotations
-
 import dis
 import functools
 import inspect
@@ -21,11 +19,11 @@ from transformers import cache_utils
 from transformers.utils.generic import GeneralInterface
 
 from ..._runtime import names_in
-from .obstacle import NO_REMEDY
+from . import NO_REMEDY
 
-_PACKAGES = {"torch", "transformers", "peft", "kernels", "numpy", "packaging"}
-_STANDARD = sys.stdlib_module_names - {"unittest"}  # whose mocks run anything
-# The names in these modules' functions are followed. Other known code only supports them.
+_TRUSTED_PACKAGES = {"torch", "transformers", "peft", "kernels", "numpy", "packaging"}
+_STANDARD = sys.stdlib_module_names - {"unittest"}  # A mock can run any code.
+# The search follows the names in these modules' functions. Other trusted code only supports them.
 _MODEL_CODE = (
     *("transformers.models.", "transformers.activations", "transformers.modeling_layers"),
     *("transformers.masking_utils", "transformers.modeling_rope_utils", "transformers.cache_utils"),
@@ -33,7 +31,7 @@ _MODEL_CODE = (
     *("transformers.integrations.moe", "torch.nn.modules.", "torch.nn.functional"),
 )
 # A plain step calls these methods, some of them on the classes that a `FixedCache` replaces.
-_ENTRIES = {
+_ENTRY_POINTS = {
     *("forward", "__call__", "update", "get_mask_sizes", "reorder_cache"),
     *("prepare_inputs_for_generation", "_update_model_kwargs_for_generation", "_reorder_cache"),
 }
@@ -45,11 +43,11 @@ _OTHER_CLASSES = (
     cache_utils.DynamicLayer,
 )
 # In a forward pass these names belong to tensors, as `to` does, and not to modules.
-_MODULE_METHODS = vars(torch.nn.Module).keys() - _ENTRIES
+_MODULE_METHODS = vars(torch.nn.Module).keys() - _ENTRY_POINTS
 
 
 def origin(thing: Any) -> str:
-    """The module that defines a function, a class or an object's class."""
+    """Names the module that defines a function, a class or an object's class."""
     thing = getattr(thing, "__func__", thing) if isinstance(thing, types.MethodType) else thing
     if isinstance(thing, types.FunctionType):
         # functools.wraps copies `__module__`, and exec can borrow a module's globals.
@@ -64,34 +62,38 @@ def origin(thing: Any) -> str:
 
 
 def inner_origin(function: Any) -> str:
-    """As `origin`, for the function inside any decorators of the known packages."""
-    return origin(inspect.unwrap(function, stop=lambda each: not is_known(each)))
+    """Returns the `origin` of the function inside any decorators of the trusted packages."""
+    return origin(inspect.unwrap(function, stop=lambda each: not is_trusted(each)))
 
 
-def is_known(thing: Any) -> bool:
+def is_from_generation_mixin(method: Any) -> bool:
+    return inner_origin(method) == "transformers.generation.utils"
+
+
+def is_trusted(thing: Any) -> bool:
     package = origin(thing).partition(".")[0]
-    return package in _PACKAGES or package in _STANDARD
+    return package in _TRUSTED_PACKAGES or package in _STANDARD
 
 
 def is_from_peft(function: Any) -> bool:
-    """Some of its methods set hooks and patches, which a user cannot do without."""
+    """Says whether PEFT has set this hook or patch, in which case the user cannot remove it."""
     return origin(getattr(function, "func", function)).startswith("peft.")
 
 
 def is_hub_kernel(module: Any) -> bool:
-    """Whether its `forward` is one that transformers takes from the Hub in place of torch's."""
+    """Says whether transformers has replaced the module's `forward` by a kernel from the Hub."""
     repository, forward = vars(module).get("_kernel_repo"), vars(module).get("forward")
     name = f"{getattr(repository, 'layer_name', '')}.forward"
     return "kernels-community/" in str(repository) and getattr(forward, "__qualname__", "") == name
 
 
-class Code:
-    """`names` are the attributes that the code uses. `patch` is why it cannot replay, if so."""
+class ReachableCode:
+    """Finds a model's code. `names` lists the attributes that this code uses."""
 
     def __init__(self, model: Any) -> None:
-        self.names: set[str] = set(_ENTRIES)
-        self.patch: tuple[str, str] | None = None  # as the arguments of an `Obstacle`
-        self.containers: list[dict[Any, Any]] = []  # that the code reads, outside the model
+        self.names: set[str] = set(_ENTRY_POINTS)
+        self.refusal: tuple[str, str] | None = None  # This says why the code cannot replay, if so.
+        self.containers: list[dict[Any, Any]] = []  # The code reads these outside the model.
         self._bindings: dict[tuple[Any, str], Any] = {}
         self._seen: dict[int, Any] = {}
         self._objects: list[tuple[str, Any]] = []
@@ -106,27 +108,26 @@ class Code:
         self._bind(torch.nn.functional, "scaled_dot_product_attention")
         for name, module in model.named_modules():
             self._visit(module, name or "model")
-        done = None
-        while done != (size := (len(self.names), len(self._objects))):  # code leads to more names
+        done = None  # Code leads to names, and names to more code, so repeat until none is new.
+        while done != (size := (len(self.names), len(self._objects))):
             done = size
             self._visit_attributes()
         self._owners, self._attributes = zip(*self._bindings, strict=True)
         self._values = list(self._bindings.values())
-        del self._seen, self._objects, self._bindings  # the first two refer to the model
+        del self._seen, self._objects, self._bindings  # The first two refer to the model.
 
     def is_unchanged(self) -> bool:
         values = list(map(getattr, self._owners, self._attributes, itertools.repeat(None)))
         try:
             return values == self._values
-        except (RuntimeError, ValueError):  # one is now an array, which has no truth value
+        except (RuntimeError, ValueError):  # A value is now an array, which has no truth value.
             return False
 
     def _visit_attributes(self) -> None:
-        """Any name that the code uses may be an attribute of any object that it meets."""
+        """Looks up each name that the code uses, on every class and object found so far."""
         for kind in list(self._classes):
-            names = (
-                self.names - _MODULE_METHODS if issubclass(kind, torch.nn.Module) else self.names
-            )
+            is_module = issubclass(kind, torch.nn.Module)
+            names = self.names - _MODULE_METHODS if is_module else self.names
             for base in kind.__mro__[:-1]:
                 for name in names & vars(base).keys():
                     self._bindings[kind, name] = getattr(kind, name, None)
@@ -155,7 +156,8 @@ class Code:
         name = getattr(inspect.unwrap(kind.forward), "__qualname__", "")
         if not (name == f"{kind.__qualname__}.forward" and hasattr(kind, "kernel_layer_name")):
             cause = f"{label} runs a kernel from the Hub in place of a forward that has changed"
-            self.patch = self.patch or (cause, "Load it with use_kernels=False to get the graph")
+            remedy = "Load it with use_kernels=False to get the graph"
+            self.refusal = self.refusal or (cause, remedy)
 
     def _bind(self, module: Any, name: str) -> Any:
         value = self._bindings[module, name] = vars(module)[name]
@@ -166,7 +168,7 @@ class Code:
         if id(thing) in self._seen or isinstance(thing, (types.ModuleType, torch.Tensor)):
             return
         self._seen[id(thing)] = thing
-        if not is_known(thing):
+        if not is_trusted(thing):
             self._refuse(label, thing)
         elif isinstance(thing, GeneralInterface):
             self.containers += thing._local_mapping, thing._global_mapping
@@ -199,12 +201,12 @@ class Code:
     def _refuse(self, label: str, thing: Any) -> None:
         remedy = "A graph would not run that code, so undo the patch to get one"
         cause = f"{label} is replaced by code from {origin(thing)}"
-        self.patch = self.patch or (cause, NO_REMEDY if is_from_peft(thing) else remedy)
+        self.refusal = self.refusal or (cause, NO_REMEDY if is_from_peft(thing) else remedy)
 
 
 @functools.cache
 def _attributes_in(code: types.CodeType) -> set[str]:
-    """Its attributes, and the strings that it may pass to `getattr`."""
+    """Lists the attributes that the code uses, and the strings that it may pass to `getattr`."""
     names = set()
     for each in dis.get_instructions(code):
         if isinstance(each.argval, types.CodeType):
@@ -215,7 +217,7 @@ def _attributes_in(code: types.CodeType) -> set[str]:
 
 
 def _parts(thing: Any) -> list[Any]:
-    """What a container holds, or what a wrapper calls."""
+    """Lists what a container holds, or what a wrapper calls."""
     if isinstance(thing, (list, tuple, dict)):
         return list(thing.values() if isinstance(thing, dict) else thing)
     if isinstance(thing, functools.partial):

@@ -1,115 +1,141 @@
-"""Step a model eagerly, through the same calls as plain ``generate``."""
-
-from __future__ import annotations
+"""What the loop asks of a model, and the runner that does it just as plain ``generate`` does."""
 
 import contextlib
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from transformers import EncoderDecoderCache
 from transformers.generation.utils import ALL_CACHE_NAMES
 
-from .call import Call
+from .call import CACHE, GenerateCall
 from .eligibility import MODEL_TYPES
 
 T = TypeVar("T")
+Sampler = Callable[[Any], None]  # It takes logits, and writes tokens into its own buffers.
 
 
-class Runner:
-    """A model with its cache, and the `logits` that follow the sequences so far."""
+class BeamOrder(NamedTuple):
+    parents: Any  # For each beam, this is the row that it continues.
+    common_prefix: int  # Each request's beams have this many first new tokens alike in the cache.
 
-    drafts = 0  # how many it can score beside each token
 
-    def __init__(self, call: Call) -> None:
-        model, config = self._model, self._config = call.model, call.config
+class Runner(Protocol):
+    """Runs a model's forward passes, and owns its cache.
+
+    A runner may capture the functions that it is given, and replay them in later calls. So they
+    may use no memory but their arguments and what `allocate` has returned.
+    """
+
+    logits: Any  # These follow the sequences so far, unless the last step has sampled from them.
+    drafts: int  # `speculate` scores this many drafts after each row's last token.
+
+    def allocate(self, make: Callable[[int], T], length: int) -> T:
+        """Returns the sampler's state, `make(n)` with `n >= length`, perhaps an earlier call's."""
+
+    def decoding(self) -> contextlib.AbstractContextManager[Any]:
+        """Returns the context in which all steps must run."""
+
+    def can_run_ahead(self) -> bool:
+        """Says whether to queue a step that may prove needless: it must pay and leave no trace."""
+
+    def step(self, tokens: Any, order: BeamOrder | None, sample: Sampler | None) -> None:
+        """Reorders any beams, runs the model on `tokens`, and passes the logits to any `sample`."""
+
+    def speculate(self, draft: Callable[[], Any], verify: Callable[[Any, Any], Any]) -> bool:
+        """Runs the model on `draft()`, and keeps `verify(logits, ids)` of each row's ids.
+
+        Returns False, with nothing done, if the call runs eagerly. Use `step` then.
+        """
+        return False
+
+    def set_confirmed_length(self, count: int) -> None:
+        """Notes that the longest row has fed the model `count` new tokens, before any run-ahead."""
+        return None
+
+    def finish(self, steps: int) -> None:
+        """Ends a call with `steps` new tokens, and leaves transformers' cache as it must be."""
+        return None
+
+
+class EagerRunner(Runner):
+    """Calls the model as plain ``generate`` does. Making one runs the prefill."""
+
+    drafts = 0
+
+    def __init__(self, call: GenerateCall) -> None:
+        model, config = call.model, call.config
         self._call, self._kwargs, self._ids = call, call.model_kwargs, call.ids
-        self._forward = model
-        # The same choices as plain generate, so that the logits are the same to the bit.
-        self._is_compiled = call.width == 1 and model._valid_auto_compile_criteria(
-            self._kwargs, config
-        )
-        if self._is_compiled:
-            self._forward = model.get_compiled_call(config.compile_config)
+        # Plain generate makes the same choice, so the logits are the same to the bit.
+        compiles = call.num_beams == 1 and model._valid_auto_compile_criteria(self._kwargs, config)
+        self._model, self._is_compiled = model, compiles
+        self._forward = model.get_compiled_call(config.compile_config) if compiles else model
         text = model.config.get_text_config(decoder=True)
         limits = ("max_target_positions", "max_position_embeddings")
-        self.positions: int = next(filter(None, (getattr(text, k, 0) for k in limits)), 2**62)
+        self.max_positions: int = next(filter(None, (getattr(text, k, 0) for k in limits)), 2**62)
         self.cache_is_given = getattr(self.cache, "_is_user_defined", False)
-        self.cache_is_seen = self.cache_is_given or bool(config.return_dict_in_generate)
-        self._embedded = 0  # positions that the prompt's embeddings take beyond its ids
-        if (embeds := self._kwargs.get("inputs_embeds")) is not None:
-            self._embedded = embeds.shape[1]
-        self._take(model._prefill(call.ids, config, self._kwargs))
+        self.cache_is_visible = self.cache_is_given or bool(config.return_dict_in_generate)
+        # A prompt of embeddings takes positions that its ids do not count.
+        embeds = self._kwargs.get("inputs_embeds")
+        self._embedded_length = 0 if embeds is None else embeds.shape[1]
+        self._read_outputs(model._prefill(call.ids, config, self._kwargs))
 
     @property
     def cache(self) -> Any:
         return self._kwargs.get(self._cache_name())
 
-    def keep(self, make: Callable[[int], T], length: int) -> T:
-        """The search's state, for at least `length` ids."""
+    def allocate(self, make: Callable[[int], T], length: int) -> T:
         return make(length)
 
     def decoding(self) -> Any:
-        """The context in which to call `advance`."""
-        if self._call.width == 1 and hasattr(self._model, "_optimize_model_for_decode"):
+        if self._call.num_beams == 1 and hasattr(self._model, "_optimize_model_for_decode"):
             return self._model._optimize_model_for_decode()
         return contextlib.nullcontext()
 
-    def may_overrun(self) -> bool:
-        """Whether one `advance` too many would go unnoticed, and would save more than it costs.
-
-        Unless the forward pass is compiled, Python sets the pace, and the GPU waits in any case.
-        """
-        if not self._is_compiled or self._call.model.config.model_type not in MODEL_TYPES:
+    def can_run_ahead(self) -> bool:
+        # Unless the forward pass is compiled, Python sets the pace, and the GPU waits in any case.
+        if not self._is_compiled or self._model.config.model_type not in MODEL_TYPES:
             return False
-        noticed = self.cache_is_seen or self._call.synced_gpus
-        return not noticed and self._embedded + self._ids.shape[1] < self.positions
+        leaves_trace = self.cache_is_visible or self._call.synced_gpus
+        return not leaves_trace and self._embedded_length + self._ids.shape[1] < self.max_positions
 
-    def advance(self, tokens: Any, parents: Any, then: Callable[[Any], None] | None) -> None:
-        """Append `tokens` to the sequences, or to those in `parents`, and run the model.
-
-        `then` is called with the new logits.
-        """
+    def step(self, tokens: Any, order: BeamOrder | None, sample: Sampler | None) -> None:
         ids = self._ids
-        if parents is not None:
-            ids = ids.index_select(0, parents.to(ids.device))
-            self._reorder_cache(parents)
+        if order:
+            ids = ids.index_select(0, order.parents.to(ids.device))
+            self._reorder_cache(order.parents)
         self._ids = torch.cat([ids, tokens.to(ids.device)[:, None]], dim=1)
-        self._take(self._forward(**self._inputs(self._ids), return_dict=True))
-        if then:
-            then(self.logits)
+        self._read_outputs(self._forward(**self._inputs(self._ids), return_dict=True))
+        if sample:
+            sample(self.logits)
 
-    def agree(self, count: int) -> None:
-        """In the cache, each request's beams have the same first `count` new tokens."""
-
-    def next_inputs(self) -> Any:
-        """The arguments of the next forward pass, with any ids."""
-        return self._inputs(torch.nn.functional.pad(self._ids, (0, 1)))
+    def next_inputs(self) -> dict[str, Any]:
+        """Returns the arguments of the next forward pass, less the tokens and the cache."""
+        inputs = self._inputs(torch.nn.functional.pad(self._ids, (0, 1)))
+        dropped = (CACHE, "input_ids", "decoder_input_ids", "input_features")
+        return {k: v for k, v in inputs.items() if v is not None and k not in dropped}
 
     def skip(self, count: int) -> None:
-        """Another runner has added `count` positions to the cache. Their ids are not read again."""
+        """Notes that another runner has cached `count` positions, whose ids are not read again."""
         self._ids = torch.nn.functional.pad(self._ids, (0, count))
         for _ in range(count):
-            self._update({})
-
-    def finish(self, steps: int) -> None:
-        """The longest sequence has `steps` new tokens."""
+            self._update_kwargs({})
 
     def _inputs(self, ids: Any) -> Any:
         return self._model.prepare_inputs_for_generation(
             ids, next_sequence_length=1 if self._kwargs["use_cache"] else None, **self._kwargs
         )
 
-    def _take(self, outputs: Any) -> None:
+    def _read_outputs(self, outputs: Any) -> None:
         self.logits = outputs.logits[:, -1]
-        if outputs.logits.shape[1] > 1:  # a view would keep the whole prompt's logits alive
+        if outputs.logits.shape[1] > 1:  # A view would keep the whole prompt's logits alive.
             self.logits = self.logits.clone()
         if self.logits.dtype == torch.float64:
             self.logits = self.logits.float()
-        self.layers = {k: v for k, v in outputs.items() if k.endswith(("attentions", "_states"))}
-        self._update(outputs)
+        self.by_layer = {k: v for k, v in outputs.items() if k.endswith(("attentions", "_states"))}
+        self._update_kwargs(outputs)
 
-    def _update(self, outputs: Any) -> None:
+    def _update_kwargs(self, outputs: Any) -> None:
         self._kwargs = self._model._update_model_kwargs_for_generation(
             outputs, self._kwargs, is_encoder_decoder=self._model.config.is_encoder_decoder
         )

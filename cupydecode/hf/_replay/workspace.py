@@ -1,162 +1,191 @@
-"""The buffers that graphs of one shape read and write, and the forward pass over them."""
+"""The buffers that graphs read and write, and the forward pass over them."""
 
 from __future__ import annotations
 
-import dataclasses
 import functools
-from typing import Any
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from transformers import EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput
 
-from . import graphs as _graphs
-from . import memory as _memory
-from .attention import MANY_KEYS
+from ..._constants import MAX_LENGTH
+from ..._runtime import arrays_in
+from . import attention, memory
 from .cache import FixedCache, position_bytes
-from .graph_key import Shape
-from .memory import capacity_for
-from .search_state import SearchState
-from .versions import CACHE
+from .call import CACHE
+from .graph_key import GraphKey
+from .graphs import GraphRecorder
+
+T = TypeVar("T")
+_USUAL_LENGTH = 2048  # A sampler gets this much room if it is cheap, so that most calls share one.
+_SAMPLER_ID_BYTES = 48  # A sampler takes at most this much for each position of each row.
 
 
-@dataclasses.dataclass
-class Stage:
-    """A cache of one size. Attention reads all of it, so a long answer moves through several."""
+class SamplerState:
+    """Keeps a call's `Decoder` or `BeamSearch` for later calls that have the same `key`.
+
+    A call needs this for its first token, and a workspace only for its second. Graphs know the
+    sampler by its addresses, so each workspace belongs to one sampler.
+    """
+
+    def __init__(self, key: Hashable, rows: int, device: Any) -> None:
+        self.key, self._rows, self.device = key, rows, device
+        self.workspaces: weakref.WeakSet[Workspace] = weakref.WeakSet()
+        self.owner: weakref.ref[object] | None = None  # It is weak, so an interrupted call lets go.
+        self.nbytes = self._length = 0
+        self._state: Any = None
+
+    @property
+    def is_free(self) -> bool:
+        return self.owner is None or self.owner() is None
+
+    def allocate(self, make: Callable[[int], T], length: int) -> T:
+        """Returns the kept state if it holds `length` ids. Else drops its graphs, and makes one."""
+        if length > self._length:
+            for workspace in list(self.workspaces):
+                for bucket in workspace.buckets.values():
+                    bucket.graphs.clear()
+            cheap = memory.SPARE_BYTES // (self._rows * _SAMPLER_ID_BYTES)
+            length = max(1 << (length - 1).bit_length(), min(cheap, _USUAL_LENGTH))
+            self._state = make(length := min(length, MAX_LENGTH))
+            storages = {each.untyped_storage() for each in arrays_in(self._state)}
+            self._length, self.nbytes = length, sum(map(len, storages))
+        return self._state  # type: ignore[no-any-return]
+
+
+class Bucket(NamedTuple):
+    """Holds a cache of one size. Attention reads all of it, so a long answer uses several sizes."""
 
     cache: FixedCache
     mask: Any
-    graphs: dict[str, Any] = dataclasses.field(default_factory=dict)  # None: only warmed up
+    graphs: dict[str, Callable[[], None] | None]  # None means warmed up, but not yet captured.
 
 
 class Workspace:
+    """Holds the model's buffers and graphs for one `GraphKey`. `bucket` is the one in use."""
+
     def __init__(
-        self, model: Any, shape: Shape, search: SearchState, logits: Any, compile: bool
+        self, model: Any, key: GraphKey, sampler: SamplerState, logits: Any, compile: bool
     ) -> None:
-        self.model, self.shape, self.search, self.device = model, shape, search, logits.device
-        search.workspaces.add(self)
+        self.model, self.key, self.sampler, self.device = model, key, sampler, logits.device
+        sampler.workspaces.add(self)
         self.logits = logits.new_empty(logits.shape)
-        self.recorder = _graphs.Recorder(self.device)
-        self.stages: dict[int, Stage] = {}
-        self.stage: Stage
+        self.recorder = GraphRecorder(self.device)
+        self.buckets: dict[int, Bucket] = {}
+        self.bucket: Bucket
         self._compile = compile
-        # By row: the positions in the cache, and what to add to that for the next position id.
-        self.lengths = logits.new_zeros(shape.rows, dtype=torch.int64)
+        # A row has `lengths` positions in the cache, and `_offsets` more is its next position id.
+        self.lengths = logits.new_zeros(key.rows, dtype=torch.int64)
         self._offsets = torch.zeros_like(self.lengths)
         self._cross = None
-        if shape.cross:
-            self._cross = FixedCache(shape.cross, shape.encoded, self.lengths)
-            self._encoder_mask = logits.new_zeros((shape.rows, shape.encoded), dtype=torch.bool)
+        if key.cross_attention:
+            self._cross = FixedCache(key.cross_attention, key.encoder_capacity, self.lengths)
+            self._cross_mask = logits.new_zeros((key.rows, key.encoder_capacity), dtype=torch.bool)
 
     @property
     def nbytes(self) -> int:
         parts = [self.logits, self.recorder, self.lengths, self._offsets]
-        parts += [self._cross, self._encoder_mask] if self._cross else []
-        parts += [each for stage in self.stages.values() for each in (stage.cache, stage.mask)]
+        parts += [self._cross, self._cross_mask] if self._cross else []
+        parts += [each for bucket in self.buckets.values() for each in (bucket.cache, bucket.mask)]
         return sum(int(each.nbytes) for each in parts)
 
-    def drop_graphs(self) -> None:
-        for stage in self.stages.values():
-            stage.graphs.clear()
-
-    def load(
-        self, inputs: dict[str, Any], lengths: list[int], room: int, limit: int
-    ) -> list[FixedCache]:
+    def start(self, inputs: Any, lengths: list[int], room: int, limit: int) -> list[FixedCache]:
         """Prepares for a prompt, and returns the caches that its keys and values must move into.
 
-        `lengths` count the positions in each. The first gets `room`, and never needs over `limit`.
+        `lengths` counts the prompt's positions in each cache. Self-attention's cache comes first.
+        It gets at least `room` positions now, and will never need more than `limit`.
         """
         length, *encoded = lengths
         self.lengths.fill_(length)
-        if name := self.shape.positions:
+        if name := self.key.position_argument:
             self._offsets.copy_(inputs[name][:, -1] - length)
-        self.stage = self._stage_for(room, limit)
-        self.stage.mask.fill_(True)
+        self.bucket = self._bucket_for(room, limit)
+        self.bucket.mask.fill_(True)
         mask = inputs.get("decoder_attention_mask" if self._cross else "attention_mask")
         if mask is not None:
-            self.stage.mask[:, : min(mask.shape[1], length)] = mask[:, :length]
+            self.bucket.mask[:, : min(mask.shape[1], length)] = mask[:, :length]
         if self._cross is None:
-            return [self.stage.cache]
+            return [self.bucket.cache]
         # Whisper's mask is for the sound, and its decoder ignores it.
         mask = None if self.model.config.model_type == "whisper" else inputs.get("attention_mask")
-        self._encoder_mask.fill_(False)[:, : encoded[0]] = True if mask is None else mask
-        return [self.stage.cache, self._cross]
+        self._cross_mask.fill_(False)[:, : encoded[0]] = True if mask is None else mask
+        return [self.bucket.cache, self._cross]
 
     def grow(self, room: int, limit: int, keep: bool) -> None:
         """Changes to a larger cache, which is yet to be filled. With `keep`, the old one stays."""
-        old = self.stage
-        self.stage = self._stage_for(room, limit)
-        self.stage.mask.fill_(True)[:, : old.cache.capacity] = old.mask
+        old = self.bucket
+        self.bucket = self._bucket_for(room, limit)
+        self.bucket.mask.fill_(True)[:, : old.cache.capacity] = old.mask
         if not keep:
-            del self.stages[old.cache.capacity]
+            del self.buckets[old.cache.capacity]
 
     def forward(self, ids: Any) -> Any:
-        """The logits after each of `ids`, `[rows, count]`. They count only after `move_on`."""
-        cache, count = self.stage.cache, ids.shape[1]
-        cache.aim(count)
-        inputs = dict(self.shape.constants)
+        """Returns the logits after each of `ids`, `[rows, n]`. Add to `lengths` to keep the ids."""
+        cache, count = self.bucket.cache, ids.shape[1]
+        cache.set_write_indices(count)
+        inputs = dict(self.key.constants)
         if "logits_to_keep" in inputs:
             inputs["logits_to_keep"] = 0
-        if name := self.shape.positions:
+        if name := self.key.position_argument:
             inputs[name] = (self.lengths + self._offsets)[:, None]
             if count > 1:
                 inputs[name] = inputs[name] + torch.arange(count, device=self.device)
         if self._cross is None:
-            inputs |= {"input_ids": ids, "attention_mask": self.stage.mask, CACHE: cache}
+            inputs |= {"input_ids": ids, "attention_mask": self.bucket.mask, CACHE: cache}
         else:
             # The cross-attention cache is full, so only the shape of the encoder's output is read.
-            encoded = self.logits[:1, :1, None].expand(*self._encoder_mask.shape, 1)
+            encoded = self.logits[:1, :1, None].expand(*self._cross_mask.shape, 1)
             inputs |= {
                 "decoder_input_ids": ids,
-                "decoder_attention_mask": self.stage.mask,
-                "attention_mask": self._encoder_mask,
+                "decoder_attention_mask": self.bucket.mask,
+                "attention_mask": self._cross_mask,
                 "encoder_outputs": BaseModelOutput(encoded),
-                CACHE: _BothCaches(cache, self._cross),
+                CACHE: _FixedEncoderDecoderCache(cache, self._cross),
             }
-        if self._compile:  # once for all sizes of cache
-            torch._dynamo.maybe_mark_dynamic(self.stage.mask, 1)
+        if self._compile:  # With dynamic sizes, one compilation serves every bucket.
+            torch._dynamo.maybe_mark_dynamic(self.bucket.mask, 1)
             for tensor in cache.tensors:
                 torch._dynamo.maybe_mark_dynamic(tensor, 2)
         forward = _compiled() if self._compile else _logits
         # autocast frees the weights that it has cached, and a graph would go on reading them.
-        caches = torch.is_autocast_cache_enabled()
+        was_caching = torch.is_autocast_cache_enabled()
         torch.set_autocast_cache_enabled(False)
         try:
             return forward(self.model, inputs).to(self.logits.dtype)
         finally:
-            torch.set_autocast_cache_enabled(caches)
+            torch.set_autocast_cache_enabled(was_caching)
 
-    def move_on(self, counts: Any) -> None:
-        self.lengths += counts
-
-    def _stage_for(self, room: int, limit: int) -> Stage:
+    def _bucket_for(self, room: int, limit: int) -> Bucket:
+        specs, rows, capacity_for = self.key.self_attention, self.key.rows, memory.capacity_for
         if self._compile:
             # Fewer keys take another route through attention, which would be a second compilation.
-            room = max(room, MANY_KEYS)
+            room = max(room, attention.MIN_KEYS_TO_SPLIT)
             capacity = capacity_for(room)
         else:
-            size = position_bytes(self.shape.own, self.shape.rows)
+            size = position_bytes(specs, rows)
             capacity = min(capacity_for(room, size), capacity_for(limit, size, parts=8))
-        most = capacity_for(room + _memory.LEAST_STEP)  # reading these costs less than a capture
-        capacity = min((each for each in self.stages if room <= each <= most), default=capacity)
-        if capacity not in self.stages:
-            mask = self.lengths.new_ones((self.shape.rows, capacity), dtype=torch.bool)
-            self.stages[capacity] = Stage(FixedCache(self.shape.own, capacity, self.lengths), mask)
-        return self.stages[capacity]
+        # Reading a kept cache that is a little too large costs less than a capture.
+        largest = capacity_for(room + memory.GROWTH_STEP)
+        capacity = min((each for each in self.buckets if room <= each <= largest), default=capacity)
+        if capacity not in self.buckets:
+            mask = self.lengths.new_ones((rows, capacity), dtype=torch.bool)
+            self.buckets[capacity] = Bucket(FixedCache(specs, capacity, self.lengths), mask, {})
+        return self.buckets[capacity]
 
 
-class _BothCaches(EncoderDecoderCache):  # type: ignore[misc]
-    """The base class would read lengths from the device."""
+class _FixedEncoderDecoderCache(EncoderDecoderCache):  # type: ignore[misc]
+    """Skips the base class's constructor, which would read lengths back from the device."""
 
-    def __init__(self, own: FixedCache, cross: FixedCache) -> None:
-        self.self_attention_cache, self.cross_attention_cache = own, cross
-        self.is_updated = dict.fromkeys(range(len(cross)), True)
+    def __init__(self, self_attention: FixedCache, cross_attention: FixedCache) -> None:
+        self.self_attention_cache, self.cross_attention_cache = self_attention, cross_attention
+        self.is_updated = dict.fromkeys(range(len(cross_attention)), True)
 
 
 def _logits(model: Any, inputs: dict[str, Any]) -> Any:
     return model(**inputs, return_dict=True).logits
 
 
-@functools.cache
-def _compiled() -> Any:
-    return torch.compile(_logits)
+_compiled = functools.cache(lambda: torch.compile(_logits))
