@@ -14,7 +14,7 @@ from ._replay.graph_runner import GraphRunner, StepPlan, check_replayable
 from ._replay.pool import WorkspacePool
 from ._replay.reachable_code import is_from_generation_mixin
 from ._replay.runner import EagerRunner, Runner
-from ._retry import ATTEMPT, Attempt, generate_with_retries, prefill_with_retry
+from ._retry import ATTEMPT, Attempt, prefill_with_retry, with_retries
 from ._rules import Rules, needs_torch
 
 MAX_DRAFTS = 64
@@ -31,8 +31,8 @@ class Dispatcher:
         self._warned: set[str] = set()
 
     def generate(self, plain: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
-        if self.pool.can_capture(model.device):
-            return generate_with_retries(plain, model, args, kwargs)
+        if self.pool.can_capture(device := model.device):
+            return with_retries(lambda: plain(model, *args, **kwargs), device, args, kwargs)
         return plain(model, *args, **kwargs)
 
     def loop(self, plain: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
@@ -68,7 +68,7 @@ class Dispatcher:
         return (f"this call, because {NO_MEMORY[0]}", NO_MEMORY[1]) if attempt.is_last else None
 
     def _check_lookup(self, call: GenerateCall) -> None:
-        """Raises if the eager runner would run. It takes no drafts, so transformers is faster."""
+        """Raises if the eager runner would run, whose lack of drafts loses to transformers."""
         version = check_replayable(self.pool, call.model, call.model.device)
         if can_capture := self.pool.can_capture(version.device):
             eligibility.choose_experts(version.experts, 1, 1, _drafts_asked(call))
@@ -94,7 +94,7 @@ class Dispatcher:
         except CannotReplay as refusal:
             on_fallback(refusal)
             return eager
-        if not (pool.can_capture(device) or drafts):  # Even without graphs, drafts need its cache.
+        if not (pool.can_capture(device) or drafts):  # Drafts need a GraphRunner even on the CPU.
             return eager
         plan = StepPlan(drafts, rules.min_steps, rules.input_pad_id, call.user_code(rules.in_torch))
         return GraphRunner(pool, call, eager, plan, self._set_reason, on_fallback)

@@ -68,11 +68,12 @@ def _decode_tokens(
 ) -> None:
     def all_ended() -> bool:
         ended = strategy.update(readback.wait())
-        if runner.drafts:
+        if lookup:
             runner.set_confirmed_length(strategy.steps - 1)
         return ended
 
     readback, last_step, has_sampled = Readback(), rules.max_new_tokens - 1, False
+    lookup = strategy if isinstance(strategy, LookupStrategy) else None
     _all_ranks_ended(call, False)
     for step in range(rules.max_new_tokens):
         if not has_sampled:
@@ -89,7 +90,6 @@ def _decode_tokens(
         # Unless torch must see the next logits, the step samples too, inside the same graph.
         has_sampled = not (rules.needs_scores or outputs.keeps_any or step + 1 == rules.masked_step)
         tokens, order = strategy.next_inputs()
-        lookup = strategy if isinstance(strategy, LookupStrategy) else None
         if not (lookup and runner.speculate(lookup.draft, lookup.verify)):
             runner.step(tokens, order, strategy.sample if has_sampled else None)
 

@@ -40,8 +40,8 @@ class Attempt:
 ATTEMPT: contextvars.ContextVar[Attempt] = contextvars.ContextVar("attempt")
 
 
-def generate_with_retries(generate: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
-    device = model.device
+def with_retries(generate: Callable[[], Any], device: Any, args: Any, kwargs: Any) -> Any:
+    """Returns `generate()`, which is a call of the model's method with `args` and `kwargs`."""
     generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else None
     random_state = generator and generator.get_state()
     # generate expands the fields of `encoder_outputs` in place, so a retry must put them back.
@@ -50,7 +50,7 @@ def generate_with_retries(generate: Callable[..., Any], model: Any, args: Any, k
     try:
         while True:
             try:
-                return generate(model, *args, **kwargs)
+                return generate()
             except torch.OutOfMemoryError:
                 took_more_than_plain = release_all(device) or attempt.ran_our_loop
                 was_seen = attempt.has_begun_loop and not attempt.can_repeat

@@ -182,7 +182,7 @@ class LookupStrategy(SamplingStrategy):
         return not running.any()
 
     def results(self) -> dict[str, Any]:
-        # A row that stopped for no end id or limit has failed. Expecting one more token reports it.
+        # A row that stopped before an end id or the limit has failed, so it lacks one more token.
         rules, last = self._rules, self._state.last_tokens.cpu().numpy()
         has_end_id = np.isin(last, rules.end_ids) & (self._lengths > 0)
         self._lengths += ~has_end_id & (self._lengths < rules.max_new_tokens)

@@ -315,10 +315,12 @@ def test_known_code_in_a_new_place_is_captured_anew(torch_device, monkeypatch, c
 
 
 @pytest.mark.parametrize("registry", ["_global_mapping", "_local_mapping"])
-@pytest.mark.parametrize("is_known", [False, True])
-def test_another_sdpa_is_registered(model, monkeypatch, registry, is_known):
+@pytest.mark.parametrize("is_trusted", [False, True])
+def test_another_sdpa_is_registered(model, monkeypatch, registry, is_trusted):
     functions = transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS
-    other = modeling_file(model).eager_attention_forward if is_known else negated(functions["sdpa"])
+    other = (
+        modeling_file(model).eager_attention_forward if is_trusted else negated(functions["sdpa"])
+    )
     monkeypatch.setitem(getattr(functions, registry), "sdpa", other)
     options = {"attention_mask": tiny_batch(model)["attention_mask"]}
     with pytest.warns(UserWarning, match="its attention, sdpa, runs code from"):

@@ -208,10 +208,9 @@ def test_memory_runs_out_at_any_point(
             owners = {
                 "_tensor": _replay.cache.FixedCache,
                 "forward": _replay.workspace.Workspace,
+                "capture": _replay.pool.WorkspacePool,
             }
-            fails_at(
-                patching, owners.get(where, _replay.pool.WorkspacePool), where, {number, number + 1}
-            )
+            fails_at(patching, owners[where], where, {number, number + 1})
         fails_at(patching, _replay.cache.CacheTensor, "read", through_host)
         if where == "forward" and torch_device == "cpu":  # A real replay runs no Python.
             patching.setattr(

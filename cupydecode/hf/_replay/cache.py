@@ -146,7 +146,7 @@ class FixedCache(Cache):  # type: ignore[misc]
 
 
 class _KeyValueLayer(CacheLayerMixin):  # type: ignore[misc]
-    """Does not refer to its cache, since a cycle would keep the memory until a collection."""
+    """Holds one layer. A reference to its cache would be a cycle, and delay freeing the memory."""
 
     is_compileable = True
 

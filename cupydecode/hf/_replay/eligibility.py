@@ -194,7 +194,7 @@ def constant_inputs(inputs: dict[str, Any], has_encoder: bool) -> tuple[tuple[st
 
 
 def choose_experts(experts: Any, rows: int, beams: int, drafts: int) -> str | None:
-    """Names an implementation for a module of experts that a graph can run in plain's memory."""
+    """Names an implementation that can be captured, and takes no more memory than plain's."""
     if not experts:
         return None
     weight, config, tokens = experts.down_proj, experts.config, rows * (drafts + 1)

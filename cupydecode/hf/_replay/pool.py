@@ -42,7 +42,7 @@ class ModelVersion:
         self._failures: dict[GraphKey, tuple[tuple[str, str], int, int]] = {}
 
     def is_seldom_reused(self, key: GraphKey) -> bool:
-        """Every eighth call is told False, so that it captures and finds out anew."""
+        """Says whether such graphs go unused. Every eighth call captures anyway, to find out."""
         return self.misses[key] > 2 and self.misses[key] % 8 > 0
 
     def note_failure(self, key: GraphKey, why: tuple[str, str]) -> None:

@@ -43,7 +43,7 @@ class SamplerState:
         return self.owner is None or self.owner() is None
 
     def allocate(self, make: Callable[[int], T], length: int) -> T:
-        """Returns the kept state if it holds `length` ids. Else drops its graphs, and makes one."""
+        """Returns a state for `length` ids. A smaller one is replaced, and loses its graphs."""
         if length > self._length:
             for workspace in list(self.workspaces):
                 for bucket in workspace.buckets.values():
@@ -77,7 +77,7 @@ class Workspace:
         self.buckets: dict[int, Bucket] = {}
         self.bucket: Bucket
         self._compile = compile
-        # A row has `lengths` positions in the cache, and `_offsets` more is its next position id.
+        # A row has `lengths` positions in the cache. Its next position id is that plus `_offsets`.
         self.lengths = logits.new_zeros(key.rows, dtype=torch.int64)
         self._offsets = torch.zeros_like(self.lengths)
         self._cross = None
