@@ -140,6 +140,10 @@ class _StepOutputs:
     def __init__(self, call: GenerateCall, eager: EagerRunner) -> None:
         self._call, self._eager = call, eager
         self._by_layer = [name for name in ("attentions", "hidden_states") if call.wants(name)]
+        self._layer_fields = self._by_layer
+        if call.model.config.is_encoder_decoder:
+            self._layer_fields = [f"decoder_{name}" for name in self._by_layer]
+            self._layer_fields += ["cross_attentions"] * call.wants("attentions")
         self._keeps_logits, self._keeps_scores = call.wants("logits"), call.wants("scores")
         self.keeps_any = bool(self._by_layer) or self._keeps_logits or self._keeps_scores
         self.by_step: dict[str, tuple[Any, ...]] = defaultdict(tuple)
@@ -147,9 +151,8 @@ class _StepOutputs:
     def process(self, logits: Any, rules: Rules, ids: Any) -> Any:
         """Returns the scores that the kernels sample from. `ids` are the sequences so far."""
         call = self._call
-        for name in self._by_layer:
-            for field in self._decoder_fields(name):
-                self.by_step[field] += (self._eager.by_layer.get(field),)
+        for field in self._layer_fields:
+            self.by_step[field] += (self._eager.by_layer.get(field),)
         if self._keeps_logits:
             self.by_step["logits"] += (logits.to(call.ids.device, torch.float32, copy=True),)
         if not rules.needs_scores:
@@ -166,8 +169,3 @@ class _StepOutputs:
             encoded = self._call.model_kwargs["encoder_outputs"]
             fields |= {f"encoder_{name}": encoded.get(name) for name in self._by_layer}
         return fields
-
-    def _decoder_fields(self, name: str) -> list[str]:
-        if not self._call.model.config.is_encoder_decoder:
-            return [name]
-        return [f"decoder_{name}"] + ["cross_attentions"] * (name == "attentions")
