@@ -1,4 +1,4 @@
-"""Models, settings and cards that plain generate accepts, and a graph might not."""
+"""Unusual models, settings and cards work as they do under plain generate."""
 
 import contextlib
 import copy
@@ -7,7 +7,7 @@ import warnings
 import pytest
 
 from ..support.models import build, tiny, torch, transformers
-from .compare import DICT, assert_same, generate, hf, no_fallback, plain
+from .compare import CACHE, DICT, _replay, assert_same, generate, hf, no_fallback, plain
 
 pytestmark = pytest.mark.usefixtures("captures")
 enable = hf.enable
@@ -16,8 +16,8 @@ enable = hf.enable
 @pytest.mark.parametrize("options", [{}, {"num_beams": 2}, {"prompt_lookup_num_tokens": 2}])
 def test_attention_sinks(torch_device, monkeypatch, options):
     """An argument that the graph's attention does not know is never ignored."""
-    monkeypatch.setattr(hf._trust, "MODEL_TYPES", {"gpt_oss"})
-    monkeypatch.setattr(hf._trust, "SLIDING_TYPES", {"gpt_oss"})
+    monkeypatch.setattr(_replay.eligibility, "MODEL_TYPES", {"gpt_oss"})
+    monkeypatch.setattr(_replay.eligibility, "SLIDING_TYPES", {"gpt_oss"})
     model = build("gpt_oss", torch_device, num_local_experts=4, num_experts_per_tok=2)
     expected = generate(model, num_beams=options.get("num_beams", 1))
     with pytest.warns(UserWarning, match="its attention takes s_aux"):
@@ -48,10 +48,10 @@ class Streaming(transformers.LlamaForCausalLM):
 
 
 class Recording(transformers.LlamaForCausalLM):
-    """Notes each step, as Parakeet does its durations."""
+    """Records each step, as Parakeet does for its durations."""
 
     def _update_model_kwargs_for_generation(self, outputs, *args, **kwargs):
-        self.durations.append(outputs[hf._versions.CACHE].get_seq_length())
+        self.durations.append(outputs[CACHE].get_seq_length())
         return super()._update_model_kwargs_for_generation(outputs, *args, **kwargs)
 
 
@@ -104,7 +104,7 @@ def accumulating_in_float16():
 
 @contextlib.contextmanager
 def on_a_t4():
-    """Its products of bfloat16 cannot give float32."""
+    """Imitates a T4, whose products of bfloat16 cannot give float32."""
 
     def bmm(left, right, **options):
         assert not options
@@ -114,7 +114,11 @@ def on_a_t4():
     with pytest.MonkeyPatch.context() as patching:
         patching.setattr(torch.cuda, "get_device_capability", lambda device=None: (7, 5))
         patching.setattr(torch, "bmm", bmm)
-        patching.setattr(hf._code, "_PACKAGES", hf._code._PACKAGES | {"tests"})
+        patching.setattr(
+            _replay.reachable_code,
+            "_TRUSTED_PACKAGES",
+            _replay.reachable_code._TRUSTED_PACKAGES | {"tests"},
+        )
         yield
 
 
@@ -136,8 +140,10 @@ def test_settings_and_cards(torch_device, kind, setting, dtype, length):
     """Fed the same tokens, the graph is about as near to float32 as plain generate is."""
 
     def logits(model):
-        steer = {"sequence_bias": [[[5], 1e3]], "max_new_tokens": 6}
-        return torch.stack(model.generate(ids, **steer, **DICT, output_logits=True).logits[1:])
+        same_tokens = {"sequence_bias": [[[5], 1e3]], "max_new_tokens": 6}
+        return torch.stack(
+            model.generate(ids, **same_tokens, **DICT, output_logits=True).logits[1:]
+        )
 
     model = build(kind, torch_device, dtype=dtype, head_dim=32, initializer_range=0.1)
     ids = torch.randint(4, 30, (2, length), generator=torch.Generator().manual_seed(0))
@@ -156,7 +162,7 @@ def test_a_step_that_fails_is_taken_eagerly(model, monkeypatch):
         raise NotImplementedError("not on this card")
 
     tries = []
-    monkeypatch.setattr(hf._workspace.Workspace, "forward", fail)
+    monkeypatch.setattr(_replay.workspace.Workspace, "forward", fail)
     enable(model)
     with pytest.warns(UserWarning, match="failed .NotImplementedError: not on this card"):
         for _ in range(5):
@@ -164,14 +170,14 @@ def test_a_step_that_fails_is_taken_eagerly(model, monkeypatch):
     assert len(tries) == 2
 
 
-def test_a_capture_that_succeeds_forgives_earlier_ones(model, monkeypatch):
+def test_a_capture_that_succeeds_resets_the_backoff(model, monkeypatch):
     def spoil(*_):
         raise RuntimeError("spoiled")
 
     enable(model, max_memory=0)
     for _ in range(3):
         with monkeypatch.context() as patching, warnings.catch_warnings(action="ignore"):
-            patching.setattr(hf._graphs.Recorder, "capture", spoil)
+            patching.setattr(_replay.graphs.GraphRecorder, "capture", spoil)
             generate(model)
         generate(model)
         assert hf.info(model).graph
@@ -186,7 +192,7 @@ def test_lookup_keeps_its_drafts_without_a_graph(torch_device, monkeypatch, caus
         model.model.norm.forward = lambda hidden: hidden
     elif cause == "experts":
         model.config._experts_implementation = "eager"
-        monkeypatch.setattr(hf._understudy, "SPARE_BYTES", 0)
+        monkeypatch.setattr(_replay.memory, "SPARE_BYTES", 0)
     elif cause == "output_hidden_states":
         options |= DICT | {cause: True}
     else:
