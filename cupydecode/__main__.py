@@ -1,7 +1,5 @@
 """A demo that needs no download: `Decoder` samples from a trigram model of Python's manual."""
 
-from __future__ import annotations
-
 import argparse
 import itertools
 import re

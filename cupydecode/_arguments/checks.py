@@ -1,7 +1,5 @@
 """Argument checks that several calls share. Each message names the argument."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable
 from typing import Any
@@ -96,16 +94,23 @@ def first_rows(state: View, batch: View) -> View:
     return dataclasses.replace(state, array=state.array[:rows], shape=(rows, *state.shape[1:]))
 
 
+def out_array(out: Any, name: str, shape: tuple[int, ...], dtype: str) -> View:
+    """An array that the caller passed to be filled. It may have one more axis, of size 1."""
+    array = writable(out, name)
+    if array.dtype != dtype:
+        raise TypeError(f"{name} must be {dtype}, got {array.dtype}")
+    if array.shape == (*shape, 1):
+        array = array.restrided(shape, array.strides[:-1])
+    if array.shape != shape:
+        raise ValueError(f"{name} must have shape {list(shape)}, got {list(array.shape)}")
+    return array
+
+
 def output(out: Any, source: View, shape: tuple[int, ...]) -> View:
     """`out`, or else a new array, with this shape and the dtype and device of `source`."""
     if out is None:
         return view(source.place.empty(shape, source.dtype), "out")
-    array = writable(out, "out")
-    common_place(source, array)
-    if array.dtype != source.dtype:
-        raise TypeError(f"out must be {source.dtype}, like {source.name}; got {array.dtype}")
-    if array.shape != shape:
-        raise ValueError(f"out must have shape {list(shape)}, got {list(array.shape)}")
+    common_place(source, array := out_array(out, "out", shape, source.dtype))
     return array
 
 

@@ -1,7 +1,5 @@
 """Launch a kernel on `Rows`, with a plan that later calls of the same shapes reuse."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import Any

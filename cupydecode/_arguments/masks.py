@@ -1,7 +1,5 @@
 """The `bitmask` argument: 32-bit words with a bit for each token, or a boolean for each."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

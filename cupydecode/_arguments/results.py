@@ -6,7 +6,7 @@ import numpy as np
 
 from .._constants import Status
 from .._runtime import Shape, View, common_place, untraced, view
-from .checks import require_no_overlap, require_no_partial_overlap, writable
+from .checks import out_array, require_no_overlap, require_no_partial_overlap
 from .rows import Rows
 
 Shapes = dict[str, Shape]  # The shape of each field that a call returns.
@@ -71,7 +71,8 @@ def result_arrays(kind: type[Result], rows: Rows, shapes: Shapes, out: Any = Non
     mask = inputs.pop("bitmask", None)
     for name, shape in shapes.items():
         if (given := getattr(out, name)) is not None:
-            array = _out_field(rows.logits, given, name, shape)
+            array = out_array(given, f"out.{name}", shape, DTYPES[name])
+            common_place(rows.logits, array)
             require_no_overlap(array, rows.logits, mask, *arrays.values())
             check(array, *inputs.values())
             arrays[name] = array
@@ -86,18 +87,6 @@ def write_row(arrays: Arrays, at: tuple[int, ...], found: Any) -> None:
         whole: Any = view(array, name).numpy()
         cells = whole[(*at, ...)]
         cells[...] = np.reshape(getattr(found, name), cells.shape)
-
-
-def _out_field(logits: View, given: Any, name: str, shape: Shape) -> View:
-    array = writable(given, f"out.{name}")
-    common_place(logits, array)
-    if array.dtype != DTYPES[name]:
-        raise TypeError(f"out.{name} must be {DTYPES[name]}, got {array.dtype}")
-    if array.shape == (*shape, 1):
-        array = array.restrided(shape, array.strides[:-1])
-    if array.shape != shape:
-        raise ValueError(f"out.{name} must have shape {list(shape)}, got {list(array.shape)}")
-    return array
 
 
 def _describe(array: View) -> str:

@@ -5,8 +5,6 @@ which checks the values. Shapes take longer to check, so on a GPU that is done o
 planned: a call that finds a plan has the same shapes as one that passed.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 import numbers

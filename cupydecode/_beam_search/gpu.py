@@ -1,7 +1,5 @@
 """`BeamSearch` on a GPU: the host side of kernels/beam/state.cuh."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from .._constants import EarlyStopping, Normalize

@@ -1,7 +1,5 @@
 """`BeamSearch` on the CPU: runs `reference.beam_search`, and keeps the arrays that users read."""
 
-from __future__ import annotations
-
 import copy
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The pool of finished beams."""
 
-from __future__ import annotations
-
 import copy
 import math
 from typing import Any, Self

@@ -1,7 +1,5 @@
 """Make a model's caches follow their beams."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

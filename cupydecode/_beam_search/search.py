@@ -1,7 +1,5 @@
 """Beam search for a batch of requests that come and go."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from .._arguments.checks import integer, require_no_overlap

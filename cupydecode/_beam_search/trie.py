@@ -1,7 +1,5 @@
 """The id sequences that a beam search may produce."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterable
 from typing import Any

@@ -1,7 +1,5 @@
 """Mask the attention scores of trailing pads."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Gather along each row."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from .._arguments.checks import integers, on_same_device, output, require_no_overlap

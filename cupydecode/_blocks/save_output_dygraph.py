@@ -1,7 +1,5 @@
 """Record a step's tokens in a pool of outputs."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from .._arguments.checks import (

@@ -1,7 +1,5 @@
 """The stop rule of a decode step."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

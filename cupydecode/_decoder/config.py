@@ -1,12 +1,10 @@
 """What both of a `Decoder`'s engines are built from."""
 
-from __future__ import annotations
-
-import secrets
 from typing import NamedTuple
 
 from .._params import SamplingParams
 from .._requests.requests import Request
+from ..reference.noise import new_seed
 
 
 class Config(NamedTuple):
@@ -21,4 +19,4 @@ class Config(NamedTuple):
 
 def seed_of(request: Request[SamplingParams]) -> int:
     seed = request.params.seed if request.seed is None else request.seed
-    return secrets.randbits(64) if seed is None else seed % 2**64
+    return new_seed() if seed is None else seed % 2**64

@@ -1,7 +1,5 @@
 """The whole decode step for a batch of requests that come and go."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

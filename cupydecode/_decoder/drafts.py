@@ -1,7 +1,5 @@
 """The arguments that only speculation has."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

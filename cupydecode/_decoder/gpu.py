@@ -1,7 +1,5 @@
 """`Decoder` on a GPU: the host side of kernels/decoder/."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from typing import Any

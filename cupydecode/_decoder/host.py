@@ -1,7 +1,5 @@
 """`Decoder` on the CPU: runs `reference.decoder`, and keeps the arrays that users read."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Fetch new tokens through pinned host memory, so that `poll` need not wait for the GPU."""
 
-from __future__ import annotations
-
 import weakref
 from typing import Any
 

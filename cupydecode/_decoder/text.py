@@ -1,7 +1,5 @@
 """A request's output as text, and its stop strings."""
 
-from __future__ import annotations
-
 import codecs
 import functools
 from collections.abc import Iterable, Mapping, Sequence

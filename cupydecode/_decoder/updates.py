@@ -1,7 +1,5 @@
 """`Decoder.poll`: how far each request has been reported, and what is new as `Update`s."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 

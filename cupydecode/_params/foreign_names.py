@@ -1,7 +1,5 @@
 """Tell a caller who uses another library's name for a parameter what to use here."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any, TypeVar
 

@@ -4,8 +4,6 @@ A reader is called with a value that is not None, and with the parameter's name 
 It returns the value to keep.
 """
 
-from __future__ import annotations
-
 import math
 import numbers
 import operator

@@ -1,7 +1,5 @@
 """The host side of kernels/rules/, which the GPU engines of `Decoder` and `BeamSearch` share."""
 
-from __future__ import annotations
-
 import array
 from collections.abc import Sequence
 from typing import Any

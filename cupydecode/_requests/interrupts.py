@@ -1,7 +1,5 @@
 """Ctrl-C can fall between any two statements, and must not leave a request half changed."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 

@@ -1,7 +1,5 @@
 """Requests as `start` and `start_many` are given them, checked before any slot changes."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic

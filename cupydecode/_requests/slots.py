@@ -1,7 +1,5 @@
 """What `Decoder` and `BeamSearch` share: a fixed number of slots, each holding one request."""
 
-from __future__ import annotations
-
 import itertools
 import weakref
 from collections.abc import Sequence
@@ -10,7 +8,14 @@ from typing import Any, Generic, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from .._arguments.checks import integer, integers, logit_array, per_row, to_device, writable
+from .._arguments.checks import (
+    integer,
+    integers,
+    logit_array,
+    out_array,
+    per_row,
+    to_device,
+)
 from .._arguments.masks import as_words, check_mask_width, read_mask
 from .._constants import MAX_LENGTH, MAX_SLOTS, MAX_VOCAB, Finish
 from .._params.table import P, Params, for_vocabulary
@@ -242,14 +247,7 @@ class RequestSlots(Generic[P]):
         return as_words(mask, logits.place, self._vocab_size) if self._place.on_gpu else mask
 
     def _out(self, out: Any, name: str, shape: tuple[int, ...], dtype: str = "int64") -> View:
-        target = writable(out, name)
-        if len(shape) == 1:
-            target = per_row(target)
-        if target.dtype != dtype:
-            raise TypeError(f"{name} must be {dtype}, got {target.dtype}")
-        if target.shape != shape:
-            raise ValueError(f"{name} must have shape {list(shape)}, got {list(target.shape)}")
-        self._check_device(target)
+        self._check_device(target := out_array(out, name, shape, dtype))
         return target
 
     def _check_device(self, array: View) -> None:

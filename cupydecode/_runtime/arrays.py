@@ -1,7 +1,5 @@
 """View an array of any library. CuPy and torch are imported only for their own arrays."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable
 from typing import Any

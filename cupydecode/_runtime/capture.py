@@ -1,7 +1,5 @@
 """A CUDA graph of CuPy work that owns its memory."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, TypeVar
 

@@ -1,7 +1,5 @@
 """A real GPU: compile through cupy.RawModule, launch through the driver."""
 
-from __future__ import annotations
-
 import abc
 import contextlib
 import ctypes

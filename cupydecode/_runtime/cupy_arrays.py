@@ -1,7 +1,5 @@
 """CuPy arrays."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import operator

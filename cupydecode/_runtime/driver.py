@@ -1,7 +1,5 @@
 """CuPy, and the calls of CUDA's driver that CuPy does not wrap."""
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import sys

@@ -4,8 +4,6 @@ Our own graphs hold a list of what they keep. Another library's graph gets a CUD
 whose destructor tells us that the graph is gone.
 """
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import gc

@@ -1,7 +1,5 @@
 """NumPy arrays, and whatever NumPy can read as one."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 

@@ -4,8 +4,6 @@ A plan is a call's launches with their arguments already checked and packed. Cal
 they differ only in what the plan leaves open, such as addresses, which each call then fills in.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """Find the arrays that a graph must keep alive, since it knows them only by address."""
 
-from __future__ import annotations
-
 import gc
 import sys
 import threading

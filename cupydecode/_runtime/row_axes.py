@@ -1,7 +1,5 @@
 """Describe arrays with any leading axes to a kernel that counts rows."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Iterator, Sequence

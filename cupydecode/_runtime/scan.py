@@ -1,7 +1,5 @@
 """How a kernel that scans rows of logits (kernels/row/scan.cuh) is launched."""
 
-from __future__ import annotations
-
 import functools
 
 from .._constants import MAX_VOCAB, SLAB, TILES

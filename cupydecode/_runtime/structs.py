@@ -4,8 +4,6 @@ The declaration in the CUDA source is the only one. Fields are matched by name a
 so a wrapper that disagrees with its kernel raises instead of launching.
 """
 
-from __future__ import annotations
-
 import functools
 import operator
 import re

@@ -4,8 +4,6 @@ An architecture is a compute capability as one number, such as 75 for sm_75. A C
 number as the driver gives it, such as 12080 for CUDA 12.8.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 _OLDEST_ARCH = 70  # Every kernel's parameter is a `__grid_constant__`, which older cards lack.

@@ -1,7 +1,5 @@
 """torch tensors, on the CPU and on CUDA devices."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn

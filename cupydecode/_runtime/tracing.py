@@ -1,7 +1,5 @@
 """The decorators of the public calls, which make them work under torch.compile and in graphs."""
 
-from __future__ import annotations
-
 import functools
 import sys
 from collections.abc import Callable

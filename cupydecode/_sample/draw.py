@@ -1,10 +1,7 @@
 """Draw a token for each of some checked rows: in one launch on a GPU, or with the reference."""
 
-from __future__ import annotations
-
 import functools
 import operator
-import os
 from types import SimpleNamespace
 from typing import Any
 
@@ -72,10 +69,6 @@ def filters_of(parameters: dict[str, Any]) -> Filters:
 
 def noise_of(parameters: dict[str, Any], stream: int) -> Noise:
     return Noise(parameters["seed"] % 2**64, parameters["step"], stream)
-
-
-def new_seed() -> int:
-    return int.from_bytes(os.urandom(8))
 
 
 def is_greedy(rows: Rows) -> bool:

@@ -1,7 +1,5 @@
 """The distribution that `sample` draws from."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from .._arguments.checks import logit_array

@@ -1,7 +1,5 @@
 """The seed of a compiled `sample(seed=None)`, which must differ in each replay of a CUDA graph."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from .._runtime import Kernel, View

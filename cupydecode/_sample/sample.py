@@ -1,14 +1,13 @@
 """One token for each row of logits, in one launch."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from .._arguments.checks import logit_array
 from .._arguments.results import result_arrays
 from .._arguments.rows import Rows
 from .._runtime import compilable
-from .draw import draw, new_seed, refuse_repeated_draws
+from ..reference.noise import new_seed
+from .draw import draw, refuse_repeated_draws
 from .results import Sample, read_outputs
 
 

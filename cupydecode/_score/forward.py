@@ -1,7 +1,5 @@
 """Score some checked rows: in one launch on a GPU, or with the reference."""
 
-from __future__ import annotations
-
 from .._arguments.results import Arrays, write_row
 from .._runtime import Kernel
 from .._runtime.scan import LOGIT_TYPES

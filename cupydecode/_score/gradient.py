@@ -1,7 +1,5 @@
 """The gradient of `score` in the logits, in one launch."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

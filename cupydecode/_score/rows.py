@@ -1,7 +1,5 @@
 """The rows that a scoring kernel is given: logits, a mask, a temperature and some ids for each."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar

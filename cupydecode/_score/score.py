@@ -1,7 +1,5 @@
 """Log-probabilities of given tokens."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from .._arguments.checks import logit_array

@@ -1,7 +1,5 @@
 """Draw with a small top-k from a list of each shard's best tokens."""
 
-from __future__ import annotations
-
 from types import SimpleNamespace
 
 import numpy as np

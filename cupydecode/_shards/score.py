@@ -1,7 +1,5 @@
 """Summarise a shard's rows, and merge the summaries of all shards into a Score."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Turn what callers pass into what a custom op takes, in code that torch.compile can trace."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

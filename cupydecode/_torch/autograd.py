@@ -1,7 +1,5 @@
 """`score` and its gradient as torch custom ops, for autograd and torch.compile."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

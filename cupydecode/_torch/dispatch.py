@@ -1,7 +1,5 @@
 """What torch.compile traces in place of a public call: a function that ends in a custom op."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from torch import Tensor

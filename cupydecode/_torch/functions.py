@@ -1,7 +1,5 @@
 """The traceable forms of `sample`, `probabilities` and `score`, and the first two's custom ops."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -4,8 +4,6 @@ Each op declares that it changes the state that users can read. That keeps a ste
 unused, and orders it among other steps and among reads of that state.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

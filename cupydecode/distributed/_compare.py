@@ -3,8 +3,6 @@
 No rank can tell alone that it is the odd one, and gloo ends a process that is sent too many bytes.
 """
 
-from __future__ import annotations
-
 import hashlib
 import json
 import weakref

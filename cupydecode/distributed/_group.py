@@ -1,7 +1,5 @@
 """A rank's shard, its group, and the two exchanges: of row summaries, and of whole rows."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple

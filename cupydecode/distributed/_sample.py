@@ -1,7 +1,5 @@
 """`sample` over shards: from short lists where they suffice, and otherwise from whole rows."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
@@ -9,11 +7,12 @@ import torch
 from .._arguments.results import DTYPES, Arrays, result_arrays
 from .._arguments.rows import Rows
 from .._runtime import View, untraced, view
-from .._sample.draw import draw, is_greedy, new_seed, refuse_repeated_draws
+from .._sample.draw import draw, is_greedy, refuse_repeated_draws
 from .._sample.results import Outputs, Sample, read_outputs
 from .._shards.draw import draw_from_lists, list_best_tokens, tokens_to_list
 from .._shards.row_buffer import RowBuffer
 from ..reference.filters import Filters
+from ..reference.noise import new_seed
 from ._group import Shard, checked_together
 
 

@@ -1,7 +1,5 @@
 """`score` over shards: the ranks exchange a summary of each row."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

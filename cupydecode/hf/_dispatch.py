@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+from .._constants import MAX_DRAFTS
 from . import _loop
 from ._replay import LEAVE_OUT, NO_MEMORY, NO_REMEDY, CannotReplay, eligibility
 from ._replay.cache import split_cache
@@ -16,8 +17,6 @@ from ._replay.reachable_code import is_from_generation_mixin
 from ._replay.runner import EagerRunner, Runner
 from ._retry import ATTEMPT, Attempt, prefill_with_retry, with_retries
 from ._rules import Rules, needs_torch
-
-MAX_DRAFTS = 64
 
 
 class Dispatcher:

@@ -1,7 +1,5 @@
 """The tree of a beam search."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, NamedTuple

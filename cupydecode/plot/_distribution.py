@@ -1,7 +1,5 @@
 """A row's best tokens, before and after the filters."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """A text, with each token shaded by its log-probability."""
 
-from __future__ import annotations
-
 import unicodedata
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """What the pictures share: colours, and how a token is written."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -3,8 +3,6 @@
 All arithmetic is float32, with one rounding for each operation.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """What every operation means by a row of logits: its order, its mask and its softmax."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,13 +1,16 @@
 """Random numbers as a pure function of a seed, a step and what they are for."""
 
-from __future__ import annotations
-
+import os
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 _LOW = 2**32 - 1
+
+
+def new_seed() -> int:
+    return int.from_bytes(os.urandom(8))
 
 
 def philox(counter: list[Any], key: int) -> list[Any]:

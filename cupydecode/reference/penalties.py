@@ -1,7 +1,5 @@
 """What a request's history does to its next token: bias, penalties and bans."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

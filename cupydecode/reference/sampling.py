@@ -1,7 +1,5 @@
 """The definition of `sample` and `probabilities`, a row at a time."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np

@@ -1,7 +1,5 @@
 """How a row's results follow from a summary of each of its shards."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import numpy as np

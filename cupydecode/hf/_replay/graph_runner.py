@@ -5,8 +5,6 @@ The prefill runs eagerly on transformers' own cache, so every kind of prompt wor
 short or a step fails, they move back, and the eager runner finishes the call.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 from collections.abc import Callable

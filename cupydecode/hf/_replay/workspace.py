@@ -1,7 +1,5 @@
 """The buffers that graphs read and write, and the forward pass over them."""
 
-from __future__ import annotations
-
 import functools
 import weakref
 from collections.abc import Callable, Hashable
