@@ -35,14 +35,14 @@ def launch(
     if mask := arrays.get("bitmask"):
         if mask.dtype == "bool":
             mask = arrays["bitmask"] = as_words(rows.aligned()["bitmask"], place, rows.vocab_size)
-        words = mask.shape[-1]
+        words = mask.shape[-1:]
 
     # The key holds all that the plan depends on, and `values` all that it leaves open. A server's
     # batch size keeps changing, so the key leaves that axis out where the plan allows it.
     batch = shape[0] if 0 < len(shape) <= ROW_AXES and shape[0] > 1 else None
-    form = place, logits.dtype, logits.strides, logits.shape[1:] if batch else logits.shape
+    layout = place, logits.dtype, logits.strides, logits.shape[1:] if batch else logits.shape
     sizes = rows.vocab_size, rows.first, rows.shards, words
-    key: tuple[Any, ...] = (kernel, form, sizes, *constants.values(), *others)
+    key: tuple[Any, ...] = (kernel, layout, sizes, *constants.values(), *others)
     values = [*rows.numbers.values(), logits.pointer]
     for each in (*arrays.values(), *others.values()):
         if type(each) is View:

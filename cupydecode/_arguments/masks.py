@@ -65,10 +65,10 @@ def as_words(mask: View, place: Place, vocab_size: int) -> View:
 def _pack(constants: tuple[Shape, int], flags: View, words: View) -> Plan:
     rows, vocab_size = constants
     pieces = -(-vocab_size // (SLAB * _WARPS))  # A block packs one piece of a row.
-    arrays, sizes = (
-        [("flags", flags), ("words", words)],
-        {"vocab_size": vocab_size, "pieces": pieces},
-    )
-    return plan_rows(
-        _PACK, words.place, "", rows, arrays, sizes, lambda n: Grid(n * pieces, 32 * _WARPS)
-    )
+    arrays = [("flags", flags), ("words", words)]
+    sizes = {"vocab_size": vocab_size, "pieces": pieces}
+
+    def grid_for(count: int) -> Grid:
+        return Grid(count * pieces, 32 * _WARPS)
+
+    return plan_rows(_PACK, words.place, "", rows, arrays, sizes, grid_for)

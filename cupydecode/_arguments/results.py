@@ -65,16 +65,17 @@ def result_arrays(kind: type[Result], rows: Rows, shapes: Shapes, out: Any = Non
         raise TypeError(
             f"out must be a {kind.__name__}, such as {example}, got {type(out).__name__}"
         )
-    check = require_no_partial_overlap if kind._MAY_REPLACE_PARAMETERS else require_no_overlap
     arrays: Arrays = {}
-    inputs = rows.inputs()
-    mask = inputs.pop("bitmask", None)
     for name, shape in shapes.items():
         if (given := getattr(out, name)) is not None:
             array = out_array(given, f"out.{name}", shape, DTYPES[name])
             common_place(rows.logits, array)
-            require_no_overlap(array, rows.logits, mask, *arrays.values())
-            check(array, *inputs.values())
+            require_no_overlap(array, rows.logits, *arrays.values())
+            for key, read in rows.inputs().items():
+                if array.overlaps(read):
+                    if key == "bitmask" or not kind._MAY_REPLACE_PARAMETERS:
+                        require_no_overlap(array, read)
+                    require_no_partial_overlap(array, rows.aligned()[key])
             arrays[name] = array
         elif name not in kind._OPTIONAL:
             raise ValueError(f"out.{name} is None, but this call returns {name}")

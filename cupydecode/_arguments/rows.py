@@ -1,13 +1,12 @@
 """The one reader of logits and of the arguments that go with their rows.
 
 `sample`, `probabilities`, `score` and `cupydecode.distributed` all start by building a `Rows`,
-which checks the values. Shapes take longer to check, so on a GPU that is done only when a launch is
-planned: a call that finds a plan has the same shapes as one that passed.
+which checks the values. Shapes take longer to check, so a GPU call usually leaves that to the
+planning of its launch: a call that finds a plan has the same shapes as one that passed.
 """
 
 import functools
 import math
-import numbers
 import reprlib
 from collections.abc import Iterator
 from typing import Any, ClassVar, NamedTuple
@@ -108,7 +107,7 @@ class Rows:
 
     def inputs(self) -> dict[str, View]:
         """Every array that a kernel reads, other than the logits."""
-        return self.aligned()
+        return self.arrays
 
     def streams(self) -> Numbering:
         """Numbers the rows that share a seed, so that each of them draws other random numbers."""
@@ -177,8 +176,10 @@ def _read_from_host(value: Any, array: View, parameter: Parameter) -> Any:
     Returns an array, or a number if it is on the host and has no axes.
     """
     name, kind = array.name, parameter.reader.kind
+    if not (array.shape or array.place.on_gpu):
+        return _read_number(value, name, parameter)
     if array.dtype not in _DTYPES[kind]:
-        if not isinstance(value, (list, tuple, numbers.Number)):
+        if not isinstance(value, (list, tuple)):
             expected = "an integer" if kind is int else "a number"
             raise TypeError(
                 f"{name} must be {expected} or an array of them, got {reprlib.repr(value)}"
@@ -189,9 +190,8 @@ def _read_from_host(value: Any, array: View, parameter: Parameter) -> Any:
         array = view(np.vectorize(read, "Q" if kind is int else "d")(np.array(value, object)), name)
     if not array.place.on_gpu and array.size:
         values = array.values()
-        ends = [_read_number(end.item(), name, parameter) for end in (values.min(), values.max())]
-        if not array.shape:
-            return ends[0]
+        for end in (values.min(), values.max()):
+            _read_number(end.item(), name, parameter)
     return array
 
 

@@ -61,15 +61,19 @@ def plan_rows(
     constants: Mapping[str, Any],
     grid_for: Callable[[int], Grid] = lambda rows: Grid(0, 0),
 ) -> Plan:
-    """Plans a kernel that works on rows, which the axes `shape` count.
+    """Plans a kernel that works on rows. Fields are found by name, as `StructLayout.find` says.
 
-    Each array starts with those axes, and one that is left out is null in the kernel. Fields are
-    found by name, as `StructLayout.find` says. A value with an empty name is ignored.
-
-    The launches leave open the fields in `varying`, which hold arrays, numbers or the bytes of a
-    struct, and after those the field `blocks`, for the size of a cluster. Unless the first axis has
-    one row, or there are more than ROW_AXES axes, only the grid depends on the first axis' size.
-    Without `grid_for`, which gives the grid for a number of rows, each call must bring its own.
+    Parameters
+    ----------
+    shape
+        The axes that count the rows. Every array starts with them. If there are at most ROW_AXES,
+        and the first has more than one row, the plan suits any such size of the first.
+    varying
+        The fields to leave open, with an example of each: an array, a number or a struct's bytes.
+        An array that is not listed is null, and an entry with an empty name is ignored. The last
+        value that a launch takes, after these, is the size of its cluster.
+    grid_for
+        Gives the grid for a number of rows. Without it, the caller must pass `queue` a grid.
     """
     struct = kernel.arguments
     fields = {struct.find(name): value for name, value in constants.items()}
@@ -91,7 +95,6 @@ def plan_rows(
     plan = []
     for rows, row_shape, packed in row_batches(shape, list(arrays.values())):
         fields |= dict(zip(arrays, packed, strict=True)) | {struct.find("shape"): row_shape}
-        plan.append(
-            Launch(kernel, place, grid_for(rows), instance, struct.nest(fields), open_paths)
-        )
+        grid = grid_for(rows)
+        plan.append(Launch(kernel, place, grid, instance, struct.nest(fields), open_paths))
     return plan

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from .structs import NO_ARRAY, ROW_AXES, Packed, pack, pack_array
+from .structs import ROW_AXES, Packed, pack, pack_array
 from .views import View
 
 _MOST_ROWS = 2**32 - 1
@@ -21,7 +21,7 @@ class Numbering(NamedTuple):
 
 
 def row_batches(
-    shape: tuple[int, ...], views: Sequence[View | Numbering | None]
+    shape: tuple[int, ...], views: Sequence[View | Numbering]
 ) -> Iterator[tuple[int, Packed, list[Packed]]]:
     """Yield (row count, `RowShape`, a struct for each view) for each launch.
 
@@ -32,13 +32,12 @@ def row_batches(
     """
     if 0 in shape:
         return
-    present = [view for view in views if view is not None]
     axes: list[int] = []  # For each merged axis, innermost first, its innermost original axis.
     sizes: list[int] = []
     for axis in reversed(range(len(shape))):
         if shape[axis] == 1:
             continue
-        if axes and all(v.strides[axis] == v.strides[axes[-1]] * sizes[-1] for v in present):
+        if axes and all(v.strides[axis] == v.strides[axes[-1]] * sizes[-1] for v in views):
             sizes[-1] *= shape[axis]
         else:
             axes.append(axis)
@@ -49,7 +48,7 @@ def row_batches(
     inner, middle = (*sizes[:-1], _MOST_ROWS, 1)[:2]
     row_shape = pack("RowShape", inner=inner, middle=middle)
     for outer in itertools.product(*map(range, sizes[ROW_AXES:])):
-        arrays = [NO_ARRAY if v is None else _array(v, len(shape), axes, outer) for v in views]
+        arrays = [_array(v, len(shape), axes, outer) for v in views]
         yield rows, row_shape, arrays
 
 

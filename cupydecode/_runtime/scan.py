@@ -11,7 +11,7 @@ LOG2_E = 1.4426950216293335  # This is the float32 that the kernels use.
 
 _RESIDENT_WARPS = 32  # This many fit on a multiprocessor, at 64 registers a thread.
 _MAX_CLUSTER = 8
-_BYTES_A_SHARE = 6
+_BYTES_PER_SHARE = 6  # In shared memory, a share has a 4-byte peak and a 2-byte entry in a list.
 
 
 def count_tiles(vocab_size: int) -> int:
@@ -38,7 +38,7 @@ def scan_grid(gpu: Place, rows: int, vocab_size: int) -> Grid:
     # each needs eight.
     fewest = 4 if fit < 8 and tiles <= 16 else 8
     block_warps = min(max(row_warps // cluster, fewest), 16)
-    return Grid(rows * cluster, 32 * block_warps, cluster, 32 * tiles * _BYTES_A_SHARE)
+    return Grid(rows * cluster, 32 * block_warps, cluster, 32 * tiles * _BYTES_PER_SHARE)
 
 
 def _floor_power_of_two(number: int) -> int:

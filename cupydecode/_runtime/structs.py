@@ -160,8 +160,8 @@ class Template:
     def __init__(self, whole: Packed, paths: Sequence[str]) -> None:
         layout, data = layout_of(whole.type), whole.data
         fields = sorted((*layout.locate(path), index) for index, path in enumerate(paths) if path)
-        # One `pack` joins the fixed bytes and the open fields in turns. It gets them from a list
-        # of all the fixed parts, followed by the caller's values.
+        # The struct alternates between runs of fixed bytes and open fields. `fill` lists all the
+        # runs and then the caller's values, and `order` says where each part is in that list.
         self._fixed: list[bytes] = []
         self._bases: list[tuple[int, Any]] = []
         order: list[int] = []
@@ -172,7 +172,8 @@ class Template:
             position = len(fields) + 1 + index
             order += len(self._fixed), position
             self._fixed.append(data[end:offset])
-            (base,) = struct.unpack_from(f"={code}", data, offset)
+            # An Array's base is an offset, which is negative along a reversed axis.
+            (base,) = struct.unpack_from("=q" if c_type == "Array" else f"={code}", data, offset)
             if base and not isinstance(base, bytes):
                 self._bases.append((position, base))
             codes += f"{offset - end}s{code}"

@@ -38,7 +38,9 @@ class Tensors(Place):
 
 @functools.cache
 def _new_empty(place: Tensors, dtype: str) -> Any:
-    return torch.empty(0, dtype=getattr(torch, dtype), device=place._torch_device).new_empty
+    # The first caller may be making fake or functional tensors, which later ones must not get.
+    with torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch():
+        return torch.empty(0, dtype=getattr(torch, dtype), device=place._torch_device).new_empty
 
 
 class TorchHost(Tensors, Host):

@@ -63,8 +63,8 @@ class Outputs(NamedTuple):
 
 
 def read_outputs(logprobs: Any, top_logprobs: Any, invalid_token: Any) -> Outputs:
-    is_hashable = type(top_logprobs) is type(invalid_token) is int and type(logprobs) in _PLAIN
-    return (_read_once if is_hashable else _read)(logprobs, top_logprobs, invalid_token)
+    can_cache = type(top_logprobs) is type(invalid_token) is int and type(logprobs) in _PLAIN
+    return (_read_cached if can_cache else _read)(logprobs, top_logprobs, invalid_token)
 
 
 def _read(logprobs: Any, top_logprobs: Any, invalid_token: Any) -> Outputs:
@@ -76,5 +76,5 @@ def _read(logprobs: Any, top_logprobs: Any, invalid_token: Any) -> Outputs:
     return Outputs(logprobs, top, invalid_token)
 
 
-_read_once = functools.lru_cache(maxsize=256)(_read)
+_read_cached = functools.lru_cache(maxsize=256)(_read)
 _PLAIN = {type(None), bool, str}

@@ -43,9 +43,9 @@ class ScoredRows(Rows):
         if tokens is not None:
             self.tokens = ids = on_same_device(logits, tokens, "tokens", self._read_tokens)
             self.ids_per_row = 1 if ids.shape == self.shape else ids.shape[-1]
-        if "temperature" in self.arrays:  # The kernels have a field of its own for the array.
+        if "temperature" in self.arrays:  # The kernels take the array in a separate field.
             self.arrays["temperatures"] = self.arrays.pop("temperature")
-        shared = _as_kernels_see(self.numbers["temperature"])
+        shared = _clamp_to_float32(self.numbers["temperature"])
         self.numbers = {"temperature": shared, "scale": LOG2_E / shared}
 
     def inputs(self) -> dict[str, View]:
@@ -67,7 +67,7 @@ class ScoredRows(Rows):
         tokens = self.tokens.numpy() if self.tokens else np.empty((*self.shape, 0), np.intp)
         for row in self.on_host():
             temperature = row.parameters.get("temperatures", row.parameters["temperature"])
-            yield row, _as_kernels_see(temperature), np.ravel(tokens[row.at]).astype(np.intp)
+            yield row, _clamp_to_float32(temperature), np.ravel(tokens[row.at]).astype(np.intp)
 
     def _read_tokens(self, value: Any, name: str) -> View:
         tokens = integers(value, name)
@@ -88,5 +88,5 @@ def present(**values: View | None) -> dict[str, View]:
     return {name: value for name, value in values.items() if value is not None}
 
 
-def _as_kernels_see(temperature: float) -> float:
+def _clamp_to_float32(temperature: float) -> float:
     return float(np.float32(min(temperature, MAX_TEMPERATURE)))

@@ -1,5 +1,6 @@
 """Turn what callers pass into what a custom op takes, in code that torch.compile can trace."""
 
+import math
 from typing import Any
 
 import torch
@@ -33,7 +34,7 @@ def mask(bitmask: Any, logits: Tensor) -> Any:
 
 def tensor_or_number(value: Any, parameter: Parameter, logits: Tensor) -> tuple[Any, Any]:
     """A per-row parameter as an op takes it: a tensor and 0, or None and a number."""
-    value = _as_reader_takes(value, parameter)
+    value = _normalised(value, parameter)
     if parameter.reader.kind is int:
         return (None, value) if isinstance(value, int) else (integers(value, logits), 0)
     if isinstance(value, (int, float)):
@@ -41,17 +42,19 @@ def tensor_or_number(value: Any, parameter: Parameter, logits: Tensor) -> tuple[
     return tensor(value, logits, torch.float64), 0.0
 
 
-def _as_reader_takes(value: Any, parameter: Parameter) -> Any:
+def _normalised(value: Any, parameter: Parameter) -> Any:
     """Applies the default to None, makes 5.0 an integer, and wraps unsigned 64 bits into int64."""
     if isinstance(value, (list, tuple)):
-        return [_as_reader_takes(each, parameter) for each in value]
+        return [_normalised(each, parameter) for each in value]
     if value is None:
         return parameter.default
     if parameter.reader.kind is float:
         return value
     if isinstance(value, float) and value == int(value):
         value = int(value)
-    wraps = isinstance(value, int) and parameter.reader.low < 0 and value > 2**63 - 1
+    if isinstance(value, int) and parameter.reader.high == math.inf and abs(value) >= 2**63:
+        return 0  # This is a top_k that is off.
+    wraps = isinstance(value, int) and parameter.reader.low < 0 and 2**63 <= value < 2**64
     return value - 2**64 if wraps else value
 
 

@@ -23,6 +23,8 @@ VALUES = [
     2**64 + 5,
     np.float32(3),
     np.array(1),
+    np.array(5.0),
+    np.True_,
     np.nan,
     "1",
 ]
@@ -75,3 +77,18 @@ def test_scoring_a_greedy_row_says_to_pass_1(backend, form):
         result = score(backend.put(LOGITS), [1, 2, 3], temperature=given)
         assert backend.get(result.status).tolist() == [0, Status.BAD_PARAMETER, 0]
         result.raise_for_status()
+
+
+@pytest.mark.parametrize("call", [sample, probabilities, score])
+def test_a_mask_without_axes_is_refused(backend, call):
+    with pytest.raises(ValueError, match=r"bitmask has shape \[\]"):
+        call(backend.put(LOGITS), bitmask=backend.put(5, "int32"))
+
+
+def test_a_reversed_axis_when_the_rows_need_several_launches(emulator):
+    values = np.random.default_rng(0).normal(size=(2, 2, 2, 2, 8)).astype(np.float32)
+    flags = values > -1
+    ours = [emulator.put(each).transpose(3, 2, 1, 0, 4)[::-1] for each in (values, flags)]
+    logits, mask = (each.transpose(3, 2, 1, 0, 4)[::-1] for each in (values, flags))
+    found = probabilities(ours[0], bitmask=ours[1])
+    np.testing.assert_allclose(emulator.get(found), probabilities(logits, bitmask=mask), atol=1e-6)

@@ -112,5 +112,5 @@ def test_every_class_is_stored_and_names_only_the_public_module():
     assert classes - set(map(type, new.values())) == {cd.Decoder, cd.BeamSearch}
     assert {each.__module__ for each in classes} == {"cupydecode"}
     assert b"cupydecode." not in pickle.dumps(new)
-    for each in filter(dataclasses.is_dataclass, classes):  # Argument parsers read these hints.
-        assert {field.name for field in dataclasses.fields(each)} <= get_type_hints(each).keys()
+    for each in classes:  # Argument parsers read these hints, which name types in private modules.
+        assert getattr(each, "__annotations__", {}).keys() <= get_type_hints(each).keys()

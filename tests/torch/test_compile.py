@@ -287,7 +287,8 @@ def test_values_as_clients_send_them(torch_device):
         options = {"temperature": None, "top_k": 5.0, "top_p": [None, 0.5], "min_p": None}
         drawn = cd.sample(logits, seed=3.0, step=None, logprobs=True, **options)
         scored = cd.score(logits, drawn.tokens, temperature=None)
-        return drawn.tokens, drawn.logprobs, scored.logprobs, cd.probabilities(logits, **options)
+        off = [cd.probabilities(logits, top_k=top_k) for top_k in (2**64 + 1, 1e30, -1)]
+        return drawn.tokens, scored.logprobs, cd.probabilities(logits, **options), *off
 
     logits = torch.randn(2, 20, device=torch_device)
     assert_equal(compiled(calls, torch_device)(logits), calls(logits))

@@ -6,6 +6,8 @@ import pytest
 
 import cupydecode as cd
 
+from ..support.sources import run_python
+
 torch = pytest.importorskip("torch")
 
 
@@ -176,3 +178,21 @@ def test_compiled_code_gets_the_same_results(torch_device):
     for seed in range(2):
         logits = torch.randn(5, 50, generator=torch.manual_seed(seed)).to(torch_device)
         torch.testing.assert_close(function(logits), draw(logits), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "first_call",
+    [
+        "with torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True): cd.sample(x)",
+        "torch.func.functionalize(lambda _: cd.sample(x))(x)",
+    ],
+)
+def test_a_first_call_under_a_tensor_mode_does_not_affect_later_ones(first_call):
+    run = run_python(f"""
+        import contextlib, torch, cupydecode as cd
+        x = torch.eye(2)
+        with contextlib.suppress(TypeError, RuntimeError):
+            {first_call}
+        print(cd.sample(x, temperature=0).tokens.tolist())
+    """)
+    assert run.stdout == "[0, 1]\n", run.stderr
