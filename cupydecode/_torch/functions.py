@@ -35,7 +35,8 @@ def sample(
 ) -> Any:
     if seed is None:
         # torch's generator makes the seed follow `torch.manual_seed`, and keeps the compiler from
-        # merging two calls. But it can give a replay an earlier number again, so replays count too.
+        # merging two calls. But it can repeat a number in a CUDA graph's replay, so the op adds a
+        # number that differs in each replay.
         seed = _replay_seed_op(torch.randint(2**63 - 1, (), device=logits.device))
     if isinstance(logprobs, bool):
         logprobs = "raw" if logprobs else None
@@ -71,7 +72,7 @@ def score(
 
 
 def _schema(names: tuple[str, ...]) -> str:
-    """An op takes each parameter as a tensor and a number. The number counts if that is None."""
+    """An op takes each parameter as a tensor and a number, which is used if the tensor is None."""
     types = {int: "SymInt", float: "float"}
     pairs = [f"Tensor? {n}_rows, {types[Rows.TABLE[n].reader.kind]} {n}" for n in names]
     return ", ".join(["Tensor logits, Tensor? bitmask, SymInt? vocab_size", *pairs])

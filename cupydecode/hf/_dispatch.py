@@ -67,10 +67,13 @@ class Dispatcher:
         return (f"this call, because {NO_MEMORY[0]}", NO_MEMORY[1]) if attempt.is_last else None
 
     def _check_lookup(self, call: GenerateCall) -> None:
-        """Raises if the eager runner would run, whose lack of drafts loses to transformers."""
+        """Raises if lookup cannot use a `GraphRunner`.
+
+        The eager runner takes no drafts, so transformers' loop is then faster.
+        """
         version = check_replayable(self.pool, call.model, call.model.device)
         if can_capture := self.pool.can_capture(version.device):
-            eligibility.choose_experts(version.experts, 1, 1, _drafts_asked(call))
+            eligibility.choose_experts(version.experts_module, 1, 1, _drafts_asked(call))
         eligibility.check_call(call, call.model_kwargs.get(CACHE))
         if not can_capture and needs_torch(call):
             raise CannotReplay("each step needs torch, and there is no CUDA graph")

@@ -62,7 +62,7 @@ def enable(
     for each in _generators(model):
         if not hasattr(each, "_cupydecode_base"):
             each.__class__ = _enabled_class(each.__class__)
-        # A table of our own would keep alive a model that refers to itself.
+        # It is stored on the model. A global table would keep alive a model that refers to itself.
         vars(each)[DISPATCHER] = Dispatcher(graph, compile, max_memory)
     return model
 

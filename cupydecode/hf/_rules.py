@@ -155,11 +155,13 @@ class Rules:
                 return {}
             case tf.LogitNormalization:
                 return {"normalize": "after"} if self._call.num_beams > 1 else {}
-            case _:  # The temperature and the filters have the names of our own parameters.
+            case kind if kind.__name__.endswith("Warper"):
+                # The temperature and the filters have the names of our own parameters.
                 fields = dict(vars(processor))
                 is_default = fields.pop("filter_value", -math.inf) == -math.inf
                 is_default &= fields.pop("min_tokens_to_keep", 1) == 1
                 return fields if is_default and self._call.config.do_sample else None
+        return None
 
     def _penalty(self, processor: Any) -> dict[str, Any] | None:
         ignored = np.array(id_list(processor.prompt_ignore_length) or [0])

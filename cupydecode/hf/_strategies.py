@@ -14,8 +14,8 @@ from ._replay.runner import BeamOrder
 from ._rules import Rules
 
 T = TypeVar("T")
-# A decoder first has room for this many new ids in all, and at least so many a row. So a generous
-# max_new_tokens costs a short answer no memory.
+# A decoder first has room for `_FIRST_IDS` new ids in all, and `_MIN_FIRST_IDS_PER_ROW` or more in
+# each row. So a generous max_new_tokens costs a short answer no memory.
 _FIRST_IDS, _MIN_FIRST_IDS_PER_ROW = 2**16, 256
 
 
@@ -28,6 +28,7 @@ class Strategy(abc.ABC):
 
     A loop that runs ahead calls `next_inputs` before `update`. A graph that captures `sample`
     outlives the call, so that method may use only memory from `allocate` (`Runner.allocate`).
+    For the same reason, `next_inputs` must return the same tensors from there at every step.
     """
 
     tokens: Any  # `sample` writes each row's token here.

@@ -127,8 +127,10 @@ __device__ __noinline__ Key race_of(KeptSet kept, Weights weights, const Noise& 
   const int size = ScannedRow<R>::row().logits.size;
   ScannedRow<R>::list_shares(kept.threshold);
   u64 result = 0;
+  // `least` is a score in the race: a weight over its variate. The best token, whose weight is 1,
+  // always scores over 0.05.
 #pragma unroll 1
-  for (float least = kept.weight / 4; least > 1e-4f; least /= 16) {  // the best token has over 0.05
+  for (float least = kept.weight / 4; least > 1e-4f; least /= 16) {
     ScannedRow<R>::for_each_listed_chunk([&](int share, int chunk) {
       // A variate is at least its random bits divided by 2^32.
       const float most =
@@ -174,13 +176,13 @@ __device__ __forceinline__ Choice first_kept_by_threshold(const Filters& filters
 // come first.
 template <class R>
 __device__ __forceinline__ Choice first_kept(const Filters& filters, float best, const Noise& noise,
-                                             bool needs_edge) {
+                                             bool needs_threshold) {
   const Key* proposals = shared<Proposals>().keys;
   const Weights weights{best, filters.scale};
   Key lower_bound = filters.threshold_at(filters.min_p, best);
   int attempt = 0;
 #pragma unroll 1
-  for (; !needs_edge && !filters.has_top_k_and_top_p() && attempt < PROPOSALS; ++attempt) {
+  for (; !needs_threshold && !filters.has_top_k_and_top_p() && attempt < PROPOSALS; ++attempt) {
     if (attempt == PARALLEL_PROPOSALS) propose_more<R>(weights, noise);
     if (proposals[attempt] < lower_bound) continue;
     const Estimate estimate = estimate_kept<R>(filters, weights, proposals[attempt]);

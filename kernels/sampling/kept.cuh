@@ -39,9 +39,9 @@ __device__ __forceinline__ bool is_clearly_kept(const Filters& filters, Weights 
   return own > filters.min_p + MARGIN && own > total * (least + MARGIN);
 }
 
-// Estimates whether top-k or top-p drops a token that min-p keeps; PAST_TARGET means that it is
-// dropped. At most one of the two may be on. The whole block calls this, while the ScanSummary
-// still has its sums.
+// Estimates whether top-k or top-p drops a token that min-p keeps. The result is PAST_TARGET if it
+// does: the tokens ahead already make up the count or the mass that the filter allows. At most one
+// of the two may be on. The whole block calls this, while the ScanSummary still has its sums.
 template <class R>
 __device__ __forceinline__ Estimate estimate_kept(const Filters& filters, Weights weights,
                                                   Key key) {
@@ -136,8 +136,8 @@ __device__ __noinline__ KeptSet find_kept(const Filters& filters, Weights weight
         .fraction = filters.top_p};
     found = select_in_row<R>(found.cutoff.key, best, measure, nucleus, found.listed);
   }
-  if (filters.top_p == 1 ||
-      found.cutoff.key < lower_bound)  // an unreachable target sums the whole mass
+  // No mass reaches the target ~0ull, so this search sums all the mass from the bound up.
+  if (filters.top_p == 1 || found.cutoff.key < lower_bound)
     found = select_in_row<R>(max(found.cutoff.key, lower_bound), best, measure, {.amount = ~0ull},
                              found.listed);
   return {.threshold = found.cutoff.key,

@@ -17,7 +17,8 @@ from ..._beam_search import reorder_beams
 from . import memory
 
 # A graph supports these layers of a DynamicCache, which keep their tensors in these attributes.
-# In a `FixedCache`, a `_KeyValueLayer` takes the place of each.
+# In a `FixedCache`, a `_KeyValueLayer` takes the place of each. `FixedCache` and
+# `check_cache_is_unreachable` also assume that a layer holds keys and values.
 LAYER_TENSORS = {DynamicLayer: ("keys", "values"), DynamicSlidingWindowLayer: ("keys", "values")}
 # Layers share a buffer, so that one launch reorders them all. A buffer is at most this large, and
 # a quarter of a large cache, which can therefore move into the next size one buffer at a time.

@@ -19,13 +19,13 @@ class GraphKey(NamedTuple):
     encoder_capacity: int  # The cross-attention cache has this many positions.
     constants: tuple[tuple[str, Any], ...]  # These arguments of the forward pass are not tensors.
     position_argument: str  # This argument takes the position ids, if any does.
-    experts: str | None  # The experts run on this implementation, or if None on the model's own.
+    experts_implementation: str | None  # None stands for the model's own.
     logits_dtype: Any
     torch_settings: tuple[Any, ...]
 
 
-def graph_key(call: GenerateCall, eager: EagerRunner, drafts: int, experts: Any) -> GraphKey:
-    """Raises `CannotReplay` if a graph cannot take the step's inputs or the `experts` module."""
+def graph_key(call: GenerateCall, eager: EagerRunner, drafts: int, experts_module: Any) -> GraphKey:
+    """Raises `CannotReplay` if a graph cannot take the step's inputs or the experts."""
     cache, *cross = split_cache(eager.cache)
     inputs, config, rows = eager.next_inputs(), call.model.config, len(call.ids)
     constants = eligibility.constant_inputs(inputs, config.is_encoder_decoder)
@@ -44,7 +44,9 @@ def graph_key(call: GenerateCall, eager: EagerRunner, drafts: int, experts: Any)
         encoder_capacity=capacity,
         constants=constants,
         position_argument=next((name for name in inputs if name.endswith("position_ids")), ""),
-        experts=eligibility.choose_experts(experts, rows, call.num_beams, drafts),
+        experts_implementation=eligibility.choose_experts(
+            experts_module, rows, call.num_beams, drafts
+        ),
         logits_dtype=eager.logits.dtype,
         torch_settings=torch_settings(eager.logits.device),
     )

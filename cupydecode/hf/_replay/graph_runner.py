@@ -18,7 +18,7 @@ from .cache_transfer import CacheTransfer
 from .call import GenerateCall
 from .graph_key import graph_key, torch_settings
 from .pool import ModelVersion, WorkspacePool, release_all
-from .runner import BeamOrder, EagerRunner, Runner, Sampler
+from .runner import BeamOrder, EagerRunner, Runner, SampleFunction
 from .workspace import Workspace
 
 T = TypeVar("T")
@@ -109,7 +109,7 @@ class GraphRunner(Runner):
         )
         return self._is_ahead
 
-    def step(self, tokens: Any, order: BeamOrder | None, sample: Sampler | None) -> None:
+    def step(self, tokens: Any, order: BeamOrder | None, sample: SampleFunction | None) -> None:
         def work(workspace: Workspace) -> None:
             (sample or workspace.logits.copy_)(workspace.forward(tokens[:, None])[:, 0])
             workspace.lengths += 1
@@ -150,8 +150,10 @@ class GraphRunner(Runner):
                 self._workspace = None  # Its cache is then freed bit by bit, as it is copied.
             self._restore_cache(end)
         # Asking CUDA what is free would slow a call of one token, which holds nothing new.
-        has_grown = self._has_stepped or self._sampler.nbytes > self._sampler_bytes_before
-        self._pool.put_sampler(self._sampler, self._call.model, has_grown and not self._workspace)
+        may_hold_more = self._has_stepped or self._sampler.nbytes > self._sampler_bytes_before
+        self._pool.put_sampler(
+            self._sampler, self._call.model, may_hold_more and not self._workspace
+        )
         if self._workspace:
             self._pool.put_workspace(self._version, self._workspace)
         self._workspace, self._weights = None, []  # A traceback may keep this runner alive.
@@ -174,7 +176,9 @@ class GraphRunner(Runner):
         eligibility.check_call(call, eager.cache)
         if eager.cache_is_given and plan.user_code:
             eligibility.check_cache_is_unreachable(eager.cache, plan.user_code)
-        key = graph_key(call, eager, plan.drafts, version.experts if self._can_capture else None)
+        key = graph_key(
+            call, eager, plan.drafts, version.experts_module if self._can_capture else None
+        )
         self._workspace = pool.get_workspace(version, call.model, key, self._sampler, self.logits)
         self._version, self._key, self._workspace_is_new = version, key, not self._workspace.buckets
         self._weights = version.snapshot.storages()

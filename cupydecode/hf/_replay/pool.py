@@ -33,7 +33,9 @@ class ModelVersion:
         this = weakref.ref(self)
         self.snapshot, self.device = ModelSnapshot(model, device, on_free=clear_pool), device
         # This is one of the model's modules of experts, if it is a mixture of experts.
-        self.experts = next((each for each in model.modules() if "has_gate" in vars(each)), None)
+        self.experts_module = next(
+            (each for each in model.modules() if "has_gate" in vars(each)), None
+        )
         self.copies: dict[str | None, Any] = {}  # The key is their experts' implementation.
         self.idle: list[Workspace] = []  # The least recently used comes first.
         # This counts, for each key, the calls in a row that have found no idle workspace.
@@ -127,10 +129,12 @@ class WorkspacePool:
             if len(version.misses) >= _MAX_COUNTED_KEYS:
                 version.misses.clear()
             version.misses[key] += 1
-            if key.experts not in version.copies:
-                version.copies[key.experts] = copy_for_capture(model, key.experts)
+            if key.experts_implementation not in version.copies:
+                version.copies[key.experts_implementation] = copy_for_capture(
+                    model, key.experts_implementation
+                )
         compile = self.compile and self.can_capture(logits.device)
-        return Workspace(version.copies[key.experts], key, sampler, logits, compile)
+        return Workspace(version.copies[key.experts_implementation], key, sampler, logits, compile)
 
     def put_workspace(self, version: ModelVersion, workspace: Workspace) -> None:
         with self._lock:

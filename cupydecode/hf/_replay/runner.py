@@ -12,7 +12,7 @@ from .call import CACHE, GenerateCall
 from .eligibility import MODEL_TYPES
 
 T = TypeVar("T")
-Sampler = Callable[[Any], None]  # It takes logits, and writes tokens into its own buffers.
+SampleFunction = Callable[[Any], None]  # It takes logits, and writes tokens to its own buffers.
 
 
 class BeamOrder(NamedTuple):
@@ -21,13 +21,14 @@ class BeamOrder(NamedTuple):
 
 
 class Runner(Protocol):
-    """Runs a model's forward passes, and owns its cache.
+    """Runs a model's forward passes.
 
     A runner may capture the functions that it is given, and replay them in later calls. So they
-    may use no memory but their arguments and what `allocate` has returned.
+    may use no memory but their arguments and what `allocate` has returned. A graph also holds the
+    address of the `tokens` of `step`, which must be the same tensor from `allocate` at every step.
     """
 
-    logits: Any  # These follow the sequences so far, unless the last step has sampled from them.
+    logits: Any  # The next token's logits. They are stale after a step that was given `sample`.
     drafts: int  # `speculate` scores this many drafts after each row's last token.
 
     def allocate(self, make: Callable[[int], T], length: int) -> T:
@@ -39,7 +40,7 @@ class Runner(Protocol):
     def can_run_ahead(self) -> bool:
         """Says whether to queue a step that may prove needless: it must pay and leave no trace."""
 
-    def step(self, tokens: Any, order: BeamOrder | None, sample: Sampler | None) -> None:
+    def step(self, tokens: Any, order: BeamOrder | None, sample: SampleFunction | None) -> None:
         """Reorders any beams, runs the model on `tokens`, and passes the logits to any `sample`."""
 
     def speculate(self, draft: Callable[[], Any], verify: Callable[[Any, Any], Any]) -> bool:
@@ -99,7 +100,7 @@ class EagerRunner(Runner):
         leaves_trace = self.cache_is_visible or self._call.synced_gpus
         return not leaves_trace and self._embedded_length + self._ids.shape[1] < self.max_positions
 
-    def step(self, tokens: Any, order: BeamOrder | None, sample: Sampler | None) -> None:
+    def step(self, tokens: Any, order: BeamOrder | None, sample: SampleFunction | None) -> None:
         ids = self._ids
         if order:
             ids = ids.index_select(0, order.parents.to(ids.device))
