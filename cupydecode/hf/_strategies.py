@@ -1,5 +1,7 @@
 """The decoding strategies, which choose tokens from logits and know nothing of the model."""
 
+from __future__ import annotations
+
 import abc
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
