@@ -36,7 +36,8 @@ __device__ __forceinline__ RowSoftmax merged_softmax(const ShardSummaries& summa
       .best = weights.best, .log_total = logf(total), .entropy = logf(total) + entropy_sum / total};
 }
 
-__global__ void __launch_bounds__(SHORT_LIST) merge_scores(const GRID_CONSTANT MergeArgs args) {
+// Asking for 8 blocks gives each thread 64 registers. Left to choose, the assembler may spill.
+__global__ void __launch_bounds__(SHORT_LIST, 8) merge_scores(const GRID_CONSTANT MergeArgs args) {
   await_earlier_kernels();
   const ScoredRows& rows = args.rows;
   const ShardSummaries& summaries = args.summaries;

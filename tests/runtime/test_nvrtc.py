@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import pytest
 
+import cupydecode._sample.replay_seed
 import cupydecode._score.gradient
 import cupydecode._shards.draw  # noqa: F401  (defines the kernels)
 from cupydecode._runtime import Kernel
@@ -104,3 +105,7 @@ def test_compiles(kernel, entry, arch, budgeted):
     assert ptx.count("mbarrier.try_wait") == len(re.findall(r"fence\.acquire\S*\.cluster;", ptx))
     if budgeted:
         check_budget(kernel, log)
+
+
+def test_every_budget_belongs_to_a_kernel_that_is_compiled_here():
+    assert {case.values[0].name for case in _cases()} == BUDGETS.keys()
