@@ -40,17 +40,17 @@ def launch(
     # The key holds all that the plan depends on, and `values` all that it leaves open. A server's
     # batch size keeps changing, so the key leaves that axis out where the plan allows it.
     batch = shape[0] if 0 < len(shape) <= ROW_AXES and shape[0] > 1 else None
-    layout = place, logits.dtype, logits.strides, logits.shape[1:] if batch else logits.shape
-    sizes = rows.vocab_size, rows.first, rows.shards, words
-    key: tuple[Any, ...] = (kernel, layout, sizes, *constants.values(), *others)
-    values = [*rows.numbers.values(), logits.pointer]
-    for each in (*arrays.values(), *others.values()):
+    axes = logits.shape[1:] if batch else logits.shape
+    sizes = rows.vocab_size, rows.first, rows.shards, rows.first_stream, words
+    key = kernel, place, logits.dtype, logits.strides, axes, sizes, *constants.values(), *others
+    values, address = [*rows.numbers.values(), logits.pointer], place.address
+    for each in (arrays | others if arrays else others).values():
         if type(each) is View:
             axes = each.shape[1:] if each.shape and each.shape[0] == batch else each.shape
             key += each.name, each.dtype, each.strides, axes
             values.append(each.pointer)
         else:
-            values.append(place.address(each))
+            values.append(address(each))
 
     if plan := PLANS.get(key) or PLANS.keep(key, _plan(kernel, rows, others, constants)):
         count = math.prod(shape) // len(plan)
@@ -70,6 +70,7 @@ def _plan(kernel: Kernel, rows: Rows, others: dict[str, Any], constants: dict[st
         "mask_words": count_mask_words(arrays.get("bitmask")),
         "same_filters": arrays.keys().isdisjoint(Filters._fields),  # All rows share their filters.
         "stream": rows.streams(),
+        "first_stream": rows.first_stream,
     }
     constants = {name: value for name, value in offered.items() if has_field(name)} | constants
     instance = "" if "" in kernel.entries else logits.dtype

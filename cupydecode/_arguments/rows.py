@@ -1,8 +1,8 @@
 """The one reader of logits and of the arguments that go with their rows.
 
 `sample`, `probabilities`, `score` and `cupydecode.distributed` all start by building a `Rows`,
-which checks the values. Shapes take longer to check, so a GPU call usually leaves that to the
-planning of its launch: a call that finds a plan has the same shapes as one that passed.
+which checks the values. A GPU call usually leaves the check of shapes and dtypes to the planning of
+its launch, which saves time: a call that finds a plan has the same ones as a call that passed.
 """
 
 import functools
@@ -18,7 +18,7 @@ from .._constants import MAX_VOCAB
 from .._params import Parameter, SamplingParams
 from .._params.readers import Number, integer
 from .._params.table import parameters_of
-from .._runtime import Numbering, Shape, View, view
+from .._runtime import Numbering, Place, Shape, View, view
 from .._runtime.views import dtypes_of_kind, widen_bfloat16
 from ..reference.logits import Row, allowed, as_float32
 from .checks import on_same_device, to_device
@@ -55,11 +55,14 @@ class Rows:
         caller may add other numbers, or a struct's bytes, that its kernel has fields for.
     first, size
         The id of the logits' first column, and how many of their columns are in the vocabulary.
+    first_stream
+        What `streams` counts from. It is not 0 if these are the later rows of a batch.
     """
 
     TABLE: ClassVar = parameters_of(SamplingParams) | {
         "step": Parameter(0, Number(int, 0, _U64_END - 1))
     }
+    shard, shards, first, first_stream = 0, 1, 0, 0
 
     def __init__(
         self,
@@ -81,25 +84,36 @@ class Rows:
         self.logits = logits
         self.shape = logits.shape[:-1]
         self.vocab_size = self.size = size
-        self.shard = shard
-        self.shards = shards
-        self.first = 0
         if shards > 1:
-            self.first = min(shard * width, size)
+            self.shard, self.shards, self.first = shard, shards, min(shard * width, size)
             self.size = min(width, size - self.first)
 
+        self.numbers = parameters
         self.arrays: dict[str, View] = {}
         if bitmask is not None:
             self.arrays["bitmask"] = on_same_device(logits, bitmask, "bitmask", read_mask)
-        self.numbers, table = parameters, self.TABLE
+        table, place = self.TABLE, logits.place
+        library = place.on_gpu and type(logits.array)
         for name, value in parameters.items():
-            # A plain number within its bounds, which is the usual case, needs no conversion.
-            types, low, high = table[name].reader.plain
-            if not (type(value) in types and low <= value <= high):
-                self._read(name, value)
+            parameter, kind = table[name], type(value)
+            types, low, high = parameter.reader.plain
+            if kind in types and low <= value <= high:
+                continue  # This is the usual case, and it needs no conversion.
+            # The values of an array on the GPU are not read here. The kernels check them.
+            if kind is not library or (value := view(value, name)).place is not place:
+                value = _read_from_elsewhere(value, name, parameter, place)
+            if type(value) is View:
+                self.arrays[name], value = value, parameter.default or 0
+            parameters[name] = value
 
     def aligned(self) -> dict[str, View]:
-        """Checks the shapes of `arrays`, and returns them broadcast to the rows."""
+        """Checks the dtypes and shapes of `arrays`, and returns them broadcast to the rows."""
+        for array in self.arrays.values():
+            if (
+                array.name != "bitmask"
+                and array.dtype not in _DTYPES[self.TABLE[array.name].reader.kind]
+            ):
+                raise _wrong_type(array.name, self.TABLE[array.name], f"an array of {array.dtype}")
         arrays = {name: _aligned(each, self.shape) for name, each in self.arrays.items()}
         if mask := arrays.get("bitmask"):
             check_mask_width(mask, self.vocab_size, self.logits.shape[-1] * self.shards)
@@ -132,22 +146,6 @@ class Rows:
                 scores = np.where(mask, logits, -np.inf)
             yield HostRow(at, logits, scores, mask, parameters)
 
-    def _read(self, name: str, value: Any) -> None:
-        default, reader, _ = parameter = self.TABLE[name]
-        if type(value) in _NUMBER_TYPES:
-            self.numbers[name] = _read_number(value, name, parameter)
-            return
-        array, place = view(value, name), self.logits.place
-        # The values of an array on the GPU are not read here. The kernels check them.
-        if not (array.place is place and place.on_gpu and array.dtype in _DTYPES[reader.kind]):
-            checked = _read_from_host(value, array, parameter)
-            if type(checked) is not View:
-                self.numbers[name] = checked
-                return
-            array = to_device(place, checked)
-        self.arrays[name] = array
-        self.numbers[name] = default or 0
-
 
 def _aligned(array: View, shape: Shape) -> View:
     """`array` broadcast to rows of this shape, with axes matched from the left.
@@ -170,29 +168,31 @@ def _aligned(array: View, shape: Shape) -> View:
     )
 
 
-def _read_from_host(value: Any, array: View, parameter: Parameter) -> Any:
-    """Checks the dtype of `array`, a view of `value`, and its values if they are on the host.
-
-    Returns an array, or a number if it is on the host and has no axes.
-    """
-    name, kind = array.name, parameter.reader.kind
-    if not (array.shape or array.place.on_gpu):
+def _read_from_elsewhere(value: Any, name: str, parameter: Parameter, place: Place) -> Any:
+    """A number, or a View on `place`, for a value that is not an array of that GPU already."""
+    if type(value) in _NUMBER_TYPES:
+        return _read_number(value, name, parameter)
+    array, kind = view(value, name), parameter.reader.kind
+    if array.place.on_gpu:
+        return to_device(place, array)
+    if not array.shape:
         return _read_number(value, name, parameter)
     if array.dtype not in _DTYPES[kind]:
         if not isinstance(value, (list, tuple)):
-            expected = "an integer" if kind is int else "a number"
-            raise TypeError(
-                f"{name} must be {expected} or an array of them, got {reprlib.repr(value)}"
-            )
+            raise _wrong_type(name, parameter, reprlib.repr(value))
         # A list may hold None or whole floats, and NumPy also makes floats of a mix of small seeds
         # and seeds past 2^63.
         read = functools.partial(_read_number, name=name, parameter=parameter)
         array = view(np.vectorize(read, "Q" if kind is int else "d")(np.array(value, object)), name)
-    if not array.place.on_gpu and array.size:
-        values = array.values()
-        for end in (values.min(), values.max()):
+    if array.size:
+        for end in ((values := array.values()).min(), values.max()):
             _read_number(end.item(), name, parameter)
-    return array
+    return to_device(place, array)
+
+
+def _wrong_type(name: str, parameter: Parameter, given: str) -> TypeError:
+    expected = "an integer" if parameter.reader.kind is int else "a number"
+    return TypeError(f"{name} must be {expected} or an array of them, got {given}")
 
 
 def _read_number(value: Any, name: str, parameter: Parameter) -> Any:

@@ -12,7 +12,7 @@ import reprlib
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, TypeVar
 
 from .._constants import MAX_LENGTH
 from . import readers as read
@@ -25,7 +25,8 @@ _PENALTY = Number(float, -1e30, 1e30)  # Its product with any count is still a f
 _IN_SEQUENCES = itertools.chain.from_iterable
 
 
-class Parameter(NamedTuple):
+@dataclass(frozen=True)
+class Parameter:
     default: Any
     reader: Any  # Checks and converts a value that is given. readers.py has them all.
     ids: Callable[[Any], Iterable[int]] | None = None  # Lists the token ids in a converted value.
@@ -60,12 +61,13 @@ class Params:
     def __post_init__(self) -> None:
         kind: type = type(self)
         values, largest = vars(self), (0, "")
-        for name, (default, reader, ids) in parameters_of(kind).items():
+        for name, row in parameters_of(kind).items():
+            default = row.default
             value = default if values.get(name) is None else values[name]
             if value is not default or isinstance(default, dict):  # A dictionary must be copied.
-                value = reader(value, name)
-                if ids and value:
-                    largest = max(largest, (max(ids(value)), name))
+                value = row.reader(value, name)
+                if row.ids and value:
+                    largest = max(largest, (max(row.ids(value)), name))
             values[name] = value
         object.__setattr__(self, "_largest_id", largest)
 

@@ -107,19 +107,18 @@ class CudaGpu(Gpu):
         return np.frombuffer(memory, np.int32, count)
 
     def run(self, kernel: Kernel, entry: str, grid: Grid, args: bytes) -> None:
-        function = _load(kernel, entry, self._primary).ptr
         if _current_context() == self._primary:  # This usual case saves the time of a call.
-            self._launch(function, grid, args)
+            self._launch(kernel, entry, grid, args)
         else:
-            self.in_context(self._launch, function, grid, args)
+            self.in_context(self._launch, kernel, entry, grid, args)
 
-    def _launch(self, function: int, grid: Grid, args: bytes) -> None:
+    def _launch(self, kernel: Kernel, entry: str, grid: Grid, args: bytes) -> None:
         stream, refused = self.stream(), self._refused_clusters
         if refused and (cupy.cuda.driver.streamGetCtx(stream), grid.cluster) in refused:
             raise ClusterRefused
         # RawKernel's own launch cannot choose a cluster size, and a size fixed in the source
         # would need a compilation for each batch size.
-        config, handle = _launch_config(function, grid, stream, self.has_clusters)
+        config, handle = _launch_config(self, kernel, entry, grid, stream)
         if code := self._launch_kernel(config, handle, ctypes.byref(ctypes.c_char_p(args)), None):
             if code == _INVALID_CLUSTER_SIZE and grid.cluster > 1:
                 refused.add((cupy.cuda.driver.streamGetCtx(stream), grid.cluster))
@@ -130,12 +129,12 @@ class CudaGpu(Gpu):
 
 
 @functools.lru_cache(maxsize=4096)
-def _launch_config(function: int, grid: Grid, stream: int, has_clusters: bool) -> tuple[bytes, Any]:
+def _launch_config(gpu: CudaGpu, kernel: Kernel, entry: str, grid: Grid, stream: int) -> Any:
     """The first two arguments of cuLaunchKernelEx."""
     blocks, threads, cluster, shared = grid
-    attributes = ctypes.addressof(_ATTRIBUTES[cluster]), has_clusters + (cluster > 1)
+    attributes = ctypes.addressof(_ATTRIBUTES[cluster]), gpu.has_clusters + (cluster > 1)
     config = _CONFIG.pack(blocks, 1, 1, threads, 1, 1, shared, stream, *attributes)
-    return config, ctypes.c_void_p(function)
+    return config, ctypes.c_void_p(_load(kernel, entry, gpu._primary).ptr)
 
 
 def current_device() -> int:

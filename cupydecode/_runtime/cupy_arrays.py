@@ -17,11 +17,13 @@ from .references import arrays_in
 from .views import Shape, View
 
 T = TypeVar("T")
+_current_stream = cupy.cuda.get_current_stream
 
 
 class CupyGpu(CudaGpu):
     def stream(self) -> int:
-        return int(cupy.cuda.get_current_stream(self.index).ptr)
+        stream: int = _current_stream(self.index).ptr
+        return stream
 
     def empty(self, shape: Shape, dtype: str) -> Any:
         return self.in_context(self._for_graph if self.capturing() else cupy.ndarray, shape, dtype)
@@ -34,7 +36,10 @@ class CupyGpu(CudaGpu):
         return array
 
     def allocator(self) -> Callable[[Shape, str], Any]:
-        return cupy.ndarray if self.is_current() and not self.capturing() else self.empty
+        stream = _current_stream(self.index).ptr
+        if self.is_current() and not (stream and cupy.cuda.runtime.streamIsCapturing(stream)):
+            return cupy.ndarray  # type: ignore[no-any-return]
+        return self.empty
 
     def capture(self, work: Callable[[], T]) -> Callable[[], T]:
         self.refuse_capture("capture runs its work once")
@@ -95,13 +100,11 @@ def current_place() -> CupyGpu:
 
 def view_cupy(array: Any, name: str) -> View:
     memory = array.data
-    place, dtype, itemsize = _describe(memory.device_id, array.dtype) or _describe(
-        current_device(), array.dtype
-    )
+    device = memory.device_id  # It is negative for an array that has no memory.
+    place, dtype, itemsize = _describe(device if device >= 0 else current_device(), array.dtype)
     return View(name, array, place, memory.ptr, dtype, itemsize, array.shape, array.strides)
 
 
 @functools.cache
-def _describe(device: int, dtype: Any) -> Any:
-    """None for an array without memory, which is on no device."""
-    return None if device < 0 else (_place(device), dtype_name(dtype), dtype.itemsize)
+def _describe(device: int, dtype: Any) -> tuple[CupyGpu, str, int]:
+    return _place(device), dtype_name(dtype), dtype.itemsize

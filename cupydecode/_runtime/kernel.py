@@ -116,12 +116,12 @@ class Launch:
 
     def queue(self, grid: Grid, values: Sequence[Any]) -> None:
         """Queues it on `self.grid`, or on another grid that suits the fields."""
-        if grid.blocks > _MAX_BLOCKS:
+        if (blocks := grid[0]) > _MAX_BLOCKS:
             raise ValueError(
-                f"{self._kernel.name} needs {grid.blocks} blocks; CUDA's limit is {_MAX_BLOCKS}"
+                f"{self._kernel.name} needs {blocks} blocks; CUDA's limit is {_MAX_BLOCKS}"
             )
         args = self._template.fill(values)
-        while grid.blocks:
+        while blocks:
             try:
                 return self._gpu.run(self._kernel, self._entry, grid, args)
             except ClusterRefused:  # Try half the size, which changes no result.

@@ -170,13 +170,15 @@ class Template:
             # An Array starts with its address.
             code = "Q" if c_type == "Array" else _field_format(c_type, whole.type)[0]
             position = len(fields) + 1 + index
-            order += len(self._fixed), position
-            self._fixed.append(data[end:offset])
+            # A run of zeros, such as an array that is null, needs no argument.
+            is_zero = not any(run := data[end:offset])
+            order += (position,) if is_zero else (len(self._fixed), position)
+            self._fixed.append(run)
             # An Array's base is an offset, which is negative along a reversed axis.
             (base,) = struct.unpack_from("=q" if c_type == "Array" else f"={code}", data, offset)
             if base and not isinstance(base, bytes):
                 self._bases.append((position, base))
-            codes += f"{offset - end}s{code}"
+            codes += f"{len(run)}{'x' if is_zero else 's'}{code}"
             end = struct.calcsize(codes)
         self._in_order = _items_getter([*order, len(self._fixed)])
         self._fixed.append(data[end:])

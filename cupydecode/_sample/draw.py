@@ -10,8 +10,7 @@ import numpy as np
 from .._arguments.launch import launch
 from .._arguments.results import Arrays, write_row
 from .._arguments.rows import Rows
-from .._constants import LOGPROB_MODES
-from .._runtime import Kernel, pack
+from .._runtime import Kernel, Template, pack
 from .._runtime.scan import LOG2_E, LOGIT_TYPES
 from ..reference.filters import Filters
 from ..reference.noise import Noise
@@ -22,26 +21,19 @@ _SAMPLE = Kernel("sampling/sample.cu", "sample", LOGIT_TYPES)
 _filter_values = operator.itemgetter(*Filters._fields)
 
 
-def draw(rows: Rows, outputs: Outputs, arrays: Arrays, first_stream: int = 0) -> None:
-    """Fills `arrays`. `first_stream` is not 0 if these are the later rows of a batch."""
-    logprobs, top, invalid_token = outputs
+def draw(rows: Rows, outputs: Outputs, arrays: Arrays) -> None:
+    """Fills `arrays`."""
     if rows.logits.place.on_gpu:
-        constants = {
-            "logprobs_mode": LOGPROB_MODES[logprobs],
-            "top_count": top,
-            "invalid_token": invalid_token,
-            "first_stream": first_stream,
-        }
         add_normalised_filters(rows)
-        launch(_SAMPLE, rows, arrays, constants)
+        launch(_SAMPLE, rows, arrays, outputs.kernel_fields)
         return
-    streams = rows.streams()
+    streams, logprobs, top = rows.streams(), outputs.logprobs, outputs.top_logprobs
     for at, logits, scores, _, parameters in rows.on_host():
-        noise = noise_of(parameters, first_stream + streams.of(at))
+        noise = noise_of(parameters, rows.first_stream + streams.of(at))
         row = sample_row(logits, scores, filters_of(parameters), noise, logprobs, top)
         blanks = top - len(row.top_tokens)
         found = SimpleNamespace(
-            tokens=invalid_token if row.status else row.token,
+            tokens=outputs.invalid_token if row.status else row.token,
             status=row.status,
             logprobs=row.logprob,
             ranks=row.rank,
@@ -60,7 +52,13 @@ def add_normalised_filters(rows: Rows) -> None:
 def _packed_filters(values: tuple[Any, ...], vocab_size: int) -> bytes:
     """The kernels' `Filters`, bit for bit as `Filters::normalised` would make them on the GPU."""
     filters = Filters(*values).normalised(vocab_size)
-    return pack("Filters", filters._asdict(), scale=LOG2_E / filters.temperature, valid=True).data
+    return _filters_template().fill((*filters, LOG2_E / filters.temperature))
+
+
+@functools.cache
+def _filters_template() -> Template:
+    names = *Filters._fields, "scale"
+    return Template(pack("Filters", dict.fromkeys(names, 0), valid=True), names)
 
 
 def filters_of(parameters: dict[str, Any]) -> Filters:

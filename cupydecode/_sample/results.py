@@ -2,10 +2,10 @@
 
 import functools
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from .._arguments.results import Result, Shapes
-from .._constants import MAX_TOP_LOGPROBS
+from .._constants import LOGPROB_MODES, MAX_TOP_LOGPROBS
 from .._params import readers
 from .._runtime import Shape
 
@@ -46,12 +46,20 @@ class Sample(Result):
     top_logprobs: Any = None
 
 
-class Outputs(NamedTuple):
-    """The arguments of `sample` that say what it returns."""
+class Outputs:
+    """The checked arguments of `sample` that say what it returns."""
 
-    logprobs: str | None = None
-    top_logprobs: int = 0
-    invalid_token: int = -1
+    def __init__(self, logprobs: Any, top_logprobs: Any, invalid_token: Any) -> None:
+        self.logprobs = None if logprobs is None else readers.logprobs(logprobs, "logprobs")
+        self.top_logprobs = readers.integer(top_logprobs, "top_logprobs", 0, MAX_TOP_LOGPROBS)
+        if self.top_logprobs and not self.logprobs:
+            raise ValueError('top_logprobs needs logprobs="raw" or "filtered"')
+        self.invalid_token = readers.integer(invalid_token, "invalid_token", -(2**63), 2**63 - 1)
+        self.kernel_fields = {
+            "logprobs_mode": LOGPROB_MODES[self.logprobs],
+            "top_count": self.top_logprobs,
+            "invalid_token": self.invalid_token,
+        }
 
     def shapes(self, rows: Shape) -> Shapes:
         shapes = {"tokens": rows, "status": rows}
@@ -62,19 +70,10 @@ class Outputs(NamedTuple):
         return shapes
 
 
+_cached_outputs = functools.lru_cache(maxsize=256)(Outputs)
+_PLAIN = {type(None), bool, str}
+
+
 def read_outputs(logprobs: Any, top_logprobs: Any, invalid_token: Any) -> Outputs:
     can_cache = type(top_logprobs) is type(invalid_token) is int and type(logprobs) in _PLAIN
-    return (_read_cached if can_cache else _read)(logprobs, top_logprobs, invalid_token)
-
-
-def _read(logprobs: Any, top_logprobs: Any, invalid_token: Any) -> Outputs:
-    logprobs = None if logprobs is None else readers.logprobs(logprobs, "logprobs")
-    top = readers.integer(top_logprobs, "top_logprobs", 0, MAX_TOP_LOGPROBS)
-    if top and not logprobs:
-        raise ValueError('top_logprobs needs logprobs="raw" or "filtered"')
-    invalid_token = readers.integer(invalid_token, "invalid_token", -(2**63), 2**63 - 1)
-    return Outputs(logprobs, top, invalid_token)
-
-
-_read_cached = functools.lru_cache(maxsize=256)(_read)
-_PLAIN = {type(None), bool, str}
+    return (_cached_outputs if can_cache else Outputs)(logprobs, top_logprobs, invalid_token)

@@ -86,7 +86,8 @@ def _draw_own_rows(own: Shard, rows: Rows, outputs: Outputs, arrays: Arrays) -> 
     if len(whole):
         mine = _some_rows(rows, view(whole if rows.shape else whole[0], "logits"), first)
         targets = results.at(slice(len(whole)) if rows.shape else 0).views()
-        draw(mine, outputs, targets, first * sum(rows.streams().strides[:1]) % 2**32)
+        mine.first_stream = first * sum(rows.streams().strides[:1]) % 2**32
+        draw(mine, outputs, targets)
 
     gathered = own.gather(results)
     for name, each in arrays.items():

@@ -12,7 +12,7 @@ from .._params import SamplingParams
 from .._params.readers import FLOAT32_TINY
 from .logits import Row, best_first, log_weights
 
-_FLOAT32 = struct.Struct("f")
+_FLOAT32S = struct.Struct("3f")
 
 
 class Filters(NamedTuple):
@@ -29,11 +29,13 @@ class Filters(NamedTuple):
 
     def normalised(self, vocab_size: int) -> Filters:
         """Rounded to float32, with top-k 1 for every kind of greedy, and 0 when it is off."""
-        temperature, top_p = _rounded(min(self.temperature, MAX_TEMPERATURE)), _rounded(self.top_p)
-        if temperature == 0 or top_p == 0 or self.top_k == 1:
+        given = min(self.temperature, MAX_TEMPERATURE), self.top_p, self.min_p
+        temperature, top_p, min_p = _FLOAT32S.unpack(_FLOAT32S.pack(*given))
+        # The GPU flushes subnormal numbers to 0.
+        if temperature < FLOAT32_TINY or top_p < FLOAT32_TINY or self.top_k == 1:
             return Filters(top_k=1)
         top_k = self.top_k if 0 < self.top_k < vocab_size else 0
-        return Filters(temperature, top_k, top_p, _rounded(self.min_p))
+        return Filters(temperature, top_k, top_p, min_p if min_p >= FLOAT32_TINY else 0.0)
 
 
 def filtered(scores: Row, filters: Filters) -> Row:
@@ -48,9 +50,3 @@ def filtered(scores: Row, filters: Filters) -> Row:
             order = order[: mass.searchsorted(mass[-1] * filters.top_p * (1 - 2**-22)) + 1]
         keep &= np.isin(np.arange(len(scores)), order, kind="table")
     return np.where(keep, scores, -np.inf)
-
-
-def _rounded(value: float) -> float:
-    """The nearest float32, or 0 if that is subnormal, since the GPU flushes those to 0."""
-    (rounded,) = _FLOAT32.unpack(_FLOAT32.pack(value))
-    return float(rounded) if rounded >= FLOAT32_TINY else 0.0

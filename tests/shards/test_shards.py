@@ -53,7 +53,7 @@ def sample(backend, shards, size, seed=0, step=0, bitmask=None, **given):
         Rows(each, dict(given), bitmask, min(size, count * each.shape[-1]), i, count)
         for i, each in enumerate(shards)
     ]
-    arrays = result_arrays(cd.Sample, parts[0], Outputs().shapes(parts[0].shape))
+    arrays = result_arrays(cd.Sample, parts[0], Outputs(None, 0, -1).shapes(parts[0].shape))
     gathered = gather(backend, [list_best_tokens(rows, False) for rows in parts])
     draw_from_lists(parts[0], gathered, arrays, -1)
     return [backend.get(arrays[name]).tolist() for name in ("tokens", "status")]
