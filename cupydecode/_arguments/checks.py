@@ -94,12 +94,12 @@ def first_rows(state: View, batch: View) -> View:
     return dataclasses.replace(state, array=state.array[:rows], shape=(rows, *state.shape[1:]))
 
 
-def out_array(out: Any, name: str, shape: tuple[int, ...], dtype: str) -> View:
-    """An array that the caller passed to be filled. It may have one more axis, of size 1."""
+def out_array(out: Any, name: str, shape: tuple[int, ...], dtype: str, or_column: bool) -> View:
+    """An array that the caller passed to be filled. `or_column` allows one more axis, of size 1."""
     array = writable(out, name)
     if array.dtype != dtype:
         raise TypeError(f"{name} must be {dtype}, got {array.dtype}")
-    if array.shape == (*shape, 1):
+    if or_column and array.shape == (*shape, 1):
         array = array.restrided(shape, array.strides[:-1])
     if array.shape != shape:
         raise ValueError(f"{name} must have shape {list(shape)}, got {list(array.shape)}")
@@ -110,7 +110,7 @@ def output(out: Any, source: View, shape: tuple[int, ...]) -> View:
     """`out`, or else a new array, with this shape and the dtype and device of `source`."""
     if out is None:
         return view(source.place.empty(shape, source.dtype), "out")
-    common_place(source, array := out_array(out, "out", shape, source.dtype))
+    common_place(source, array := out_array(out, "out", shape, source.dtype, or_column=False))
     return array
 
 

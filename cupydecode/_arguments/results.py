@@ -68,7 +68,7 @@ def result_arrays(kind: type[Result], rows: Rows, shapes: Shapes, out: Any = Non
     arrays: Arrays = {}
     for name, shape in shapes.items():
         if (given := getattr(out, name)) is not None:
-            array = out_array(given, f"out.{name}", shape, DTYPES[name])
+            array = out_array(given, f"out.{name}", shape, DTYPES[name], or_column=True)
             common_place(rows.logits, array)
             require_no_overlap(array, rows.logits, *arrays.values())
             for key, read in rows.inputs().items():

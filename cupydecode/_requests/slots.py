@@ -247,7 +247,7 @@ class RequestSlots(Generic[P]):
         return as_words(mask, logits.place, self._vocab_size) if self._place.on_gpu else mask
 
     def _out(self, out: Any, name: str, shape: tuple[int, ...], dtype: str = "int64") -> View:
-        self._check_device(target := out_array(out, name, shape, dtype))
+        self._check_device(target := out_array(out, name, shape, dtype, len(shape) == 1))
         return target
 
     def _check_device(self, array: View) -> None:
