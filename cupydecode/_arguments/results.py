@@ -1,5 +1,6 @@
 """What `Sample` and `Score` share: arrays by name, with a status for each row."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import numpy as np
@@ -82,12 +83,16 @@ def result_arrays(kind: type[Result], rows: Rows, shapes: Shapes, out: Any = Non
     return arrays
 
 
-def write_row(arrays: Arrays, at: tuple[int, ...], found: Any) -> None:
-    """Fills one row of each host array, from the attribute of `found` that has the same name."""
-    for name, array in arrays.items():
-        whole: Any = view(array, name).numpy()
-        cells = whole[(*at, ...)]
-        cells[...] = np.reshape(getattr(found, name), cells.shape)
+def row_writer(arrays: Arrays) -> Callable[[tuple[int, ...], Any], None]:
+    """`write(at, found)` fills a row of each host array, from the attribute that has its name."""
+    targets = [(name, view(array, name).numpy()) for name, array in arrays.items()]
+
+    def write(at: tuple[int, ...], found: Any) -> None:
+        cells: Any = (*at, None)  # With the new axis, a single cell also takes a list of one value.
+        for name, target in targets:
+            target[cells] = getattr(found, name)
+
+    return write
 
 
 def _describe(array: View) -> str:

@@ -136,13 +136,14 @@ class Rows:
             yield at, self.numbers | {name: each[at].item() for name, each in arrays.items()}
 
     def on_host(self) -> Iterator[HostRow]:
-        masks, whole = self.aligned().get("bitmask"), self.logits.numpy()
+        bitmask, whole = self.aligned().get("bitmask"), self.logits.numpy()
+        masks = bitmask.numpy() if bitmask else None
         for at, parameters in self.host_parameters():
             row = whole[at][: self.size]
             scores = logits = as_float32(widen_bfloat16(row, self.logits.dtype))
             mask = None
-            if masks:
-                mask = allowed(masks.numpy()[at], self.first + self.size)[self.first :]
+            if masks is not None:
+                mask = allowed(masks[at], self.first + self.size)[self.first :]
                 scores = np.where(mask, logits, -np.inf)
             yield HostRow(at, logits, scores, mask, parameters)
 

@@ -147,7 +147,7 @@ class RequestUpload:
 
 
 class StartKernel:
-    """Sends an `RequestUpload` and launches a start kernel on it, with a block for each request."""
+    """Sends a `RequestUpload` and launches a start kernel on it, with a block for each request."""
 
     def __init__(self, kernel: Kernel, place: Place, state: Packed) -> None:
         upload = pack("Upload", headers=None, lists=None, ids=None)
@@ -159,9 +159,8 @@ class StartKernel:
 
     def __call__(self, upload: RequestUpload, ids: NDArray[np.int32]) -> None:
         headers, lists = b"".join(upload.headers), upload.words.tobytes()
-        lists += bytes(
-            (len(lists) + ids.nbytes) % 8
-        )  # Makes the total a multiple of a header's alignment.
+        # This makes the total a multiple of a header's alignment.
+        lists += bytes((len(lists) + ids.nbytes) % 8)
         sent = self._place.upload(np.frombuffer(b"".join([headers, lists, ids.data]), np.int32))
         start = self._place.address(sent)
         parts = start, start + len(headers), start + len(headers) + len(lists)

@@ -81,10 +81,8 @@ def plan_rows(
     for name, value in [*varying, ("blocks" if struct.paths("blocks") else "", 0)]:
         if path := name and struct.find(name):
             c_type = struct.locate(path)[1]
-            if c_type in (
-                "FloatParam",
-                "IntParam",
-            ):  # These hold a value for each row, and one for all.
+            # These two hold a value for each row, and one for all rows.
+            if c_type in ("FloatParam", "IntParam"):
                 path += ".rows" if isinstance(value, View) else ".scalar"
             if isinstance(value, View):
                 fields[path] = value.at_zero()

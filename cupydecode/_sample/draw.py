@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .._arguments.launch import launch
-from .._arguments.results import Arrays, write_row
+from .._arguments.results import Arrays, row_writer
 from .._arguments.rows import Rows
 from .._runtime import Kernel, Template, pack
 from .._runtime.scan import LOG2_E, LOGIT_TYPES
@@ -28,6 +28,7 @@ def draw(rows: Rows, outputs: Outputs, arrays: Arrays) -> None:
         launch(_SAMPLE, rows, arrays, outputs.kernel_fields)
         return
     streams, logprobs, top = rows.streams(), outputs.logprobs, outputs.top_logprobs
+    write = row_writer(arrays)
     for at, logits, scores, _, parameters in rows.on_host():
         noise = noise_of(parameters, rows.first_stream + streams.of(at))
         row = sample_row(logits, scores, filters_of(parameters), noise, logprobs, top)
@@ -40,7 +41,7 @@ def draw(rows: Rows, outputs: Outputs, arrays: Arrays) -> None:
             top_tokens=[*row.top_tokens, *[-1] * blanks],
             top_logprobs=[*row.top_logprobs, *[-np.inf] * blanks],
         )
-        write_row(arrays, at, found)
+        write(at, found)
 
 
 def add_normalised_filters(rows: Rows) -> None:

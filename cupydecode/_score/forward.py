@@ -1,6 +1,6 @@
 """Score some checked rows: in one launch on a GPU, or with the reference."""
 
-from .._arguments.results import Arrays, write_row
+from .._arguments.results import Arrays, row_writer
 from .._runtime import Kernel
 from .._runtime.scan import LOGIT_TYPES
 from ..reference import scoring
@@ -14,9 +14,9 @@ def forward(rows: ScoredRows, arrays: Arrays) -> None:
     if rows.logits.place.on_gpu:
         launch_forward(rows, arrays)
         return
-    ranked, top = "ranks" in arrays, top_count(arrays)
+    ranked, top, write = "ranks" in arrays, top_count(arrays), row_writer(arrays)
     for row, temperature, ids in rows.with_ids_on_host():
-        write_row(arrays, row.at, scoring.score_row(row.scores, temperature, ids, ranked, top))
+        write(row.at, scoring.score_row(row.scores, temperature, ids, ranked, top))
 
 
 def launch_forward(rows: ScoredRows, arrays: Arrays, partial: bool = False) -> None:

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from .._arguments.launch import launch
-from .._arguments.results import Arrays, write_row
+from .._arguments.results import Arrays, row_writer
 from .._arguments.rows import Rows
 from .._constants import SHORT_LIST
 from .._runtime import Grid, Kernel
@@ -51,10 +51,10 @@ def draw_from_lists(rows: Rows, gathered: RowBuffer, arrays: Arrays, invalid_tok
         constants["invalid_token"] = invalid_token
         launch(_KERNEL, rows, others | arrays, constants, lambda count: Grid(count, 512))
         return
-    streams = rows.streams()
+    streams, write = rows.streams(), row_writer(arrays)
     summaries = np.moveaxis(gathered.numpy(), 0, -1)
     for at, parameters in rows.host_parameters():
         noise = noise_of(parameters, streams.of(at))
         row = shards.sample_row(summaries[at], filters_of(parameters), noise, rows.vocab_size)
         token = invalid_token if row.status else row.token
-        write_row(arrays, at, SimpleNamespace(tokens=token, status=row.status))
+        write(at, SimpleNamespace(tokens=token, status=row.status))

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from .._arguments.results import Arrays, write_row
+from .._arguments.results import Arrays, row_writer
 from .._constants import SHORT_LIST
 from .._runtime import Grid, Kernel, View, view
 from .._score.forward import launch_forward, top_count
@@ -36,10 +36,10 @@ def fill_summaries(rows: ScoredRows, fields: Arrays) -> None:
     if rows.logits.place.on_gpu:
         launch_forward(rows, fields, partial=True)
         return
-    width, top = rows.logits.shape[-1], top_count(fields)
+    width, top, write = rows.logits.shape[-1], top_count(fields), row_writer(fields)
     for row, temperature, ids in rows.with_ids_on_host():
         found = shards.summarise(row.scores, rows.first, width, temperature, ids, top)
-        write_row(fields, row.at, found)
+        write(row.at, found)
 
 
 def summaries_struct(gathered: RowBuffer) -> tuple[Arrays, dict[str, int]]:
@@ -71,10 +71,10 @@ def merge(rows: ScoredRows, gathered: RowBuffer, arrays: Arrays) -> View | None:
             _MERGE, others, constants | {"top_count": top}, lambda count: Grid(count, SHORT_LIST)
         )
         return token_logits
-    summaries = np.moveaxis(gathered.numpy(), 0, -1)
+    summaries, write = np.moveaxis(gathered.numpy(), 0, -1), row_writer(arrays)
     for (at, *_), temperature, ids in rows.with_ids_on_host():
         found = shards.score_row(summaries[at], temperature, ids, top)
-        write_row(arrays, at, found)
+        write(at, found)
         if token_logits:
             scores = np.where(found.ranks, shards.picked(summaries[at], ids), np.nan)
             token_logits.numpy()[at] = scores.reshape(token_logits.shape[len(at) :])
