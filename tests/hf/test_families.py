@@ -26,7 +26,7 @@ class NoReadBack(torch.utils._python_dispatch.TorchDispatchMode):
         return operation(*args, **kwargs or {})
 
 
-@pytest.mark.parametrize("kind", sorted(_replay.eligibility.MODEL_TYPES))
+@pytest.mark.parametrize("kind", sorted(_replay.model_types.MODEL_TYPES))
 def test_family(torch_device, captures, monkeypatch, kind):
     model, ours = pair(kind, torch_device)
     batch = tiny_batch(model)

@@ -14,47 +14,31 @@ from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ..._runtime import arrays_in
-from . import LEAVE_OUT, NO_REMEDY, CannotReplay, memory
+from . import LEAVE_OUT, CannotReplay, memory, model_types
 from .cache import is_supported, split_cache
 from .call import GenerateCall
-from .reachable_code import inner_origin, is_from_generation_mixin, is_from_peft, is_trusted, origin
+from .module_check import check_modules
+from .reachable_code import inner_origin, is_from_generation_mixin, origin
 
-# Only these models mask by their window. In any other, a sliding cache alone decides what is seen.
-SLIDING_TYPES = {
-    *("mistral", "ministral", "mixtral", "smollm3", "phi3", "gemma2", "gemma3", "gemma3_text"),
-    *("qwen2", "qwen2_moe", "qwen3", "qwen3_moe"),
-}
-_ENCODER_TYPES = {"t5", "mt5", "bart", "mbart", "marian", "whisper"}
-_OTHER_TYPES = {"llama", "olmo2", "granite", "phi", "gemma", "gpt2", "gpt_neox"}
-MODEL_TYPES = SLIDING_TYPES | _ENCODER_TYPES | _OTHER_TYPES
-HOOKS = ("_forward_hooks", "_forward_pre_hooks")
-# transformers and PEFT leave these hooks behind. They change no value, so a graph goes without.
-_HARMLESS_HOOKS = ("output_capturing_hook", "make_inputs_require_grad", "make_inputs_require_grads")
-_EVAL = "Call model.eval() before generate"
-_ONE_DEVICE = 'Load it on one GPU, with device_map="cuda", to get the graph'
 
 
 def check_model(model: Any, device: Any) -> None:
     """Checks that the model's own code makes its logits from its tensors alone."""
-    _check_config(model.config)
+    _check_config(model)
     _check_attention(model)
-    if any(getattr(torch.nn.modules.module, f"_global{name}") for name in HOOKS):
-        raise CannotReplay("a global forward hook is set", "Remove the hook to get the graph")
     if not is_from_generation_mixin(model._update_model_kwargs_for_generation):
         raise CannotReplay("the model has its own _update_model_kwargs_for_generation")
-    for name, module in model.named_modules():
-        _check_module(module, name or "the model", device)
+    check_modules(model, device)
 
 
-def _check_config(config: Any) -> None:
+def _check_config(model: Any) -> None:
+    config = model.config
     text = config.get_text_config(decoder=True)
-    if config.model_type not in MODEL_TYPES:
+    if not model_types.support(model):
         raise CannotReplay(f"the model type {config.model_type} is not known to replay right")
-    has_cross = config.model_type in _ENCODER_TYPES or getattr(text, "add_cross_attention", False)
+    has_cross = hasattr(config, "encoder_layers") or getattr(text, "add_cross_attention", False)
     if has_cross and not config.is_encoder_decoder:
         raise CannotReplay("it is a decoder without its encoder")
-    if getattr(config, "quantization_config", None):
-        raise CannotReplay("its weights are quantised", "Load them unquantised to get the graph")
     if text._experts_implementation not in (None, "auto", "eager", "batched_mm", "grouped_mm"):
         raise CannotReplay(
             f"its experts run on {text._experts_implementation}",
@@ -87,44 +71,6 @@ def _check_attention(model: Any) -> None:
             )
 
 
-def _check_module(module: Any, name: str, device: Any) -> None:
-    fields = vars(module)
-    if "_hf_hook" in fields:
-        raise CannotReplay(f"accelerate moves the inputs or weights of {name}", _ONE_DEVICE)
-    if not is_trusted(type(module)):
-        raise CannotReplay(
-            f"{name} is a {type(module).__name__} from {origin(module)}, whose Python a graph "
-            "would not run",
-            "Use only modules of torch, transformers and PEFT to get the graph",
-        )
-    for hook in (hook for kind in HOOKS for hook in fields[kind].values()):
-        if not (is_trusted(hook) and getattr(hook, "__name__", "") in _HARMLESS_HOOKS):
-            remedy = NO_REMEDY if is_from_peft(hook) else "Remove the hook to get the graph"
-            raise CannotReplay(f"{name} has a forward hook", remedy)
-    if module.training:
-        if getattr(module, "gradient_checkpointing", False):
-            raise CannotReplay("gradient checkpointing is on in training mode", _EVAL)
-        if _is_random(module):
-            raise CannotReplay(f"{name} has dropout or other noise in training mode", _EVAL)
-    for tensor in filter(torch.is_tensor, fields["_parameters"].values()):
-        if type(tensor) is not torch.nn.Parameter:
-            kind = type(tensor).__name__
-            raise CannotReplay(f"{name} holds a {kind}", "Use plain parameters to get the graph")
-        if tensor.device != device:
-            cause = f"{name} is on {tensor.device}, and the logits are on {device}"
-            raise CannotReplay(cause, _ONE_DEVICE)
-
-
-def _is_random(module: Any) -> bool:
-    """Says whether the module draws random numbers. Our graphs cannot use torch's generator."""
-    rates = (
-        rate
-        for name, rate in vars(module).items()
-        if name == "p" or name.endswith(("dropout", "layerdrop", "jitter_noise"))
-    )
-    return any(isinstance(rate, (int, float)) and rate > 0 for rate in rates)
-
-
 def check_call(call: GenerateCall, cache: Any) -> None:
     if call.synced_gpus:
         remedy = "A sharded model needs it; any other can turn it off"
@@ -144,7 +90,7 @@ def check_call(call: GenerateCall, cache: Any) -> None:
             f"the call uses a {kind} that is not the default one",
             "Leave cache_implementation out, and pass no cache but a DynamicCache",
         )
-    _check_windows(call.model.config, own)
+    _check_windows(call.model, own)
 
 
 def python_modes() -> tuple[str, ...]:
@@ -154,10 +100,10 @@ def python_modes() -> tuple[str, ...]:
     return tuple(name for mode in modes if (name := type(mode).__name__) != "DeviceContext")
 
 
-def _check_windows(config: Any, cache: Any) -> None:
+def _check_windows(model: Any, cache: Any) -> None:
     """A ring buffer holds more than its window, so the mask must hide what `cache` would drop."""
-    text = config.get_text_config(decoder=True)
-    masked = text.sliding_window if config.model_type in SLIDING_TYPES else 0
+    text, support = model.config.get_text_config(decoder=True), model_types.support(model)
+    masked = text.sliding_window if support and support.windows else 0
     kinds = getattr(text, "layer_types", None) or ["sliding_attention"] * len(cache.layers)
     for layer, kind in zip(cache.layers, kinds, strict=False):
         # With a window of 1, transformers' cache drops nothing.

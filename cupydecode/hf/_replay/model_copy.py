@@ -6,7 +6,7 @@ from typing import Any
 import transformers
 
 from . import attention
-from .eligibility import HOOKS
+from .module_check import HOOKS
 from .snapshot import DISPATCHER
 
 
