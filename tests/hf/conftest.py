@@ -3,27 +3,10 @@ import pytest
 
 @pytest.fixture
 def captures(monkeypatch, torch_device):
-    """Lists the captures, and makes caches small enough to grow within a test.
+    """Lists the captures, which on the CPU are those of a stand-in for graphs."""
+    from .stand_in import list_captures
 
-    On the CPU a graph is the function that it would have captured, which later calls run again.
-    The loop also learns of an end one step late, as it does on a GPU.
-    """
-    from cupydecode.hf import _loop
-    from cupydecode.hf._replay import graph_runner, graphs, memory
-
-    seen, capture = [], graphs.GraphRecorder.capture
-
-    def listed(recorder, work):
-        seen.append(None)
-        return capture(recorder, work) if torch_device == "cuda" else work
-
-    monkeypatch.setattr(graphs.GraphRecorder, "capture", listed)
-    monkeypatch.setattr(memory, "GROWTH_STEP", 8)
-    monkeypatch.setattr(graph_runner, "HEADROOM", 2)
-    if torch_device == "cpu":
-        monkeypatch.setattr(graphs, "available", lambda device: True)
-        monkeypatch.setattr(_loop.Readback, "is_async", True)
-    return seen
+    return list_captures(monkeypatch, torch_device)
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Every model type that may replay gives plain generate's results from a graph."""
+"""Graphs give plain generate's results with long prompts, half precision, caches and drafts."""
 
 import pytest
 
@@ -13,46 +13,7 @@ from .compare import (
     keys_and_values,
     no_fallback,
     pair,
-    pool_of,
 )
-
-
-class NoReadBack(torch.utils._python_dispatch.TorchDispatchMode):
-    """Refuses on any device what a capture would refuse on a GPU."""
-
-    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        assert not {torch.Tag.data_dependent_output} & {*operation.tags}, operation
-        assert operation not in (torch.ops.aten.lift_fresh.default, torch.ops.aten.nonzero.default)
-        return operation(*args, **kwargs or {})
-
-
-@pytest.mark.parametrize("kind", sorted(_replay.model_types.MODEL_TYPES))
-def test_family(torch_device, captures, monkeypatch, kind):
-    model, ours = pair(kind, torch_device)
-    batch = tiny_batch(model)
-    other = {name: rows.flip(0) for name, rows in batch.items()}
-    long = {"max_new_tokens": 20, "min_new_tokens": 20}  # Caches grow, and ring buffers wrap.
-    logits = DICT | {"output_logits": True, "max_new_tokens": 14}
-    with no_fallback():
-        for options in (
-            batch | long,
-            other | {"max_new_tokens": 9},
-            batch | long | {"num_beams": 3},
-        ):
-            assert_same(ours.generate(**options), model.generate(**options))
-        version = pool_of(ours).version
-        assert_same(ours.generate(**other, **logits), model.generate(**other, **logits), 1e-3)
-    assert captures and pool_of(ours).version is version
-
-    forward = _replay.workspace.Workspace.forward
-
-    def strict(*args):
-        with NoReadBack():
-            return forward(*args)
-
-    monkeypatch.setattr(_replay.workspace.Workspace, "forward", strict)
-    with no_fallback():
-        hf.enable(ours).generate(**batch, max_new_tokens=2, min_new_tokens=2)
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2", "t5"])

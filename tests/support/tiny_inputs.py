@@ -10,7 +10,9 @@ ROWS = 3
 def tiny_inputs(model, length=14, seed=0):
     """Returns three prompts with `length` words or a few less, which are padded."""
     torch.manual_seed(seed)
-    inputs = MEDIA.get(model.config.model_type, _text)(model.config, length)
+    config = model.config
+    is_decoder_alone = type(model).__name__.endswith(("ForCausalLM", "ForTextToText"))
+    inputs = (_text if is_decoder_alone else MEDIA.get(config.model_type, _text))(config, length)
     return {name: value.to(model.device) for name, value in inputs.items()}
 
 
@@ -54,10 +56,20 @@ def _patches(config, length):
     }
 
 
-def _waveform(config, length):
-    """Gives sounds of different lengths, whose mask is longer than the encoder's output."""
-    mask = _text(config, length)["attention_mask"].repeat_interleave(500, 1)
-    return {"input_values": torch.randn(mask.shape) * mask, "attention_mask": mask}
+def _frames(name, per_word, *features):
+    """Gives an encoder padded rows of samples or frames, which it may shorten."""
+
+    def inputs(config, length):
+        mask = _text(config, length)["attention_mask"].repeat_interleave(per_word, 1)
+        values = torch.rand(*mask.shape, *features) * 2  # Pix2Struct reads places from these.
+        return {name: values, "attention_mask": mask}
+
+    return inputs
+
+
+def _beside_picture(config, length):
+    """Gives an image that takes no place in the prompt."""
+    return _text(config, length) | {"pixel_values": torch.randn(ROWS, *_PICTURE)}
 
 
 _PICTURE = (3, 32, 32)
@@ -66,11 +78,18 @@ _BY_TYPES = {
     "glm_ocr glm4v glm4v_moe glm46v": _patches,
     "gemma3": _media(4, "token_type_ids", pixel_values=_PICTURE),
     "llava": _media(4, pixel_values=_PICTURE),
+    "paligemma": _media(4, "token_type_ids", pixel_values=_PICTURE),
+    "blip blip-2 git": _beside_picture,
+    "vision-encoder-decoder": _media(0, pixel_values=_PICTURE),
     "mistral3": _media(1, pixel_values=_PICTURE, image_sizes=[32, 32]),
     "smolvlm idefics3": _media(1, pixel_values=(1, *_PICTURE)),
     "got_ocr2": _media(4, pixel_values=(3, 128, 128)),
     "whisper": _media(0, input_features=(80, 60)),
-    "moonshine": _waveform,
+    "moonshine moonshine_streaming speecht5 speech-encoder-decoder": _frames("input_values", 640),
+    "canary cohere_asr cohere_asr_v2": _frames("input_features", 8, 128),
+    "seamless_m4t seamless_m4t_v2": _frames("input_features", 8, 160),
+    "speech_to_text": _frames("input_features", 4, 80),
+    "pix2struct": _frames("flattened_patches", 1, 18),
     "voxtral": _media(4, input_features=(128, 32)),
     "qwen3_asr": _media(13, input_features=(128, 100), input_features_mask=[1] * 100),
 }

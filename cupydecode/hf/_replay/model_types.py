@@ -1,13 +1,16 @@
-"""The model types that are known to replay right."""
+"""The models that are known to replay right, which ``model_types.txt`` lists for each release.
 
+``python -m tests.hf.sweep`` writes that file.
+"""
+
+import functools
+from pathlib import Path
 from typing import Any, NamedTuple
 
-_SLIDING_TYPES = {
-    *("mistral", "ministral", "mixtral", "smollm3", "phi3", "gemma2", "gemma3", "gemma3_text"),
-    *("qwen2", "qwen2_moe", "qwen3", "qwen3_moe"),
-}
-MODEL_TYPES = _SLIDING_TYPES | {"t5", "mt5", "bart", "mbart", "marian", "whisper"}
-MODEL_TYPES |= {"llama", "olmo2", "granite", "phi", "gemma", "gpt2", "gpt_neox"}
+from .call import RELEASE
+
+LIST = Path(__file__).with_suffix(".txt")
+ABSENT, FAILED, PASSED = "-", "no", "yes"
 
 
 class Support(NamedTuple):
@@ -17,7 +20,92 @@ class Support(NamedTuple):
     drafts: bool  # It takes several tokens a row, in rows of different lengths.
 
 
+class ModelKey(NamedTuple):
+    class_name: str
+    model_type: str
+    decoder_type: str  # This differs from `model_type` only in a composite model.
+
+
+Release = tuple[int, ...]
+Results = dict[ModelKey, Support | None]  # None means that the model failed.
+
+
 def support(model: Any) -> Support | None:
     """Returns None unless the model is known to replay right."""
-    kind = model.config.model_type
-    return Support(kind in _SLIDING_TYPES, True) if kind in MODEL_TYPES else None
+    config = model.config
+    return _look_up(key_of(type(model), config), config.is_encoder_decoder)
+
+
+def key_of(cls: type, config: Any) -> ModelKey:
+    """A subclass counts as the class of transformers that it extends."""
+    while not cls.__module__.startswith("transformers.models.") and cls.__bases__:
+        cls = next((each for each in cls.__bases__ if _is_from_transformers(each)), object)
+    return ModelKey(cls.__name__, config.model_type, _decoder_config(config).model_type)
+
+
+def _is_from_transformers(cls: type) -> bool:
+    return any(each.__module__.startswith("transformers.models.") for each in cls.__mro__)
+
+
+def _decoder_config(config: Any) -> Any:
+    """This stands in for `get_text_config`, which is slow and copies some configs."""
+    fields = vars(config)
+    for name in ("decoder", "decoder_config", "text_config"):
+        if hasattr(inner := fields.get(name), "model_type"):
+            return _decoder_config(inner)
+    return config
+
+
+@functools.cache
+def _look_up(key: ModelKey, has_encoder: bool) -> Support | None:
+    return look_up(read(LIST), RELEASE, key, has_encoder)
+
+
+def look_up(
+    swept: dict[Release, Results], release: Release, key: ModelKey, has_encoder: bool
+) -> Support | None:
+    """A model must have passed on the nearest swept release on each side of `release`."""
+    older = max((each for each in swept if each <= release), default=None)
+    newer = min((each for each in swept if each >= release), default=older)
+    if older is None or newer is None:
+        return None
+    return common([_in_release(swept[each], key, has_encoder) for each in (older, newer)])
+
+
+def _in_release(results: Results, key: ModelKey, has_encoder: bool) -> Support | None:
+    """A composite model that has passed may have any decoder that has passed on its own."""
+    # A decoder that has passed on its own has not run its cross-attention.
+    if key in results or has_encoder:
+        return results.get(key)
+    wrappers = [
+        found
+        for each, found in results.items()
+        if found and (each.class_name, each.model_type) == (key.class_name, key.model_type)
+    ]
+    decoder = common([v for k, v in results.items() if k.model_type == key.decoder_type])
+    if not (wrappers and decoder):
+        return None
+    return Support(decoder.windows, decoder.drafts and all(each.drafts for each in wrappers))
+
+
+def common(results: list[Support | None]) -> Support | None:
+    """Returns what holds for all of the results, or None if there are none or one has failed."""
+    passed = [each for each in results if each]
+    if not results or len(passed) < len(results):
+        return None
+    return Support(all(each.windows for each in passed), all(each.drafts for each in passed))
+
+
+@functools.cache
+def read(path: Path) -> dict[Release, Results]:
+    """Reads a table with a row for each key, and a column for each release."""
+    lines = path.read_text().splitlines()
+    header, *rows = (line.split() for line in lines if not line.startswith("#"))
+    swept: dict[Release, Results] = {}
+    for column, release in enumerate(header[2:], 2):
+        results = swept[tuple(map(int, release.split(".")))] = {}
+        for row in (each for each in rows if each[column] != ABSENT):
+            types, words = row[1].split("/"), row[column].split(",")
+            found = Support("windows" in words, "drafts" in words) if PASSED in words else None
+            results[ModelKey(row[0], types[0], types[-1])] = found
+    return swept
