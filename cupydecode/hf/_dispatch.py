@@ -1,6 +1,7 @@
 """Chooses the loop and the runner for each call of an enabled model, and tells the user why."""
 
 import functools
+import math
 import time
 import warnings
 from collections.abc import Callable
@@ -8,8 +9,8 @@ from typing import Any
 
 from .._constants import MAX_DRAFTS
 from . import _loop
-from ._replay import LEAVE_OUT, NO_MEMORY, NO_REMEDY, CannotReplay, eligibility
-from ._replay.cache import split_cache
+from ._replay import LEAVE_OUT, NO_MEMORY, NO_REMEDY, CannotReplay, cudnn, eligibility, model_types
+from ._replay.cache_layers import cache_length, has_states, split_cache
 from ._replay.call import CACHE, GenerateCall
 from ._replay.graph_runner import GraphRunner, StepPlan, check_replayable
 from ._replay.pool import WorkspacePool
@@ -30,9 +31,10 @@ class Dispatcher:
         self._warned: set[str] = set()
 
     def generate(self, plain: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
-        if self.pool.can_capture(device := model.device):
-            return with_retries(lambda: plain(model, *args, **kwargs), device, args, kwargs)
-        return plain(model, *args, **kwargs)
+        with cudnn.paused_for_prompt(model, args, kwargs):
+            if self.pool.can_capture(device := model.device):
+                return with_retries(lambda: plain(model, *args, **kwargs), device, args, kwargs)
+            return plain(model, *args, **kwargs)
 
     def loop(self, plain: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
         attempt = ATTEMPT.get(None) or Attempt(can_repeat=False)
@@ -92,6 +94,7 @@ class Dispatcher:
                 raise CannotReplay(*NO_MEMORY)
             if _drafts_asked(call):
                 eligibility.check_call(call, eager.cache)
+                eligibility.check_filled_cache(call, eager.cache)
                 drafts = _usable_drafts(call, eager, rules)
         except CannotReplay as refusal:
             on_fallback(refusal)
@@ -130,8 +133,10 @@ def _usable_drafts(call: GenerateCall, eager: EagerRunner, rules: Rules) -> int:
     # Drafts make rows uneven. An encoder-decoder and a caller both expect a rectangular cache.
     if len(call.ids) > 1 and (config.is_encoder_decoder or eager.cache_is_visible):
         return 0
-    if hasattr(config.get_text_config(decoder=True), "rope_parameters"):
-        return count
-    # Without rotary embeddings, a draft must not pass the end of the table of positions.
-    end = split_cache(eager.cache)[0].get_seq_length() + rules.max_new_tokens + count
-    return count if end <= eager.max_positions else 0
+    cache, support = split_cache(eager.cache)[0], model_types.support(call.model)
+    if has_states(cache) or not (support and support.drafts):  # No state can forget a draft.
+        return 0
+    # A draft must not pass the end of a table of positions, or the length where longrope switches.
+    is_rotary = hasattr(config.get_text_config(decoder=True), "rope_parameters")
+    limit = eager.longrope_switch or (math.inf if is_rotary else eager.max_positions)
+    return count if cache_length(cache) + rules.max_new_tokens + count <= limit else 0

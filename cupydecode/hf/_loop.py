@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from transformers import generation
 
+from ._replay import cudnn
 from ._replay.call import CACHE, GenerateCall
 from ._replay.runner import EagerRunner, Runner
 from ._rules import Rules
@@ -40,13 +41,13 @@ def generate(
     rules = Rules(call, prompts, eager.logits)
     runner = choose_runner(eager, rules)
     if call.num_beams > 1:
-        strategy: Strategy = BeamStrategy(call, rules, runner.allocate)
+        strategy: Strategy = BeamStrategy(call, rules, runner.allocate, runner.rows)
     else:
         kind = LookupStrategy if runner.drafts else SamplingStrategy
-        strategy = kind(call, rules, runner.allocate, seeds, runner.drafts)
+        strategy = kind(call, rules, runner.allocate, runner.rows, seeds, runner.drafts)
     outputs = _StepOutputs(call, eager)
 
-    with runner.decoding():
+    with runner.decoding(), cudnn.paused():
         _decode_tokens(call, rules, runner, strategy, outputs)
         while not _all_ranks_ended(call, True):  # The others need this rank's share of the weights.
             runner.step(torch.full_like(strategy.tokens, rules.input_pad_id), None, None)

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 import transformers
 
-from ._replay.cache import is_supported, split_cache
+from ._replay.cache_layers import is_supported, split_cache, states_of
 from ._replay.call import CACHE, GenerateCall
 from ._replay.pool import any_held, release_all
 from ._replay.runner import EagerRunner
@@ -78,8 +78,9 @@ def prefill_with_retry(call: GenerateCall) -> EagerRunner:
     if not any_held(device):
         return EagerRunner(call)
     if cache is None or is_supported(cache):  # Any other cache could not be rolled back.
-        saved = _save_attributes(call.model_kwargs, cache)
+        saved = []
         with contextlib.suppress(torch.OutOfMemoryError):
+            saved = _save_attributes(call.model_kwargs, cache)
             return EagerRunner(call)
         _restore_attributes(saved)
     release_all(device)
@@ -88,13 +89,20 @@ def prefill_with_retry(call: GenerateCall) -> EagerRunner:
 
 
 def _save_attributes(model_kwargs: Any, cache: Any) -> list[tuple[Any, dict[str, Any]]]:
-    """Pairs each dictionary in which a prefill replaces entries with a copy of it."""
+    """Pairs each dictionary whose entries a prefill replaces or updates with a copy of it."""
     caches = [] if cache is None else [cache, *split_cache(cache)]
     layers = [layer for part in caches[1:] for layer in part.layers]
-    saved = [(each, dict(each)) for each in (model_kwargs, *map(vars, caches + layers))]
-    for _, fields in saved[1:]:
-        fields |= {name: fields[name].copy() for name in fields.keys() & {"layers", "is_updated"}}
-    return saved
+    states = {id(each) for part in caches[1:] for each in states_of(part).values()}
+
+    def copied(value: Any) -> Any:
+        if type(value) is dict:
+            return {key: copied(each) for key, each in value.items()}
+        if type(value) is list:
+            return value.copy()
+        return value.clone() if id(value) in states else value
+
+    saved = [(fields, copied(fields)) for fields in map(vars, caches + layers)]
+    return [(model_kwargs, dict(model_kwargs)), *saved]
 
 
 def _restore_attributes(saved: list[tuple[Any, dict[str, Any]]]) -> None:

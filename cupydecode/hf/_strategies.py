@@ -12,6 +12,7 @@ import torch
 from .._beam_search import BeamSearch
 from .._decoder import Completion, Decoder
 from ._replay.call import GenerateCall, id_list
+from ._replay.padding import pad_rows
 from ._replay.runner import BeamOrder
 from ._rules import Rules
 
@@ -31,12 +32,17 @@ class Strategy(abc.ABC):
     A loop that runs ahead calls `next_inputs` before `update`. A graph that captures `sample`
     outlives the call, so that method may use only memory from `allocate` (`Runner.allocate`).
     For the same reason, `next_inputs` must return the same tensors from there at every step.
+
+    The sampler has `rows`, which may be more than the call has. The others repeat its last request.
     """
 
     tokens: Any  # `sample` writes each row's token here.
 
-    def __init__(self, call: GenerateCall, rules: Rules, allocate: Allocate) -> None:
-        self._call, self._rules, self._allocate = call, rules, allocate
+    def __init__(self, call: GenerateCall, rules: Rules, allocate: Allocate, rows: int) -> None:
+        self._call, self._rules, self._allocate, self._rows = call, rules, allocate, rows
+        self._own = slice(len(call.ids))  # These rows are the call's.
+        # Each of the sampler's requests takes its prompt from this row of the call.
+        self._sources = np.arange(0, rows, call.num_beams).clip(max=len(call.ids) - call.num_beams)
         self.ids = call.ids  # These grow only if a processor or a criterion in torch reads them.
         self._tracks_ids = rules.needs_scores or bool(call.criteria.in_torch)
         self.steps = 0  # The longest row is known to have this many new tokens.
@@ -69,29 +75,38 @@ class SamplingStrategy(Strategy):
     """Samples or searches greedily, on a `Decoder`."""
 
     def __init__(
-        self, call: GenerateCall, rules: Rules, allocate: Allocate, seeds: list[int], drafts: int
+        self,
+        call: GenerateCall,
+        rules: Rules,
+        allocate: Allocate,
+        rows: int,
+        seeds: list[int],
+        drafts: int,
     ) -> None:
-        super().__init__(call, rules, allocate)
-        rows, self._seeds, self._drafts = len(call.ids), seeds, drafts
+        super().__init__(call, rules, allocate, rows)
+        self._seeds, self._drafts = seeds + seeds[-1:] * (rows - len(seeds)), drafts
         self._failures: dict[int, Completion] = {}  # These rows failed in an earlier decoder.
         self._start_decoder(max(_FIRST_IDS // rows, _MIN_FIRST_IDS_PER_ROW), outputs=None)
         # A criterion in torch ends a row only here. The decoder is not told, and draws on in vain.
-        self._unfinished = torch.ones_like(self._state.running)
-        self._lengths, self._running = np.zeros(rows, np.int64), np.ones(rows, bool)
+        self._unfinished = torch.ones_like(self._state.running[self._own])
+        self._lengths = np.zeros(len(call.ids), np.int64)
+        self._running = np.ones(len(call.ids), bool)
 
     def sample(self, logits: Any, bitmask: Any = None) -> None:
-        self._decoder.step(logits, bitmask=bitmask, out=self.tokens)
+        self._decoder.step(pad_rows(logits, self._rows, 1), bitmask=bitmask, out=self.tokens)
 
     def progress(self, scores: Any) -> list[Any]:
-        criteria, running = self._call.criteria, self._state.running
+        criteria = self._call.criteria
+        running, tokens = self._state.running[self._own], self.tokens[self._own]
         if criteria.in_torch and criteria.pads_ended_rows:
-            self.tokens.masked_fill_(~self._unfinished, self._rules.input_pad_id)
+            ended = pad_rows(~self._unfinished, self._rows, 1)
+            self.tokens.masked_fill_(ended, self._rules.input_pad_id)
         if self._tracks_ids:
-            self._append(self.ids, self.tokens)
+            self._append(self.ids, tokens)
         if criteria.in_torch:
             stopped = criteria.in_torch(self.ids, scores).to(running.device, torch.bool)
             running = self._unfinished = self._unfinished & running & ~stopped
-        return [running] + [self.tokens] * (self._call.streamer is not None)
+        return [running] + [tokens] * (self._call.streamer is not None)
 
     def update(self, arrays: list[Any]) -> bool:
         running, *tokens = arrays
@@ -111,12 +126,13 @@ class SamplingStrategy(Strategy):
         return self._state.last_tokens if self._drafts else self.tokens, None
 
     def results(self) -> dict[str, Any]:
-        for row in np.flatnonzero(self._state.lengths.cpu().numpy() < self._lengths).tolist():
+        drawn = self._state.lengths[self._own].cpu().numpy()
+        for row in np.flatnonzero(drawn < self._lengths).tolist():
             result = self._failures.get(row) or self._decoder.result(row)
             raise ValueError(
                 f"row {row} gave no token after {len(result.tokens)} new ones: {result.status.name}"
             )
-        tokens = self._state.tokens[:, : self.steps]
+        tokens = self._state.tokens[self._own, : self.steps]
         lengths = torch.from_numpy(self._lengths).to(tokens.device)
         return {"sequences": _sequences(self._call.ids, tokens, lengths, self._call.pad_id)}
 
@@ -125,7 +141,7 @@ class SamplingStrategy(Strategy):
 
     def _start_decoder(self, room: int, outputs: Any) -> None:
         """Starts every row after its `outputs`, in a decoder for `room` new ids or all of them."""
-        rules, rows = self._rules, len(self.ids)
+        rules, rows = self._rules, self._rows
 
         def make(length: int) -> tuple[Decoder, Any, int]:
             sizes = {"vocab_size": rules.vocab_size, "max_length": length}
@@ -136,7 +152,7 @@ class SamplingStrategy(Strategy):
         wanted = rules.prompt_length + min(room, rules.max_new_tokens)
         self._decoder, self.tokens, length = self._allocate(make, wanted)
         self._room, self._state = length - rules.prompt_length, self._decoder.state
-        self._decoder._start_all(rules.prompts, rules.params, self._seeds, outputs)
+        self._decoder._start_all(rules.prompts[self._sources], rules.params, self._seeds, outputs)
 
     def _grow_decoder(self, room: int) -> None:
         """Resumes the rows in a larger decoder."""
@@ -193,9 +209,10 @@ class LookupStrategy(SamplingStrategy):
 class BeamStrategy(Strategy):
     """Searches with beams, on a `BeamSearch`."""
 
-    def __init__(self, call: GenerateCall, rules: Rules, allocate: Allocate) -> None:
-        super().__init__(call, rules, allocate)
-        requests, width = len(call.ids) // call.num_beams, call.num_beams
+    def __init__(self, call: GenerateCall, rules: Rules, allocate: Allocate, rows: int) -> None:
+        super().__init__(call, rules, allocate, rows)
+        requests, width = rows // call.num_beams, call.num_beams
+        self._own_requests = slice(len(call.ids) // width)
 
         def make(length: int) -> tuple[BeamSearch, Any]:
             search = BeamSearch(
@@ -206,11 +223,11 @@ class BeamStrategy(Strategy):
                 pad_id=-1,  # This marks a dead beam.
                 like=rules.like,
             )
-            return search, rules.like.new_zeros((3, len(call.ids)), dtype=torch.int64)
+            return search, rules.like.new_zeros((3, rows), dtype=torch.int64)
 
         self._search, arrays = allocate(make, rules.prompt_length + rules.max_new_tokens)
         self._out, (self._chosen, self._parents, self.tokens) = arrays[:2], arrays
-        self._search.start_many(range(requests), rules.prompts[::width], rules.params)
+        self._search.start_many(range(requests), rules.prompts[self._sources], rules.params)
         self._history: list[Any] = []  # This has each step's tokens and parents.
         # `_ancestors` has each beam's ancestor among the beams of `_ancestor_length` tokens. Once
         # all of a request's beams have the same one, those tokens are a prefix common to them.
@@ -218,6 +235,7 @@ class BeamStrategy(Strategy):
         self._ancestor_length = self._common_prefix = self._common_prefix_in_cache = 0
 
     def sample(self, logits: Any, bitmask: Any = None) -> None:
+        logits = pad_rows(logits, self._rows, self._call.num_beams)
         self._search.step(logits, bitmask=bitmask, out=(self._chosen, self._parents))
         torch.clamp(self._chosen, min=0, out=self.tokens)
 
@@ -225,9 +243,9 @@ class BeamStrategy(Strategy):
         if self._tracks_ids:
             # A processor may accept only what it allowed, so a dead beam shows the best one's ids.
             rows = torch.arange(len(self.ids), device=self.tokens.device)
-            rows = rows.where(self._chosen >= 0, rows - rows % self._call.num_beams)
+            rows = rows.where(self._chosen[self._own] >= 0, rows - rows % self._call.num_beams)
             self._append(self.ids[self._parents[rows].to(self.ids.device)], self.tokens[rows])
-        return [self._search.hypotheses.is_done, self._out]
+        return [self._search.hypotheses.is_done[self._own_requests], self._out[:, self._own]]
 
     def update(self, arrays: list[Any]) -> bool:
         done, out = arrays
@@ -248,13 +266,13 @@ class BeamStrategy(Strategy):
 
     def results(self) -> dict[str, Any]:
         call, found = self._call, self._search.results()
-        if 0 in (counts := found.counts.tolist()):
+        if 0 in (counts := found.counts[self._own_requests].tolist()):
             row = counts.index(0)
             self._search.result(row)  # This raises if the logits held NaN.
             raise ValueError(f"row {row} gave no sequence: the bans left its beams no token")
         returned, ends = call.config.num_return_sequences, id_list(call.config._eos_token_tensor)
         tokens, lengths, scores = (
-            array[:, :returned].flatten(0, 1).to(call.ids.device)
+            array[self._own_requests, :returned].flatten(0, 1).to(call.ids.device)
             for array in (found.tokens[..., : self.steps], found.lengths, found.scores)
         )
         tokens = tokens[:, : int(lengths.max())]

@@ -102,9 +102,9 @@ def test_half_precision(torch_device, captures, monkeypatch, kind, dtype, many_k
 
 
 def test_a_prefix_common_to_all_beams_is_not_reordered(torch_device, captures, monkeypatch):
-    def reorder(cache, parents, width, start, stop):
+    def reorder(cache, parents, start, stop):
         spans.append(stop - start)
-        original(cache, parents, width, start, stop)
+        original(cache, parents, start, stop)
 
     spans, original = [], _replay.cache.FixedCache.reorder
     monkeypatch.setattr(_replay.cache.FixedCache, "reorder", reorder)

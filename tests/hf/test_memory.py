@@ -89,16 +89,16 @@ def test_a_generous_limit_costs_a_short_answer_nothing(model):
 
 def test_what_is_kept_is_bounded(model, monkeypatch):
     def vary():
-        for rows in range(4, 10):
+        for rows in (2, 4, 6, 8, 12, 16):
             model.generate(torch.full((rows, 3), 5, device=model.device), max_new_tokens=3)
 
     monkeypatch.setattr(_replay.pool, "MAX_CACHES", 4)
     vary()
-    assert [workspace.key.rows for workspace in pool_of(model).idle] == [6, 7, 8, 9]
+    assert [workspace.key.rows for workspace in pool_of(model).idle] == [6, 8, 12, 16]
     limit = pool_of(model).idle[-2].nbytes + pool_of(model).idle[-2].sampler.nbytes
     enable(model, max_memory=limit)
     vary()
-    assert [workspace.key.rows for workspace in pool_of(model).idle] == [8]
+    assert [workspace.key.rows for workspace in pool_of(model).idle] == [12]
     assert hf.info(model).bytes_held == limit
 
 

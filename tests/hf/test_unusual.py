@@ -14,13 +14,12 @@ enable = hf.enable
 
 
 @pytest.mark.parametrize("options", [{}, {"num_beams": 2}, {"prompt_lookup_num_tokens": 2}])
-def test_attention_sinks(torch_device, monkeypatch, options):
-    """An argument that the graph's attention does not know is never ignored."""
-    monkeypatch.setattr(_replay.model_types, "MODEL_TYPES", {"gpt_oss"})
-    monkeypatch.setattr(_replay.model_types, "_SLIDING_TYPES", {"gpt_oss"})
-    model = build("gpt_oss", torch_device, num_local_experts=4, num_experts_per_tok=2)
-    expected = generate(model, num_beams=options.get("num_beams", 1))
-    with pytest.warns(UserWarning, match="its attention takes s_aux"):
+def test_an_unknown_argument_of_attention_is_never_ignored(model, monkeypatch, options):
+    monkeypatch.setattr(
+        _replay.attention, "_NO_EFFECT", _replay.attention._NO_EFFECT - {"use_cache"}
+    )
+    expected = plain(model, num_beams=options.get("num_beams", 1))
+    with pytest.warns(UserWarning, match="its attention takes use_cache"):
         assert_same(generate(enable(model), **options), expected)
 
 

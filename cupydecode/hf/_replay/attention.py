@@ -11,11 +11,11 @@ from . import CannotReplay
 # A fused kernel gives each head of each row one block, which reads all of its keys while most of
 # the GPU idles. So many keys go through matrix products, which take them in splits.
 MIN_KEYS_TO_SPLIT, KEYS_PER_SPLIT = 512, 256
-# These arguments change no value. The mask already shows the window, and the others are for the
-# rest of the model or choose between equal ways.
+# These arguments change no value. The mask already shows the window, the keys that an indexer has
+# chosen and causality. The others are for the rest of the model or choose between equal ways.
 _NO_EFFECT = {
-    *("sliding_window", "position_ids", "use_cache", "logits_to_keep", "return_dict"),
-    *("output_attentions", "output_hidden_states", "output_router_logits"),
+    *("sliding_window", "indices", "is_causal", "position_ids", "use_cache", "logits_to_keep"),
+    *("return_dict", "output_attentions", "output_hidden_states", "output_router_logits"),
 }
 _NO_EFFECT_ON_MASKS = {
     *("kv_offset", "local_size", "config", "use_vmap"),
@@ -24,8 +24,8 @@ _NO_EFFECT_ON_MASKS = {
 
 
 def replacement_for(implementation: str) -> str:
-    """Names the attention that replaces `implementation`. Only sdpa ignores a soft cap."""
-    return "cupydecode_uncapped" if implementation == "sdpa" else "cupydecode"
+    """Names the attention that replaces `implementation`. sdpa ignores soft caps and sinks."""
+    return "cupydecode_sdpa" if implementation == "sdpa" else "cupydecode"
 
 
 def mask(
@@ -43,7 +43,7 @@ def mask(
     _refuse_unknown(others, _NO_EFFECT_ON_MASKS)
     arange = functools.partial(torch.arange, device=device)
     rows, keys = arange(batch_size).view(-1, 1, 1, 1), arange(kv_length)
-    if torch.is_tensor(q_offset):  # This is self-attention, where each row has its own offset.
+    if torch.is_tensor(q_offset):  # This is self-attention, whose offset is on the device.
         queries = q_offset.view(-1, 1, 1, 1) + arange(q_length)[:, None]
         last = queries[:, :, -1:]
         # This is the position that lies at each index of the cache, and is negative if none does.
@@ -65,22 +65,28 @@ def attend(
     scaling: float | None = None,
     softcap: float | None = None,
     position_bias: Any = None,
+    s_aux: Any = None,
     **others: Any,
 ) -> tuple[Any, None]:
+    """`s_aux` has each head's sink: one more score in its softmax, which has no value."""
     _refuse_unknown(others, _NO_EFFECT)
     rows, heads, length, size = query.shape
     kv_heads, bias = key.shape[1], attention_mask
+    if bias is not None and not bias.is_floating_point():
+        raise CannotReplay("it makes a mask of its own for attention")
     if position_bias is not None:
         bias = position_bias if bias is None else position_bias + bias
     # The heads that share keys become more queries of one head, so that no key is copied.
     query = query.reshape(rows, kv_heads, -1, size)
-    if bias is not None and kv_heads < heads and length > 1:
+    if bias is not None and bias.shape[1] > 1:
+        bias = bias.expand(-1, -1, length, -1).reshape(len(bias), kv_heads, query.shape[2], -1)
+    elif bias is not None and kv_heads < heads and length > 1:
         bias = bias.repeat(1, 1, heads // kv_heads, 1)
 
     keys = key.shape[2]
     is_long = bias is not None and keys >= MIN_KEYS_TO_SPLIT and _is_precise(key)
     # Without its math backend, torch may have no kernel that takes these arguments.
-    if softcap is None and not is_long and _has_math_backend():
+    if softcap is None and s_aux is None and not is_long and _has_math_backend():
         output = torch.nn.functional.scaled_dot_product_attention(
             query, key, value, bias, dropout, scale=scaling
         )
@@ -91,8 +97,11 @@ def attend(
         if softcap is not None:
             scores = (scores / softcap).tanh() * softcap
         scores = scores if bias is None else scores + bias
+        if s_aux is not None:
+            sinks = s_aux.view(heads, 1).expand(-1, length).reshape(kv_heads, -1, 1)
+            scores = torch.cat([scores, sinks.expand(rows, -1, -1, -1)], dim=-1)
         weights = scores.softmax(-1, dtype=torch.promote_types(scores.dtype, torch.float32))
-        weights = torch.nn.functional.dropout(weights, dropout)
+        weights = torch.nn.functional.dropout(weights[..., :keys], dropout)
         full, quarter = KEYS_PER_SPLIT, KEYS_PER_SPLIT // 4
         split = full if keys % full == 0 else quarter if keys % quarter == 0 else keys
         weights = weights.unflatten(3, (-1, split)).transpose(2, 3)
@@ -135,10 +144,10 @@ def _bmm(left: Any, right: Any) -> Any:
     return product.unflatten(0, left.shape[:-2])
 
 
-def _uncapped(*args: Any, softcap: float | None = None, **kwargs: Any) -> tuple[Any, None]:
+def _as_sdpa(*args: Any, softcap: Any = None, s_aux: Any = None, **kwargs: Any) -> tuple[Any, None]:
     return attend(*args, **kwargs)
 
 
-for _name, _function in (("eager", attend), ("sdpa", _uncapped)):
+for _name, _function in (("eager", attend), ("sdpa", _as_sdpa)):
     transformers.AttentionInterface.register(replacement_for(_name), _function)
     transformers.AttentionMaskInterface.register(replacement_for(_name), mask)

@@ -15,11 +15,10 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ..._runtime import arrays_in
 from . import LEAVE_OUT, CannotReplay, memory, model_types
-from .cache import is_supported, split_cache
-from .call import GenerateCall
+from .cache_layers import cache_length, is_supported, layers_with_keys, split_cache, states_of
+from .call import RELEASE, GenerateCall
 from .module_check import check_modules
 from .reachable_code import inner_origin, is_from_generation_mixin, origin
-
 
 
 def check_model(model: Any, device: Any) -> None:
@@ -36,8 +35,7 @@ def _check_config(model: Any) -> None:
     text = config.get_text_config(decoder=True)
     if not model_types.support(model):
         raise CannotReplay(f"the model type {config.model_type} is not known to replay right")
-    has_cross = hasattr(config, "encoder_layers") or getattr(text, "add_cross_attention", False)
-    if has_cross and not config.is_encoder_decoder:
+    if getattr(text, "add_cross_attention", False) and not config.is_encoder_decoder:
         raise CannotReplay("it is a decoder without its encoder")
     if text._experts_implementation not in (None, "auto", "eager", "batched_mm", "grouped_mm"):
         raise CannotReplay(
@@ -45,9 +43,14 @@ def _check_config(model: Any) -> None:
             "Leave experts_implementation at its default to get the graph",
         )
     rope = str(getattr(text, "rope_parameters", ""))
-    if "dynamic" in rope or "longrope" in rope:
+    if "dynamic" in rope:
         raise CannotReplay("its rotary embedding changes with the length")
-    if not getattr(text, "is_causal", True) or getattr(text, "use_bidirectional_attention", False):
+    if "longrope" in rope and RELEASE < (5, 21):
+        cause = "this release of transformers reads longrope's positions on the host"
+        raise CannotReplay(cause, "Upgrade to transformers 5.21 or later to get the graph")
+    # Gemma 4's "vision" is for the images in the prompt, and leaves the new tokens causal.
+    is_bidirectional = getattr(text, "use_bidirectional_attention", None) in (True, "all")
+    if is_bidirectional or not getattr(text, "is_causal", True):
         raise CannotReplay("its attention is not causal")
 
 
@@ -93,6 +96,22 @@ def check_call(call: GenerateCall, cache: Any) -> None:
     _check_windows(call.model, own)
 
 
+def check_filled_cache(call: GenerateCall, cache: Any) -> None:
+    """Checks that the prefill has left each layer with a row of keys for each sequence, or none."""
+    parts = split_cache(cache)
+    if len(parts) > 1 and not call.model.config.is_encoder_decoder:
+        raise CannotReplay("it is a decoder without its encoder")
+    for part in parts:
+        if not (layers := layers_with_keys(part)):
+            raise CannotReplay("no layer of its cache holds keys")
+        length = cache_length(part)
+        for layer in layers:
+            shapes = layer.keys.shape, layer.values.shape
+            is_usual = all(len(shape) == 4 and shape[0] == len(call.ids) for shape in shapes)
+            if not is_usual or layer.get_seq_length() != length:
+                raise CannotReplay("its cache does not have one key for each token of each row")
+
+
 def python_modes() -> tuple[str, ...]:
     """Names torch's modes that run Python for each operation, but for the stateless device mode."""
     modes = torch.overrides._get_current_function_mode_stack()
@@ -103,12 +122,16 @@ def python_modes() -> tuple[str, ...]:
 def _check_windows(model: Any, cache: Any) -> None:
     """A ring buffer holds more than its window, so the mask must hide what `cache` would drop."""
     text, support = model.config.get_text_config(decoder=True), model_types.support(model)
-    masked = text.sliding_window if support and support.windows else 0
     kinds = getattr(text, "layer_types", None) or ["sliding_attention"] * len(cache.layers)
     for layer, kind in zip(cache.layers, kinds, strict=False):
+        if not getattr(layer, "is_sliding", False):
+            continue
+        setting = "attention_chunk_size" if kind == "chunked_attention" else "sliding_window"
+        masked = (
+            support and support.windows and kind != "full_attention" and vars(text).get(setting)
+        )
         # With a window of 1, transformers' cache drops nothing.
-        is_masked = layer.is_sliding and layer.sliding_window == masked and masked > 1
-        if layer.is_sliding and not (is_masked and kind == "sliding_attention"):
+        if not 1 < layer.sliding_window == masked:
             raise CannotReplay(
                 f"its cache has a sliding window of {layer.sliding_window}, and its mask does not "
                 "hide the same positions",
@@ -118,25 +141,14 @@ def _check_windows(model: Any, cache: Any) -> None:
 
 def check_cache_is_unreachable(cache: Any, user_code: list[Any]) -> None:
     reached = {*map(id, arrays_in(user_code, through_code=True))}
-    layers = split_cache(cache)[0].layers
-    if any(layer.is_initialized and id(layer.keys) in reached for layer in layers):
+    own = split_cache(cache)[0]
+    tensors = [layer.keys for layer in layers_with_keys(own)] + [*states_of(own).values()]
+    if any(id(each) in reached for each in tensors):
         raise CannotReplay(
             "a logits processor or stopping criterion refers to the cache, which a graph leaves "
             "behind",
             "Give it no way to reach the cache to get the graph",
         )
-
-
-def constant_inputs(inputs: dict[str, Any], has_encoder: bool) -> tuple[tuple[str, Any], ...]:
-    """Returns a step's constant inputs, and checks that a workspace has buffers for the others."""
-    tensors = {"attention_mask", "decoder_position_ids" if has_encoder else "position_ids"}
-    tensors |= {"decoder_attention_mask", "encoder_outputs"} if has_encoder else set()
-    for name, value in inputs.items():
-        if name not in tensors and not isinstance(value, (int, float, str)):
-            raise CannotReplay(f"each step takes {name}", LEAVE_OUT)
-        if name.endswith(("mask", "ids")) and value.dim() != 2:
-            raise CannotReplay(f"{name} has {value.dim()} axes", "Pass it as [batch, length]")
-    return tuple((name, value) for name, value in inputs.items() if name not in tensors)
 
 
 def choose_experts(experts: Any, rows: int, beams: int, drafts: int) -> str | None:
@@ -150,7 +162,7 @@ def choose_experts(experts: Any, rows: int, beams: int, drafts: int) -> str | No
         return "grouped_mm"
 
     # The batched product copies each token's experts, which is fine if plain generate does so too.
-    plain, chosen = config._experts_implementation, config.num_experts_per_tok
+    plain, chosen = config._experts_implementation, _experts_per_token(config)
     if plain == "auto":
         hidden, indices = weight.new_empty((tokens, 0)), weight.new_empty((0, chosen))
         plain = moe.get_best_experts_implementation(experts, hidden, indices)
@@ -164,3 +176,10 @@ def choose_experts(experts: Any, rows: int, beams: int, drafts: int) -> str | No
             "Experts replay at any batch size only in bfloat16, on a card such as the H100 or B200",
         )
     return "batched_mm"
+
+
+def _experts_per_token(config: Any) -> int:
+    for name in ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk"):
+        if isinstance(count := getattr(config, name, None), int):
+            return count
+    raise CannotReplay("its config does not say how many experts a token takes")

@@ -5,32 +5,39 @@ from typing import Any, NamedTuple
 import torch
 
 from . import eligibility, graphs, memory
-from .cache import TensorSpec, position_bytes, split_cache, tensor_specs
+from .cache_layers import LayerSpec, cache_length, layer_specs, position_bytes, split_cache
 from .call import GenerateCall
 from .runner import EagerRunner
+from .step_inputs import constant_inputs, position_argument
 
 
 class GraphKey(NamedTuple):
-    rows: int
+    rows: int  # This includes those that pad the batch.
     beams: int
     drafts: int
-    self_attention: tuple[TensorSpec, ...]
-    cross_attention: tuple[TensorSpec, ...]
+    self_attention: tuple[LayerSpec, ...]
+    cross_attention: tuple[LayerSpec, ...]
     encoder_capacity: int  # The cross-attention cache has this many positions.
     constants: tuple[tuple[str, Any], ...]  # These arguments of the forward pass are not tensors.
     position_argument: str  # This argument takes the position ids, if any does.
+    position_axes: tuple[int, ...]  # These come before their rows, as for time, height and width.
     experts_implementation: str | None  # None stands for the model's own.
     logits_dtype: Any
     torch_settings: tuple[Any, ...]
 
 
-def graph_key(call: GenerateCall, eager: EagerRunner, drafts: int, experts_module: Any) -> GraphKey:
+def graph_key(
+    call: GenerateCall, eager: EagerRunner, rows: int, drafts: int, experts_module: Any
+) -> GraphKey:
     """Raises `CannotReplay` if a graph cannot take the step's inputs or the experts."""
     cache, *cross = split_cache(eager.cache)
-    inputs, config, rows = eager.next_inputs(), call.model.config, len(call.ids)
-    constants = eligibility.constant_inputs(inputs, config.is_encoder_decoder)
-    cross_specs = tensor_specs(cross[0], 0) if cross else ()
-    capacity = cross[0].get_seq_length() if cross else 0
+    inputs, config = eager.next_inputs(), call.model.config
+    cross_specs = layer_specs(cross[0], 0) if cross else ()
+    capacity = cache_length(cross[0]) if cross else 0
+    constants, positions = (
+        constant_inputs(inputs, config, capacity),
+        position_argument(inputs, config),
+    )
     if cross and config.model_type != "whisper":  # Whisper has one length, and cannot mask padding.
         padded, size = memory.aligned(capacity, 64), position_bytes(cross_specs, rows)
         is_cheap = (padded - capacity) * size <= memory.SPARE_BYTES
@@ -39,13 +46,14 @@ def graph_key(call: GenerateCall, eager: EagerRunner, drafts: int, experts_modul
         rows=rows,
         beams=call.num_beams,
         drafts=drafts,
-        self_attention=tensor_specs(cache, drafts),
+        self_attention=layer_specs(cache, drafts),
         cross_attention=cross_specs,
         encoder_capacity=capacity,
         constants=constants,
-        position_argument=next((name for name in inputs if name.endswith("position_ids")), ""),
+        position_argument=positions,
+        position_axes=tuple(inputs[positions].shape[:-2]) if positions else (),
         experts_implementation=eligibility.choose_experts(
-            experts_module, rows, call.num_beams, drafts
+            experts_module, len(call.ids), call.num_beams, drafts
         ),
         logits_dtype=eager.logits.dtype,
         torch_settings=torch_settings(eager.logits.device),

@@ -1,8 +1,8 @@
 """Runs a model's steps from CUDA graphs, over buffers that outlive the call.
 
 The prefill runs eagerly on transformers' own cache, so every kind of prompt works as in plain
-``generate``. Its keys and values then move into a `FixedCache`. If the model changes, memory runs
-short or a step fails, they move back, and the eager runner finishes the call.
+``generate``. Its keys, values and states then move into a `FixedCache`. If the model changes,
+memory runs short or a step fails, they move back, and the eager runner finishes the call.
 """
 
 import contextlib
@@ -12,11 +12,13 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from . import NO_MEMORY, CannotReplay, eligibility, graphs, memory
-from .cache import FixedCache, position_bytes, split_cache
+from . import NO_MEMORY, CannotReplay, eligibility, graphs, memory, model_types
+from .cache import FixedCache
+from .cache_layers import cache_length, has_states, layer_specs, position_bytes, split_cache
 from .cache_transfer import CacheTransfer
 from .call import GenerateCall
 from .graph_key import graph_key, torch_settings
+from .padding import padded_rows
 from .pool import ModelVersion, WorkspacePool, release_all
 from .runner import BeamOrder, EagerRunner, Runner, SampleFunction
 from .workspace import Workspace
@@ -74,8 +76,18 @@ class GraphRunner(Runner):
         self._report, self._on_fallback = report, on_fallback
         self.logits, self.drafts, self._device = eager.logits, plan.drafts, eager.logits.device
         mode = self._device, graphs.replay_stream(self._device), torch.is_inference_mode_enabled()
-        key = self.logits.shape, call.num_beams, plan.drafts, plan.sampler_pad_id, mode
-        self._sampler = pool.get_sampler(key, self.logits, owner=self)
+        # Under drafts, an extra row could outrun the row that it repeats, and leave the cache.
+        pads = not plan.drafts and model_types.support(call.model)
+        self.rows = padded_rows(eager.rows, call.num_beams, eager.cache) if pads else eager.rows
+        key = (
+            self.rows,
+            self.logits.shape[1],
+            call.num_beams,
+            plan.drafts,
+            plan.sampler_pad_id,
+            mode,
+        )
+        self._sampler = pool.get_sampler(key, self.rows, self._device, owner=self)
         self._sampler_bytes_before = self._sampler.nbytes
         # This is None before the first step, and after the eager runner has taken over for good.
         self._workspace: Workspace | None = None
@@ -86,7 +98,9 @@ class GraphRunner(Runner):
         # These count cached positions: the prompt's, and at most how many now and at the end.
         self._prompt_length = self._length = self._max_length = 0
         self._last_graph_name = ""
-        self._has_stepped = self._is_ahead = self._delays_capture = False
+        self._switch = 0  # The step that passes this many ids must be eager, and needs `_ids`.
+        self._ids: Any = None
+        self._has_stepped = self._is_ahead = self._delays_capture = self._shows_states = False
         if self._can_capture:
             report("one new token needs no step after the prompt.")
 
@@ -99,12 +113,14 @@ class GraphRunner(Runner):
     def can_run_ahead(self) -> bool:
         if self._workspace is None:
             return self._eager.can_run_ahead()
-        # Only a replay may run ahead, since an eager step would leave a trace in the cache.
+        # Only a replay may run ahead, since an eager step would leave a trace in the cache. So
+        # would a replay in a state, which cannot be stepped back.
         self._is_ahead = bool(
             self._last_graph_name
             and self._workspace.bucket.graphs.get(self._last_graph_name)
             and self._length + self.drafts + 1 <= self._workspace.bucket.cache.capacity
             and self._length < self._eager.max_positions
+            and not (self._shows_states or self._is_at_switch())
             and not self._model_has_changed()
         )
         return self._is_ahead
@@ -115,17 +131,24 @@ class GraphRunner(Runner):
             workspace.lengths += 1
 
         self._prepare_first_step()
-        if not self._still_delays_capture() and self._try(self._make_room):
+        if is_at_switch := self._is_at_switch():
+            self._return_cache(self._length)
+        if self._ids is not None:
+            self._ids = self._eager.extended(self._ids, tokens, order)
+        if not (is_at_switch or self._still_delays_capture()) and self._try(self._make_room):
             self._reorder(order)
             order = None
             self._try(functools.partial(self._run, "step" if sample else "forward", work))
-        if self._workspace and not self._delays_capture:
-            self.logits = self._workspace.logits
+        if self._workspace and self._transfers:
+            self.logits = self._workspace.logits[: self._eager.rows]
         else:
-            self._eager.step(tokens, order, sample)
+            self._eager.step(tokens, order, sample, self._ids)
             self.logits = self._eager.logits
         self._length += 1
         self._is_ahead = False
+        if is_at_switch:
+            self._ids = None
+            self._try(self._check_new_cache)
 
     def speculate(self, draft: Callable[[], Any], verify: Callable[[Any, Any], Any]) -> bool:
         def work(workspace: Workspace) -> None:
@@ -174,16 +197,21 @@ class GraphRunner(Runner):
         pool, call, eager, plan = self._pool, self._call, self._eager, self._plan
         version = check_replayable(pool, call.model, self._device)
         eligibility.check_call(call, eager.cache)
+        eligibility.check_filled_cache(call, eager.cache)
         if eager.cache_is_given and plan.user_code:
             eligibility.check_cache_is_unreachable(eager.cache, plan.user_code)
-        key = graph_key(
-            call, eager, plan.drafts, version.experts_module if self._can_capture else None
-        )
+        experts = version.experts_module if self._can_capture else None
+        key = graph_key(call, eager, self.rows, plan.drafts, experts)
         self._workspace = pool.get_workspace(version, call.model, key, self._sampler, self.logits)
         self._version, self._key, self._workspace_is_new = version, key, not self._workspace.buckets
         self._weights = version.snapshot.storages()
-        self._prompt_length = self._length = split_cache(eager.cache)[0].get_seq_length()
+        cache = split_cache(eager.cache)[0]
+        self._prompt_length = self._length = cache_length(cache)
         self._max_length = self._length + call.criteria.max_new_tokens + plan.drafts
+        self._shows_states = eager.cache_is_visible and has_states(cache)
+        self._switch = eager.longrope_switch
+        if self._length <= self._switch < self._max_length:
+            self._ids = eager.ids
         may_not_pay = plan.min_steps < _STEPS_TO_PAY and not plan.drafts
         self._delays_capture = may_not_pay and version.is_seldom_reused(key)
         if self._can_capture:
@@ -195,6 +223,15 @@ class GraphRunner(Runner):
             self._delays_capture = False
             self._eager_context.close()
         return self._delays_capture
+
+    def _is_at_switch(self) -> bool:
+        return self._ids is not None and self._ids.shape[1] == self._switch
+
+    def _check_new_cache(self, workspace: Workspace) -> None:
+        cache = split_cache(self._eager.cache)[0]
+        is_alike = layer_specs(cache, self.drafts) == self._key.self_attention
+        if not (is_alike and cache_length(cache) == self._length):
+            raise CannotReplay(f"the model has changed its cache after {self._switch} tokens")
 
     def _model_has_changed(self) -> bool:
         return bool(self._plan.user_code) and not (
@@ -225,8 +262,10 @@ class GraphRunner(Runner):
         room = max(min(needed + max(min(HEADROOM, spare) - 1, certain), self._max_length), needed)
         transfers = [CacheTransfer(each, eager.cache_is_given) for each in split_cache(eager.cache)]
         lengths = [each.length for each in transfers]
-        caches = workspace.start(eager.next_inputs(), lengths, room, self._max_length)
-        self._require_memory(caches, freed=sum(each.nbytes for each in transfers))
+        caches = workspace.start(eager.next_inputs(), eager.rows, lengths, room, self._max_length)
+        # The states are held twice until the first step has run.
+        states = 0 if workspace.states.tensors else workspace.states.nbytes
+        self._require_memory(caches, freed=sum(each.nbytes for each in transfers) - states)
         self._transfers = transfers
         for transfer, cache in zip(transfers, caches, strict=True):
             transfer.move_into(cache)
@@ -245,7 +284,8 @@ class GraphRunner(Runner):
         """Runs outside the graph, so that it can copy just the positions where beams differ."""
         if self._workspace and order and self._length > self._prompt_length + order.common_prefix:
             differing = self._prompt_length + order.common_prefix, self._length
-            self._workspace.bucket.cache.reorder(order.parents, self._key.beams, *differing)
+            self._transfers[0].drop_backup()
+            self._workspace.bucket.cache.reorder(order.parents, *differing)
 
     def _run(self, name: str, work: Callable[[Workspace], None], workspace: Workspace) -> None:
         """Runs `work` directly the first time, to warm it up, and from a graph after that."""
@@ -259,8 +299,10 @@ class GraphRunner(Runner):
             if self._can_capture:
                 self._report(None)
         else:
+            self._transfers[0].back_up_states()
             work(workspace)
             known[name] = None
+        self._transfers[0].drop_backup()
 
     def _capture(self, work: Callable[[], None], workspace: Workspace) -> Callable[[], None] | None:
         try:
@@ -306,11 +348,15 @@ class GraphRunner(Runner):
             torch.cuda.empty_cache()
         elif why != _MODEL_CHANGED:
             self._version.note_failure(self._key, why)
+        self._return_cache(length)
+        self._eager_context.enter_context(self._eager.decoding())
+        self._on_fallback(CannotReplay(*why))
+
+    def _return_cache(self, length: int) -> None:
+        """Lets the eager runner take the next step."""
         if self._transfers:
             self._eager.skip(length - self._transfers[0].length)
             self._restore_cache(length)
-        self._eager_context.enter_context(self._eager.decoding())
-        self._on_fallback(CannotReplay(*why))
 
     def _restore_cache(self, end: int) -> None:
         (self_attention, *cross_attention), self._transfers = self._transfers, []
@@ -321,7 +367,7 @@ class GraphRunner(Runner):
     def _can_keep_beside_copy(self, end: int) -> bool:
         """Says whether to keep the workspace although the caller gets a copy of its cache."""
         assert self._workspace is not None
-        used = end * position_bytes(self._key.self_attention, self._key.rows)
+        used = end * position_bytes(self._key.self_attention, self._eager.rows)
         is_oversized = self._workspace.bucket.cache.nbytes > used * 17 / 16 + 2 * memory.SPARE_BYTES
         if is_oversized and self._workspace_is_new and end - self._prompt_length < _SHORT_CALL:
             return False

@@ -1,4 +1,4 @@
-"""How much GPU memory is free, and how many positions a cache gets."""
+"""How much GPU memory is free, how many positions a cache gets, and how layers share a buffer."""
 
 import math
 from typing import Any
@@ -29,6 +29,11 @@ def capacity_for(length: int, position_bytes: int = 1, parts: int = 2) -> int:
     """
     step = min(max(SPARE_BYTES // position_bytes, length // parts), GROWTH_STEP)
     return _round_up(length, 1 << max(step, length // 8, 1).bit_length() - 1)
+
+
+def parts_of(buffer: Any) -> list[Any]:
+    """Splits off the first axis. torch.compile would copy the whole buffer to write into a view."""
+    return [torch.from_dlpack(part) for part in buffer]
 
 
 def aligned(length: int, step: int) -> int:

@@ -109,10 +109,10 @@ class WorkspacePool:
                 self.version = version = ModelVersion(model, device, weakref.ref(self))
         return version
 
-    def get_sampler(self, key: Hashable, logits: Any, owner: object) -> SamplerState:
+    def get_sampler(self, key: Hashable, rows: int, device: Any, owner: object) -> SamplerState:
         with self._lock:
             free = (each for each in self._samplers() if each.key == key and each.is_free)
-            sampler = next(free, None) or SamplerState(key, len(logits), logits.device)
+            sampler = next(free, None) or SamplerState(key, rows, device)
             sampler.owner = weakref.ref(owner)
         return sampler
 

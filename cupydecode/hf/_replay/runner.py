@@ -10,6 +10,7 @@ from transformers.generation.utils import ALL_CACHE_NAMES
 
 from . import model_types
 from .call import CACHE, GenerateCall
+from .step_inputs import PROMPT_ONLY
 
 T = TypeVar("T")
 SampleFunction = Callable[[Any], None]  # It takes logits, and writes tokens to its own buffers.
@@ -30,6 +31,7 @@ class Runner(Protocol):
 
     logits: Any  # The next token's logits. They are stale after a step that was given `sample`.
     drafts: int  # `speculate` scores this many drafts after each row's last token.
+    rows: int  # The sampler must have this many. Those past the call's repeat its last request.
 
     def allocate(self, make: Callable[[int], T], length: int) -> T:
         """Returns the sampler's state, `make(n)` with `n >= length`, perhaps an earlier call's."""
@@ -66,7 +68,8 @@ class EagerRunner(Runner):
 
     def __init__(self, call: GenerateCall) -> None:
         model, config = call.model, call.config
-        self._call, self._kwargs, self._ids = call, call.model_kwargs, call.ids
+        self._call, self._kwargs = call, call.model_kwargs
+        self.ids, self.rows = call.ids, len(call.ids)  # The model has been given these ids.
         # Plain generate makes the same choice, so the logits are the same to the bit.
         compiles = call.num_beams == 1 and model._valid_auto_compile_criteria(self._kwargs, config)
         self._model, self._is_compiled = model, compiles
@@ -85,6 +88,14 @@ class EagerRunner(Runner):
     def cache(self) -> Any:
         return self._kwargs.get(self._cache_name())
 
+    @property
+    def longrope_switch(self) -> int:
+        """Past this length, longrope turns by other angles, and Phi-3 computes its cache anew."""
+        config = self._model.config.get_text_config(decoder=True)
+        name = "original_max_position_embeddings"
+        rope = getattr(config, "rope_parameters", None) or {}
+        return int(vars(config).get(name) or ("longrope" in str(rope) and rope.get(name)) or 0)
+
     def allocate(self, make: Callable[[int], T], length: int) -> T:
         return make(length)
 
@@ -98,27 +109,34 @@ class EagerRunner(Runner):
         if not self._is_compiled or not model_types.support(self._model):
             return False
         leaves_trace = self.cache_is_visible or self._call.synced_gpus
-        return not leaves_trace and self._embedded_length + self._ids.shape[1] < self.max_positions
+        return not leaves_trace and self._embedded_length + self.ids.shape[1] < self.max_positions
 
-    def step(self, tokens: Any, order: BeamOrder | None, sample: SampleFunction | None) -> None:
-        ids = self._ids
+    def step(
+        self, tokens: Any, order: BeamOrder | None, sample: SampleFunction | None, ids: Any = None
+    ) -> None:
+        """`ids` has the whole sequences, `tokens` included, if `skip` has left some out."""
         if order:
-            ids = ids.index_select(0, order.parents.to(ids.device))
-            self._reorder_cache(order.parents)
-        self._ids = torch.cat([ids, tokens.to(ids.device)[:, None]], dim=1)
-        self._read_outputs(self._forward(**self._inputs(self._ids), return_dict=True))
+            self._reorder_cache(order.parents[: self.rows])
+        self.ids = self.extended(self.ids, tokens, order) if ids is None else ids
+        self._read_outputs(self._forward(**self._inputs(self.ids), return_dict=True))
         if sample:
             sample(self.logits)
 
+    def extended(self, ids: Any, tokens: Any, order: BeamOrder | None) -> Any:
+        """Returns `ids` after a step. `tokens` and `order` may have rows that pad the batch."""
+        if order:
+            ids = ids.index_select(0, order.parents[: self.rows].to(ids.device))
+        return torch.cat([ids, tokens[: self.rows, None].to(ids.device)], dim=1)
+
     def next_inputs(self) -> dict[str, Any]:
         """Returns the arguments of the next forward pass, less the tokens and the cache."""
-        inputs = self._inputs(torch.nn.functional.pad(self._ids, (0, 1)))
-        dropped = (CACHE, "input_ids", "decoder_input_ids", "input_features")
+        inputs = self._inputs(torch.nn.functional.pad(self.ids, (0, 1)))
+        dropped = (CACHE, "input_ids", "decoder_input_ids", *PROMPT_ONLY)
         return {k: v for k, v in inputs.items() if v is not None and k not in dropped}
 
     def skip(self, count: int) -> None:
-        """Notes that another runner has cached `count` positions, whose ids are not read again."""
-        self._ids = torch.nn.functional.pad(self._ids, (0, count))
+        """Notes that another runner has cached `count` positions, whose ids are unknown."""
+        self.ids = torch.nn.functional.pad(self.ids, (0, count))
         for _ in range(count):
             self._update_kwargs({})
 

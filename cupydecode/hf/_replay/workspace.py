@@ -1,5 +1,6 @@
 """The buffers that graphs read and write, and the forward pass over them."""
 
+import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Hashable
@@ -12,10 +13,14 @@ from transformers.modeling_outputs import BaseModelOutput
 from ..._constants import MAX_LENGTH
 from ..._runtime import arrays_in
 from . import attention, memory
-from .cache import FixedCache, position_bytes
+from .cache import FixedCache
+from .cache_layers import LayerSpec, Positions, position_bytes
 from .call import CACHE
 from .graph_key import GraphKey
 from .graphs import GraphRecorder
+from .padding import pad_rows
+from .states import FixedStates
+from .step_inputs import encoder_mask
 
 T = TypeVar("T")
 _USUAL_LENGTH = 2048  # A sampler gets this much room if it is cheap, so that most calls share one.
@@ -70,46 +75,56 @@ class Workspace:
     ) -> None:
         self.model, self.key, self.sampler, self.device = model, key, sampler, logits.device
         sampler.workspaces.add(self)
-        self.logits = logits.new_empty(logits.shape)
+        self.logits = logits.new_empty((key.rows, logits.shape[1]))
         self.recorder = GraphRecorder(self.device)
         self.buckets: dict[int, Bucket] = {}
         self.bucket: Bucket
         self._compile = compile
         # A row has `lengths` positions in the cache. Its next position id is that plus `_offsets`.
         self.lengths = logits.new_zeros(key.rows, dtype=torch.int64)
-        self._offsets = torch.zeros_like(self.lengths)
+        self._offsets = self.lengths.new_zeros((*key.position_axes, key.rows))
+        self.states = FixedStates(key.self_attention, self.lengths)
+        self._is_padded = False
         self._cross = None
         if key.cross_attention:
-            self._cross = FixedCache(key.cross_attention, key.encoder_capacity, self.lengths)
+            self._cross = self._new_cache(key.cross_attention, key.encoder_capacity)
             self._cross_mask = logits.new_zeros((key.rows, key.encoder_capacity), dtype=torch.bool)
 
     @property
     def nbytes(self) -> int:
-        parts = [self.logits, self.recorder, self.lengths, self._offsets]
+        parts = [self.logits, self.recorder, self.lengths, self._offsets, self.states]
         parts += [self._cross, self._cross_mask] if self._cross else []
         parts += [each for bucket in self.buckets.values() for each in (bucket.cache, bucket.mask)]
         return sum(int(each.nbytes) for each in parts)
 
-    def start(self, inputs: Any, lengths: list[int], room: int, limit: int) -> list[FixedCache]:
+    def start(
+        self, inputs: Any, rows: int, lengths: list[int], room: int, limit: int
+    ) -> list[FixedCache]:
         """Prepares for a prompt, and returns the caches that its keys and values must move into.
 
         `lengths` counts the prompt's positions in each cache. Self-attention's cache comes first.
         It gets at least `room` positions now, and will never need more than `limit`.
         """
+
+        def padded(tensor: Any) -> Any:
+            """Takes a tensor whose last axis but one has all of the call's rows, or one for all."""
+            tensor = tensor.expand(*tensor.shape[:-2], rows, -1)
+            return pad_rows(tensor, self.key.rows, self.key.beams, axis=-2)
+
         length, *encoded = lengths
+        self._is_padded = rows < self.key.rows
         self.lengths.fill_(length)
         if name := self.key.position_argument:
-            self._offsets.copy_(inputs[name][:, -1] - length)
+            self._offsets.copy_(padded(inputs[name])[..., -1] - length)
         self.bucket = self._bucket_for(room, limit)
         self.bucket.mask.fill_(True)
         mask = inputs.get("decoder_attention_mask" if self._cross else "attention_mask")
         if mask is not None:
-            self.bucket.mask[:, : min(mask.shape[1], length)] = mask[:, :length]
+            self.bucket.mask[:, : min(mask.shape[1], length)] = padded(mask[:, :length])
         if self._cross is None:
             return [self.bucket.cache]
-        # Whisper's mask is for the sound, and its decoder ignores it.
-        mask = None if self.model.config.model_type == "whisper" else inputs.get("attention_mask")
-        self._cross_mask.fill_(False)[:, : encoded[0]] = True if mask is None else mask
+        mask = encoder_mask(inputs, self.model.config)
+        self._cross_mask.fill_(False)[:, : encoded[0]] = True if mask is None else padded(mask)
         return [self.bucket.cache, self._cross]
 
     def grow(self, room: int, limit: int, keep: bool) -> None:
@@ -123,12 +138,12 @@ class Workspace:
     def forward(self, ids: Any) -> Any:
         """Returns the logits after each of `ids`, `[rows, n]`. Add to `lengths` to keep the ids."""
         cache, count = self.bucket.cache, ids.shape[1]
-        cache.set_write_indices(count)
+        cache.begin_forward(count)
         inputs = dict(self.key.constants)
         if "logits_to_keep" in inputs:
             inputs["logits_to_keep"] = 0
         if name := self.key.position_argument:
-            inputs[name] = (self.lengths + self._offsets)[:, None]
+            inputs[name] = (self.lengths + self._offsets)[..., None]
             if count > 1:
                 inputs[name] = inputs[name] + torch.arange(count, device=self.device)
         if self._cross is None:
@@ -140,7 +155,7 @@ class Workspace:
                 "decoder_input_ids": ids,
                 "decoder_attention_mask": self.bucket.mask,
                 "attention_mask": self._cross_mask,
-                "encoder_outputs": BaseModelOutput(encoded),
+                "encoder_outputs": _EncoderOutput(encoded, attention_mask=self._cross_mask),
                 CACHE: _FixedEncoderDecoderCache(cache, self._cross),
             }
         if self._compile:  # With dynamic sizes, one compilation serves every bucket.
@@ -152,9 +167,11 @@ class Workspace:
         was_caching = torch.is_autocast_cache_enabled()
         torch.set_autocast_cache_enabled(False)
         try:
-            return forward(self.model, inputs).to(self.logits.dtype)
+            logits = forward(self.model, inputs)
         finally:
             torch.set_autocast_cache_enabled(was_caching)
+        cache.end_forward()
+        return logits.to(self.logits.dtype)
 
     def _bucket_for(self, room: int, limit: int) -> Bucket:
         specs, rows, capacity_for = self.key.self_attention, self.key.rows, memory.capacity_for
@@ -164,14 +181,28 @@ class Workspace:
             capacity = capacity_for(room)
         else:
             size = position_bytes(specs, rows)
-            capacity = min(capacity_for(room, size), capacity_for(limit, size, parts=8))
+            parts = 4 if self._is_padded else 2  # The extra rows take some of the spare memory.
+            capacity = min(capacity_for(room, size, parts), capacity_for(limit, size, parts=8))
         # Reading a kept cache that is a little too large costs less than a capture.
         largest = capacity_for(room + memory.GROWTH_STEP)
         capacity = min((each for each in self.buckets if room <= each <= largest), default=capacity)
         if capacity not in self.buckets:
             mask = self.lengths.new_ones((rows, capacity), dtype=torch.bool)
-            self.buckets[capacity] = Bucket(FixedCache(specs, capacity, self.lengths), mask, {})
+            self.buckets[capacity] = Bucket(self._new_cache(specs, capacity), mask, {})
         return self.buckets[capacity]
+
+    def _new_cache(self, specs: tuple[LayerSpec, ...], capacity: int) -> FixedCache:
+        key = self.key
+        positions = Positions(self.lengths, capacity, is_uneven=key.drafts > 0 and key.rows > 1)
+        states = self.states if specs is key.self_attention else FixedStates(specs, self.lengths)
+        return FixedCache(specs, positions, states, key.beams)
+
+
+@dataclasses.dataclass
+class _EncoderOutput(BaseModelOutput):  # type: ignore[misc]
+    """Also has the mask that an encoder gives if it shortens its input, as Moonshine's does."""
+
+    attention_mask: Any = None
 
 
 class _FixedEncoderDecoderCache(EncoderDecoderCache):  # type: ignore[misc]
