@@ -8,7 +8,6 @@ import copy
 import functools
 import random
 import statistics
-import tempfile
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -22,32 +21,12 @@ from cupydecode import hf
 from cupydecode.hf._replay.cache import FixedCache
 from cupydecode.hf._replay.snapshot import DISPATCHER
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-IDS = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
+from .models import DEVICE, FAMILIES, SHAPES, build, prompts
 
-
-def llama(width: int, inner: int, layers: int, **more: Any) -> Any:
-    sizes = {"hidden_size": width, "intermediate_size": inner, "num_hidden_layers": layers}
-    sizes |= {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128256}
-    return tf.LlamaConfig(**sizes, max_position_embeddings=131072, **more)
-
-
-def whisper_small() -> Any:
-    sizes = {"layers": 12, "attention_heads": 12, "ffn_dim": 3072}
-    sizes = {f"{half}_{k}": v for half in ("encoder", "decoder") for k, v in sizes.items()}
-    return tf.WhisperConfig(**sizes, d_model=768)
-
-
-SHAPES: dict[str, Callable[[], Any]] = {
-    "Llama 3.2 1B": lambda: llama(2048, 8192, 16, tie_word_embeddings=True),
-    "GPT-2": tf.GPT2Config,
-    "T5 small": tf.T5Config,
-    "Whisper small": whisper_small,
-    "Llama 3.1 8B": lambda: llama(4096, 14336, 32),
-}
 BATCHES = [(1, 1), (32, 1), (1, 4), (8, 4)]  # Each pair counts prompts, and beams a prompt.
 PROMPT_LENGTH = 128
 LONG_PROMPTS = [(32, 4096), (1, 32768)]
+CHANGING_CALLS = 40
 SHORT_ROWS = (1, 4, 32, 256)
 # Each setting has the arguments of `enable`, and whether the model gets a hook.
 SHORT_SETTINGS: dict[str, tuple[dict[str, Any], bool]] = {
@@ -75,28 +54,6 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "lookup, every draft right": LOOKUP | {"sequence_bias": [[[5], 1e3]]},
     "lookup, every draft wrong": LOOKUP | {"no_repeat_ngram_size": 2},
 }
-
-
-def build(shape: str) -> Any:
-    config = SHAPES[shape]()
-    config.update(IDS | {"decoder_start_token_id": 1})
-    auto = tf.AutoModelForSeq2SeqLM if config.is_encoder_decoder else tf.AutoModelForCausalLM
-    if config.model_type == "whisper":
-        auto = tf.AutoModelForSpeechSeq2Seq
-    torch.manual_seed(0)
-    with torch.device(DEVICE):
-        model = auto.from_config(config, dtype=torch.bfloat16).eval()
-    model.generation_config = tf.GenerationConfig(**IDS, decoder_start_token_id=1)
-    with tempfile.TemporaryDirectory() as folder:
-        model.save_pretrained(folder)
-        return auto.from_pretrained(folder, device_map=DEVICE)
-
-
-def prompts(model: Any, rows: int, length: int) -> dict[str, Any]:
-    if model.config.model_type == "whisper":
-        return {"input_features": torch.randn(rows, 80, 3000, device=DEVICE, dtype=model.dtype)}
-    ids = torch.randint(3, model.config.vocab_size, (rows, length), device=DEVICE)
-    return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
 
 
 def seconds(call: Callable[[], Any], repeats: int) -> float:
@@ -180,7 +137,7 @@ COMPARED = ["`generate`", "Enabled", "Speed-up", "First call"]
 def shapes(run: argparse.Namespace) -> Iterator[list[str]]:
     yield ["Shape", "Prompts x beams", *COMPARED, "Over the model alone", "Reordering"]
     for shape in list(SHAPES)[:-1]:
-        model = build(shape)
+        model = build(SHAPES[shape]())
         for rows, beams in BATCHES:
             inputs = prompts(model, rows, PROMPT_LENGTH)
             job = Job(model, run, **inputs, num_beams=beams)
@@ -191,10 +148,43 @@ def shapes(run: argparse.Namespace) -> Iterator[list[str]]:
             yield [shape, f"{rows} x {beams}", *cells]
 
 
+def families(run: argparse.Namespace) -> Iterator[list[str]]:
+    yield ["Shape, one prompt", *COMPARED]
+    for shape, config in FAMILIES.items():
+        model = build(config())
+        job = Job(model, run, **prompts(model, 1, PROMPT_LENGTH))
+        yield [shape, *compared(job, run.new_tokens)[0]]
+        del model, job
+
+
+def changing(run: argparse.Namespace) -> Iterator[list[str]]:
+    """Times calls that each have other sizes, with cuDNN's attention on, as torch has it."""
+    shape = next(iter(SHAPES))
+    yield [f"{shape}, {CHANGING_CALLS} calls", "Captures", "Seconds"]
+    model, was_on = build(SHAPES[shape]()), torch.backends.cuda.cudnn_sdp_enabled()
+    rng, count = random.Random(0), min(run.new_tokens, 32)
+
+    def calls(sizes: Callable[[], tuple[int, int]]) -> None:
+        for _ in range(CHANGING_CALLS):
+            Job(model, run, **prompts(model, *sizes()))(count)
+
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    Job(hf.enable(model), run, **prompts(model, 1, PROMPT_LENGTH))(4)  # This compiles the kernels.
+    for name, sizes in {
+        "the same sizes": lambda: (8, PROMPT_LENGTH),
+        "1 to 16 rows": lambda: (rng.randint(1, 16), PROMPT_LENGTH),
+        "a new length each time": lambda: (8, PROMPT_LENGTH + rng.randrange(PROMPT_LENGTH)),
+    }.items():
+        hf.enable(model)
+        taken = seconds(functools.partial(calls, sizes), 1)
+        yield [name, str(hf.info(model).captures), f"{taken:.2f}"]
+    torch.backends.cuda.enable_cudnn_sdp(was_on)
+
+
 def options(run: argparse.Namespace) -> Iterator[list[str]]:
     shape = next(iter(SHAPES))
     yield [f"{shape}, one prompt", *COMPARED]
-    model = build(shape)
+    model = build(SHAPES[shape]())
     inputs = prompts(model, 1, PROMPT_LENGTH)
     for name, more in OPTIONS.items():
         yield [name, *compared(Job(model, run, **inputs, **more), run.new_tokens)[0]]
@@ -203,7 +193,7 @@ def options(run: argparse.Namespace) -> Iterator[list[str]]:
 def loops(run: argparse.Namespace) -> Iterator[list[str]]:
     shape = next(iter(SHAPES))
     yield [f"{shape}, one prompt", "Tokens a second", "Speed-up"]
-    model = build(shape)
+    model = build(SHAPES[shape]())
     inputs = prompts(model, 1, PROMPT_LENGTH)
     job, static = (
         Job(model, run, **inputs),
@@ -224,7 +214,7 @@ def loops(run: argparse.Namespace) -> Iterator[list[str]]:
 def long(run: argparse.Namespace) -> Iterator[list[str]]:
     shape = list(SHAPES)[-1]
     yield [shape, *COMPARED]
-    model = build(shape)
+    model = build(SHAPES[shape]())
     for rows, length in LONG_PROMPTS:
         job = Job(model, run, **prompts(model, rows, length))
         yield [f"{rows} x {length:,} prompt tokens", *compared(job, rows * run.new_tokens)[0]]
@@ -234,7 +224,7 @@ def short(run: argparse.Namespace) -> Iterator[list[str]]:
     """Times random calls whose answers end after a few tokens, where fixed costs count the most."""
     shape = next(iter(SHAPES))
     yield [f"{shape}, time over plain `generate`'s", "Median", "Worst", "Worst call"]
-    model, rng, calls = build(shape), random.Random(0), {}
+    model, rng, calls = build(SHAPES[shape]()), random.Random(0), {}
     for _ in range(run.short_calls):
         rows, length, count = map(rng.choice, (SHORT_ROWS, (8, PROMPT_LENGTH), (1, 2, 3, 5, 9)))
         ends = {"sequence_bias": [[[2], 1e3]], "min_new_tokens": count - 1, "max_new_tokens": 512}
@@ -258,7 +248,9 @@ def short(run: argparse.Namespace) -> Iterator[list[str]]:
         yield [name, f"{statistics.median(ratios.values()):.2f}", f"{ratios[worst]:.2f}", worst]
 
 
-TABLES = {table.__name__: table for table in (shapes, options, loops, long, short)}
+TABLES = {
+    table.__name__: table for table in (shapes, families, changing, options, loops, long, short)
+}
 
 
 @torch.no_grad()

@@ -28,15 +28,17 @@ def test_the_benchmark_fills_its_tables(monkeypatch, capsys):
         return lambda: transformers.AutoConfig.for_model(**tiny(kind).config.to_dict())
 
     monkeypatch.setattr(generation, "SHAPES", {k: config(k) for k in ("llama", "t5", "mistral")})
+    monkeypatch.setattr(generation, "FAMILIES", {"qwen3": config("qwen3")})
+    monkeypatch.setattr(generation, "CHANGING_CALLS", 2)
     monkeypatch.setattr(generation, "BATCHES", [(2, 2)])
     monkeypatch.setattr(generation, "SHORT_ROWS", [2])
     monkeypatch.setattr(generation, "PROMPT_LENGTH", 5)
     monkeypatch.setattr(generation, "LONG_PROMPTS", [(2, 9)])
     monkeypatch.setattr(torch.backends.cuda, "enable_cudnn_sdp", lambda on: None)
     arguments = ["--new-tokens=4", "--repeats=1", "--tables", "shapes", "options", "long"]
-    arguments += ["short", "--short-calls=2"]
+    arguments += ["families", "changing", "short", "--short-calls=2"]
     monkeypatch.setattr(sys, "argv", ["generation.py", *arguments])
     with no_fallback():
         generation.main()
     printed = capsys.readouterr().out
-    assert printed.count("\n| ") == 4 + 2 + len(generation.OPTIONS) + 1 + 3
+    assert printed.count("\n| ") == 6 + 2 + len(generation.OPTIONS) + 1 + 1 + 3 + 3

@@ -16,9 +16,30 @@ _ACTIVATIONS = {
     "NewGELU": "gelu(x, approximate='tanh')",
     "GeluTanh": "gelu(x, approximate='tanh')",
 }
+
+
+def _as_torch(parameters):
+    """Makes a layer that runs the code which it replaces."""
+    passed = [each.split("=")[0] for each in parameters.split(", ")]
+    passed = [f"{n}={n}" if f"{n}=" in parameters else n for n in passed]
+    return parameters, f"type(self).forward(self, {', '.join(passed)})"
+
+
+_DELTA_RULE = (
+    "query, key, value, g, beta, {}initial_state=None, output_final_state=False, "
+    "use_qk_l2norm_in_kernel=False, **kwargs"
+)
 # For each layer of each repository, this gives its parameters and what it returns.
 LAYERS = {
     "activation": {name: ("x", f"functional.{call}") for name, call in _ACTIVATIONS.items()},
+    "fla": {
+        "chunk_gated_delta_rule": _as_torch(_DELTA_RULE.format("chunk_size=64, ")),
+        "recurrent_gated_delta_rule": _as_torch(_DELTA_RULE.format("")),
+        "FusedRMSNormGated": _as_torch("hidden_states, gate=None"),
+    },
+    "mamba-ssm": {
+        "causal_conv1d_update": _as_torch("x, state, weight, bias=None, activation=None"),
+    },
     "liger-kernels": {
         "LigerRMSNorm": (
             "hidden_states",
@@ -75,6 +96,9 @@ def use_on_the_cpu(model):
 
     layers = {"RMSNorm": "LigerRMSNorm", "SiLU": "Silu", "GeLU": "Gelu", "NewGELU": "NewGELU"}
     layers |= {"GeluTanh": "GeluTanh", "rotary_pos_emb": "apply_rotary_transformers"}
+    layers |= {"fused_recurrent_gated_delta_rule": "recurrent_gated_delta_rule"}
+    layers |= {"RMSNormGated": "FusedRMSNormGated"}
+    layers |= {name: name for name in ("chunk_gated_delta_rule", "causal_conv1d_update")}
     homes = {layer: f"kernels-community/{name}" for name in LAYERS for layer in LAYERS[name]}
     mapping = {
         name: {"cpu": kernels.LayerRepository(homes[layer], layer_name=layer, version=1)}
