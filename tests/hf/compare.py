@@ -46,6 +46,7 @@ def assert_same(ours, theirs, tolerance=2e-4):
     elif hasattr(theirs, "get_seq_length"):
         assert ours.get_seq_length() == theirs.get_seq_length()
         assert_same(keys_and_values(ours), keys_and_values(theirs), tolerance)
+        assert_same(states(ours), states(theirs), tolerance)
     elif isinstance(theirs, (tuple, list)):
         for mine, other in zip(ours, theirs, strict=True):
             assert_same(mine, other, tolerance)
@@ -109,7 +110,14 @@ def keys_and_values(cache):
     parts = [cache]
     if hasattr(cache, "cross_attention_cache"):
         parts = [cache.self_attention_cache, cache.cross_attention_cache]
-    return [(layer.keys, layer.values) for part in parts for layer in part.layers]
+    layers = [layer for part in parts for layer in part.layers]
+    return [(each.keys, each.values) for each in layers if getattr(each, "keys", None) is not None]
+
+
+def states(cache):
+    """Returns all else that the layers hold, flags and counts included."""
+    layers = getattr(cache, "self_attention_cache", cache).layers
+    return [{k: v for k, v in vars(each).items() if k not in ("keys", "values")} for each in layers]
 
 
 class Streamer:

@@ -200,3 +200,18 @@ def test_lookup_keeps_its_drafts_without_a_graph(torch_device, monkeypatch, caus
     enable(model, graph=cause != "needs torch")
     with pytest.warns(UserWarning, match=f"own loop for prompt_lookup_num_tokens, .*{cause}"):
         assert_same(model.generate(**options), expected)
+
+
+@pytest.mark.parametrize("switch", [4, 5, 6, 9, 99])
+@pytest.mark.parametrize("options", [DICT, {"num_beams": 2}, {"prompt_lookup_num_tokens": 2}])
+@pytest.mark.parametrize("rope", ["default", "longrope"])
+def test_phi3_computes_its_cache_anew_at_a_length(torch_device, rope, options, switch):
+    if _replay.call.RELEASE < (5, 27) and (rope == "longrope" or 4 < switch < 99):
+        pytest.skip("plain generate drops the cache at that length, or reads on the host")
+    angles = {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4} if rope == "longrope" else {}
+    sizes = {"original_max_position_embeddings": switch, "max_position_embeddings": 128}
+    model = build("phi3", torch_device, **sizes, rope_parameters={"rope_type": rope} | angles)
+    expected = generate(model, **{} if "prompt_lookup_num_tokens" in options else options)
+    with no_fallback():
+        assert_same(generate(enable(model), **options), expected, 1e-3)
+    assert hf.info(model).graph
