@@ -14,13 +14,12 @@ enable = hf.enable
 
 
 @pytest.mark.parametrize("options", [{}, {"num_beams": 2}, {"prompt_lookup_num_tokens": 2}])
-def test_attention_sinks(torch_device, monkeypatch, options):
-    """An argument that the graph's attention does not know is never ignored."""
-    monkeypatch.setattr(_replay.model_types, "MODEL_TYPES", {"gpt_oss"})
-    monkeypatch.setattr(_replay.model_types, "_SLIDING_TYPES", {"gpt_oss"})
-    model = build("gpt_oss", torch_device, num_local_experts=4, num_experts_per_tok=2)
-    expected = generate(model, num_beams=options.get("num_beams", 1))
-    with pytest.warns(UserWarning, match="its attention takes s_aux"):
+def test_an_unknown_argument_of_attention_is_never_ignored(model, monkeypatch, options):
+    monkeypatch.setattr(
+        _replay.attention, "_NO_EFFECT", _replay.attention._NO_EFFECT - {"use_cache"}
+    )
+    expected = plain(model, num_beams=options.get("num_beams", 1))
+    with pytest.warns(UserWarning, match="its attention takes use_cache"):
         assert_same(generate(enable(model), **options), expected)
 
 
@@ -201,3 +200,18 @@ def test_lookup_keeps_its_drafts_without_a_graph(torch_device, monkeypatch, caus
     enable(model, graph=cause != "needs torch")
     with pytest.warns(UserWarning, match=f"own loop for prompt_lookup_num_tokens, .*{cause}"):
         assert_same(model.generate(**options), expected)
+
+
+@pytest.mark.parametrize("switch", [4, 5, 6, 9, 99])
+@pytest.mark.parametrize("options", [DICT, {"num_beams": 2}, {"prompt_lookup_num_tokens": 2}])
+@pytest.mark.parametrize("rope", ["default", "longrope"])
+def test_phi3_computes_its_cache_anew_at_a_length(torch_device, rope, options, switch):
+    if _replay.call.RELEASE < (5, 27) and (rope == "longrope" or 4 < switch < 99):
+        pytest.skip("plain generate drops the cache at that length, or reads on the host")
+    angles = {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4} if rope == "longrope" else {}
+    sizes = {"original_max_position_embeddings": switch, "max_position_embeddings": 128}
+    model = build("phi3", torch_device, **sizes, rope_parameters={"rope_type": rope} | angles)
+    expected = generate(model, **{} if "prompt_lookup_num_tokens" in options else options)
+    with no_fallback():
+        assert_same(generate(enable(model), **options), expected, 1e-3)
+    assert hf.info(model).graph
