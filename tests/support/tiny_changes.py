@@ -220,6 +220,9 @@ VARIANTS = {
             **{"num_global_key_value_heads": 1, "use_bidirectional_attention": "vision"},
         },
     },
+    "Gemma4ForConditionalGeneration": {
+        "image_blocks": {"text_config": {"use_bidirectional_attention": "vision"}}
+    },
     "GraniteMoeHybridForCausalLM": {"rope": {"position_embedding_type": "rope"}},
     "LlamaForCausalLM": {
         "dynamic_rope": {"rope_parameters": _DYNAMIC, "max_position_embeddings": 20}
