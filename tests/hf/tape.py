@@ -66,7 +66,7 @@ class Tape:
 
 
 class _Recorder(TorchDispatchMode):
-    """Lists the operations. Any tensor that none of them made is kept, as a graph keeps addresses."""
+    """Lists the operations. It keeps each tensor that they did not make, as a graph would."""
 
     def __init__(self, argument):
         super().__init__()
@@ -121,7 +121,7 @@ class _HostWatcher(TorchFunctionMode):
         starts_on_host = bool(args) and id(args[0]) in recorder.on_host
         if function in _READS and not starts_on_host:
             raise NotCapturable(f"{function.__name__} reads a tensor on the host")
-        if function is torch.nn.functional.one_hot and -1 not in _classes(*args, **kwargs):
+        if function is torch.nn.functional.one_hot and _knows_width(*args, **kwargs):
             with recorder.paused():  # Only on the CPU does this read its input, to check it.
                 result = function(*args, **kwargs)
             recorder.add(function, args, kwargs, result)
@@ -138,8 +138,8 @@ class _HostWatcher(TorchFunctionMode):
         return result
 
 
-def _classes(tensor, num_classes=-1):
-    return [num_classes]
+def _knows_width(tensor, num_classes=-1):
+    return num_classes != -1
 
 
 def _check(operation, args, kwargs, from_host):

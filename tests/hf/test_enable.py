@@ -7,6 +7,7 @@ import warnings
 import pytest
 
 from ..support.models import HAS_HUB_KERNELS, build, tiny, tiny_batch, torch, transformers
+from ..support.tiny_models import tiny_model
 from .compare import Streamer, _replay, assert_same, generate, hf, no_fallback, plain, pool_of
 
 pytestmark = pytest.mark.usefixtures("captures")
@@ -128,8 +129,8 @@ def test_a_decoder_without_its_encoder(torch_device, kind):
 
 
 def test_an_unknown_model_type(torch_device):
-    model = enable(build("bloom", torch_device))
-    with pytest.warns(UserWarning, match="model type bloom"):
+    model = enable(tiny_model("GPTNeoForCausalLM", torch_device))
+    with pytest.warns(UserWarning, match="model type gpt_neo"):
         assert_same(generate(model, num_beams=2), plain(model, num_beams=2))
 
 

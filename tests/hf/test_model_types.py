@@ -60,13 +60,16 @@ def test_a_composite_model_follows_its_decoder(decoder, expected):
 
 
 def test_a_decoder_does_not_vouch_for_the_model_around_it():
-    results = {A: BOTH, Key("Failed", "f", "b"): None, Key("Passed", "p", "b"): Support(False, False)}
+    results = {A: BOTH, B: DRAFTS, C: BOTH, Key("Passed", "p", "b"): Support(False, False)}
+    results |= {Key("Failed", "f", "b"): None, Key("Failed", "f", "c"): BOTH}
+    results |= {Key("LosesWindow", "l", "c"): DRAFTS}
 
     def look_up(key, has_encoder=False):
         return model_types.look_up({(5, 17): results}, (5, 17), key, has_encoder)
 
     assert look_up(Key("Passed", "p", "a")) == Support(windows=True, drafts=False)
     assert look_up(Key("Passed", "p", "a"), has_encoder=True) is None
+    assert look_up(Key("LosesWindow", "l", "a")) == DRAFTS
     assert look_up(Key("Failed", "f", "a")) is None
     assert look_up(Key("Unknown", "a", "a")) is None
 

@@ -23,7 +23,15 @@ def compare(monkeypatch, torch_device):
 
 def test_local_attention_that_the_cache_does_not_show(torch_device):
     ((support, notes),) = verdicts.judge_class("GPTNeoForCausalLM", torch_device).values()
-    assert support is None and "the logits differ" in notes[0]
+    assert support is None and " failed (" in notes[0]
+
+
+def test_local_attention_shows_in_the_logits_too(monkeypatch):
+    """Without a tape, nothing refuses GPT-Neo's step before its logits are compared."""
+    monkeypatch.setattr(model_types, "support", lambda model: model_types.Support(True, True))
+    comparison = Comparison(tiny_model("GPTNeoForCausalLM"), list_captures(monkeypatch, "cpu"))
+    with pytest.raises(Mismatch, match="the logits differ"):
+        comparison.check_greedy()
 
 
 @pytest.fixture
@@ -80,9 +88,19 @@ def test_logits_that_ignore_the_context(torch_device):
         Comparison(model, []).check_context_matters()
 
 
-def test_drafts_in_a_model_that_takes_one_length_for_all_rows(compare):
+def test_drafts_that_all_take_one_position(compare, plant):
+    def share_positions(model):
+        def forward(hidden, position_ids):
+            return type(rotary).forward(rotary, hidden, position_ids[:, :1])
+
+        rotary = model.model.rotary_emb
+        rotary.forward = forward
+
+    plant(share_positions)
+    comparison = compare("LlamaForCausalLM")
+    comparison.check_greedy()
     with pytest.raises(Mismatch, match="drafts"):
-        compare("Llama4ForCausalLM").check_drafts()
+        comparison.check_drafts()
 
 
 def assign(tensor, index):

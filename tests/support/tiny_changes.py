@@ -186,7 +186,11 @@ CHANGES = {
         "decoder": _CROSS,
         **_SPECIAL,
     },
-    "speech-encoder-decoder": {"encoder": {"model_type": "wav2vec2"}, "decoder": _CROSS, **_SPECIAL},
+    "speech-encoder-decoder": {
+        "encoder": {"model_type": "wav2vec2"},
+        "decoder": _CROSS,
+        **_SPECIAL,
+    },
     "vision-encoder-decoder": {
         "encoder": {"model_type": "vit", **_SQUARE},
         "decoder": _CROSS,
@@ -208,7 +212,8 @@ VARIANTS = {
         "new_decoder": {"new_decoder_architecture": True, "num_kv_heads": 2},
     },
     "GPT2LMHeadModel": {
-        "upcast": _EAGER | {"reorder_and_upcast_attn": True, "scale_attn_by_inverse_layer_idx": True}
+        "upcast": _EAGER
+        | {"reorder_and_upcast_attn": True, "scale_attn_by_inverse_layer_idx": True}
     },
     "GPTBigCodeForCausalLM": {"many_keys": {"multi_query": False}},
     "Gemma2ForCausalLM": {"soft_cap": _EAGER | {"attn_logit_softcapping": 1.0}},

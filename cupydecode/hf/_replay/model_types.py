@@ -11,6 +11,7 @@ from .call import RELEASE
 
 LIST = Path(__file__).with_suffix(".txt")
 ABSENT, FAILED, PASSED = "-", "no", "yes"
+_MODELS = "transformers.models."
 
 
 class Support(NamedTuple):
@@ -38,13 +39,8 @@ def support(model: Any) -> Support | None:
 
 def key_of(cls: type, config: Any) -> ModelKey:
     """A subclass counts as the class of transformers that it extends."""
-    while not cls.__module__.startswith("transformers.models.") and cls.__bases__:
-        cls = next((each for each in cls.__bases__ if _is_from_transformers(each)), object)
-    return ModelKey(cls.__name__, config.model_type, _decoder_config(config).model_type)
-
-
-def _is_from_transformers(cls: type) -> bool:
-    return any(each.__module__.startswith("transformers.models.") for each in cls.__mro__)
+    names = (each.__name__ for each in cls.__mro__ if each.__module__.startswith(_MODELS))
+    return ModelKey(next(names, ""), config.model_type, _decoder_config(config).model_type)
 
 
 def _decoder_config(config: Any) -> Any:
@@ -73,19 +69,21 @@ def look_up(
 
 
 def _in_release(results: Results, key: ModelKey, has_encoder: bool) -> Support | None:
-    """A composite model that has passed may have any decoder that has passed on its own."""
+    """A composite model that has never failed may have any decoder that passed on its own."""
     # A decoder that has passed on its own has not run its cross-attention.
     if key in results or has_encoder:
         return results.get(key)
-    wrappers = [
-        found
-        for each, found in results.items()
-        if found and (each.class_name, each.model_type) == (key.class_name, key.model_type)
-    ]
-    decoder = common([v for k, v in results.items() if k.model_type == key.decoder_type])
-    if not (wrappers and decoder):
-        return None
-    return Support(decoder.windows, decoder.drafts and all(each.drafts for each in wrappers))
+
+    def alone(kind: str) -> Support | None:
+        return common([found for each, found in results.items() if each.model_type == kind])
+
+    limits = [alone(key.decoder_type)]
+    for each, found in results.items():
+        if (each.class_name, each.model_type) == (key.class_name, key.model_type):
+            # The composite loses the window only if its swept decoder had one to lose.
+            had_window = (decoder := alone(each.decoder_type)) is None or decoder.windows
+            limits.append(found and found._replace(windows=found.windows or not had_window))
+    return common(limits) if len(limits) > 1 else None
 
 
 def common(results: list[Support | None]) -> Support | None:

@@ -9,6 +9,7 @@ from ...support.tiny_changes import VOCAB, WORDS
 from ...support.tiny_inputs import tiny_inputs
 from ..compare import CACHE, DICT, _replay, hf, pool_of
 
+DISPATCHER = _replay.snapshot.DISPATCHER
 # Errors are measured as a share of the standard deviation of plain generate's logits.
 TOLERANCE = 2e-4
 MIN_EFFECT = 20 * TOLERANCE  # One cached token must change the logits at least this much.
@@ -136,8 +137,8 @@ class Comparison:
         with mock.patch.object(_replay.graph_runner.GraphRunner, "speculate", speculate):
             try:
                 return self._run_ours(options), seen
-            finally:
-                self.ours = hf.enable(copy.deepcopy(self.plain))  # The old graphs write to `buffer`.
+            finally:  # The graphs that write to `buffer` must not run again.
+                self.ours = hf.enable(copy.deepcopy(self.plain))
 
     def _run_plain(self, options):
         torch.manual_seed(0)  # Some encoders of sound draw noise.
@@ -158,16 +159,20 @@ class Comparison:
 def _options(steps):
     """Every new token is a word, and differs from all before it, so that each key counts."""
     special = [each for each in range(VOCAB) if each not in WORDS]
-    options = {"max_new_tokens": steps, "do_sample": False}
+    # A call that cannot end early would start with a larger cache.
+    options = {"max_new_tokens": steps, "do_sample": False, "eos_token_id": special[2]}
     options |= {"suppress_tokens": special, "no_repeat_ngram_size": 1, "forced_eos_token_id": None}
     return options | DICT | {"output_logits": True, "use_cache": True, "num_beams": 1}
 
 
 def _attributes(model):
     """Returns the attributes and buffers of each module in the copy that is captured."""
+    # Some classes leave the loop to a language model inside them.
+    pools = [pool_of(each) for each in model.modules() if DISPATCHER in vars(each)]
+    captured = next(pool for pool in pools if pool.idle).idle[0].model
     return {
         f"{path}.{name}": value
-        for path, module in pool_of(model).idle[0].model.named_modules()
+        for path, module in captured.named_modules()
         for name, value in (vars(module) | module._buffers).items()
     }
 
