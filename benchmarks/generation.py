@@ -22,6 +22,8 @@ from cupydecode import hf
 from cupydecode.hf._replay.cache import FixedCache
 from cupydecode.hf._replay.snapshot import DISPATCHER
 
+from .rollouts import rollouts
+
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 IDS = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
 
@@ -258,7 +260,7 @@ def short(run: argparse.Namespace) -> Iterator[list[str]]:
         yield [name, f"{statistics.median(ratios.values()):.2f}", f"{ratios[worst]:.2f}", worst]
 
 
-TABLES = {table.__name__: table for table in (shapes, options, loops, long, short)}
+TABLES = {table.__name__: table for table in (shapes, options, loops, long, short, rollouts)}
 
 
 @torch.no_grad()

@@ -22,8 +22,8 @@ from ._rules import Rules, needs_torch
 class Dispatcher:
     """An enabled model has one. `generate` and `loop` wrap `plain`, the model's own method."""
 
-    def __init__(self, graph: bool, compile: bool, max_memory: int | None) -> None:
-        self.pool = WorkspacePool(graph, compile, max_memory)
+    def __init__(self, graph: bool, compile: bool, trust: bool, max_memory: int | None) -> None:
+        self.pool = WorkspacePool(graph, compile, trust, max_memory)
         # This says why the last call did not replay, and is None if it did.
         self.reason: str | None = "generate has not been called yet."
         self.last_call_time = 0.0

@@ -24,7 +24,12 @@ _LOOPS = ("_sample", "_beam_search", "_assisted_decoding")
 
 
 def enable(
-    model: M, *, graph: bool = True, compile: bool = False, max_memory: int | None = None
+    model: M,
+    *,
+    graph: bool = True,
+    compile: bool = False,
+    trust: bool = False,
+    max_memory: int | None = None,
 ) -> M:
     """Make ``model.generate`` run on cupydecode, with no further argument.
 
@@ -36,6 +41,10 @@ def enable(
         On a GPU, replay the forward pass and the step from a CUDA graph.
     compile : bool
         Also pass the graph's forward pass through ``torch.compile``.
+    trust : bool
+        Capture although the model's type, a module's class, a ``forward`` or a hook is unknown. A
+        replay repeats the kernels that such code has launched, and runs none of its Python. So you
+        vouch that it keeps no state there, such as a counter or a list of activations.
     max_memory : int, optional
         The bytes of GPU memory that caches and graphs may hold between calls. 0 keeps nothing. The
         default is a sixteenth of what is free when a call ends.
@@ -56,6 +65,8 @@ def enable(
     """
     if compile and not graph:
         raise ValueError("compile=True compiles the graph's forward pass, so it needs graph=True")
+    if not isinstance(trust, bool):  # A string such as "no" must not turn the checks off.
+        raise TypeError(f"trust must be True or False, got {trust!r}")
     if max_memory is not None:
         max_memory = Number(int, 0, sys.maxsize)(max_memory, "max_memory, in bytes,")
     warn_if_untested()
@@ -63,7 +74,7 @@ def enable(
         if not hasattr(each, "_cupydecode_base"):
             each.__class__ = _enabled_class(each.__class__)
         # It is stored on the model. A global table would keep alive a model that refers to itself.
-        vars(each)[DISPATCHER] = Dispatcher(graph, compile, max_memory)
+        vars(each)[DISPATCHER] = Dispatcher(graph, compile, trust, max_memory)
     return model
 
 
@@ -165,7 +176,8 @@ def _enabled_class(base: Any) -> Any:
         clone.__setstate__(copy.deepcopy(model.__getstate__(), memo))
         if dispatcher := vars(model).get(DISPATCHER):
             pool = dispatcher.pool
-            vars(clone)[DISPATCHER] = Dispatcher(pool.graph, pool.compile, pool.max_memory)
+            settings = pool.graph, pool.compile, pool.trust, pool.max_memory
+            vars(clone)[DISPATCHER] = Dispatcher(*settings)
         return clone
 
     # transformers knows a model by these names, and writes them into its files.

@@ -40,9 +40,9 @@ def test_family(torch_device, captures, monkeypatch, kind):
             batch | long | {"num_beams": 3},
         ):
             assert_same(ours.generate(**options), model.generate(**options))
-        version = pool_of(ours).version
+        versions = pool_of(ours).versions
         assert_same(ours.generate(**other, **logits), model.generate(**other, **logits), 1e-3)
-    assert captures and pool_of(ours).version is version
+    assert captures and pool_of(ours).versions == versions
 
     forward = _replay.workspace.Workspace.forward
 

@@ -2,6 +2,7 @@
 
 NO_REMEDY = "The output is the same, and nothing needs to be done"
 LEAVE_OUT = "Leave that out to get the graph"
+TRUST = "If it keeps no state in Python, pass trust=True to enable to get the graph"
 NO_MEMORY = "the GPU has too little free memory", "Free some, or use a smaller batch"
 
 

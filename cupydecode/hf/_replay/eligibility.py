@@ -14,12 +14,11 @@ from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ..._runtime import arrays_in
-from . import LEAVE_OUT, CannotReplay, memory, model_types
+from . import LEAVE_OUT, TRUST, CannotReplay, memory, quantised, trust
 from .cache import is_supported, split_cache
 from .call import GenerateCall
 from .module_check import check_modules
 from .reachable_code import inner_origin, is_from_generation_mixin, origin
-
 
 
 def check_model(model: Any, device: Any) -> None:
@@ -34,8 +33,9 @@ def check_model(model: Any, device: Any) -> None:
 def _check_config(model: Any) -> None:
     config = model.config
     text = config.get_text_config(decoder=True)
-    if not model_types.support(model):
-        raise CannotReplay(f"the model type {config.model_type} is not known to replay right")
+    if not trust.support(model):
+        cause = f"the model type {config.model_type} is not known to replay right"
+        raise CannotReplay(cause, TRUST)
     has_cross = hasattr(config, "encoder_layers") or getattr(text, "add_cross_attention", False)
     if has_cross and not config.is_encoder_decoder:
         raise CannotReplay("it is a decoder without its encoder")
@@ -102,7 +102,7 @@ def python_modes() -> tuple[str, ...]:
 
 def _check_windows(model: Any, cache: Any) -> None:
     """A ring buffer holds more than its window, so the mask must hide what `cache` would drop."""
-    text, support = model.config.get_text_config(decoder=True), model_types.support(model)
+    text, support = model.config.get_text_config(decoder=True), trust.support(model)
     masked = text.sliding_window if support and support.windows else 0
     kinds = getattr(text, "layer_types", None) or ["sliding_attention"] * len(cache.layers)
     for layer, kind in zip(cache.layers, kinds, strict=False):
@@ -146,7 +146,9 @@ def choose_experts(experts: Any, rows: int, beams: int, drafts: int) -> str | No
     weight, config, tokens = experts.down_proj, experts.config, rows * (drafts + 1)
     # In any other dtype or on any other card, the grouped product reads its offsets on the host.
     is_bfloat16 = weight.is_cuda and weight.dtype == torch.bfloat16
-    if is_bfloat16 and torch.cuda.get_device_capability(weight.device)[0] in (9, 10):
+    can_group = is_bfloat16 and torch.cuda.get_device_capability(weight.device)[0] in (9, 10)
+    is_quantised = quantised.is_quantised(experts)
+    if can_group and not is_quantised:
         return "grouped_mm"
 
     # The batched product copies each token's experts, which is fine if plain generate does so too.
@@ -157,6 +159,8 @@ def choose_experts(experts: Any, rows: int, beams: int, drafts: int) -> str | No
     elif plain == "grouped_mm" and beams == 1 and not drafts:
         switches = hasattr(transformers.GenerationMixin, "_optimize_model_for_decode")
         plain = "batched_mm" if switches else plain
+    if is_quantised:  # For weights of one byte, transformers has a grouped kernel of its own.
+        return quantised.choose_experts(plain, can_group or weight.itemsize == 1)
     copied = tokens * chosen * sum(each.nbytes for each in experts.parameters()) // len(weight)
     if plain != "batched_mm" and copied > 2 * memory.SPARE_BYTES:
         raise CannotReplay(

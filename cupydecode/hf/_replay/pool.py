@@ -9,13 +9,14 @@ import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from . import CannotReplay, graphs, memory
+from . import CannotReplay, graphs, memory, quantised
 from .graph_key import GraphKey
 from .model_copy import copy_for_capture
 from .snapshot import ModelSnapshot
 from .workspace import SamplerState, Workspace
 
 MAX_CACHES = 32  # A model keeps at most this many between calls, each with its graphs.
+MAX_VERSIONS = 8  # They may belong to this many versions of it, such as one for each adapter.
 MEMORY_SHARE = 1 / 16  # By default they may take this share of the free memory.
 _MAX_COUNTED_KEYS = 1024
 
@@ -23,19 +24,18 @@ _POOLS: weakref.WeakSet[WorkspacePool] = weakref.WeakSet()
 
 
 class ModelVersion:
-    """Holds all that was made for a model as it is now. Any change to the model needs a new one."""
+    """Holds all that was made for a model in one state, such as a mode or a choice of adapter."""
 
-    def __init__(self, model: Any, device: Any, owner: weakref.ref[WorkspacePool]) -> None:
-        def clear_pool(_: Any) -> None:
-            if (pool := owner()) and pool.version is this():
-                pool.clear()
+    def __init__(self, model: Any, device: Any, pool: WorkspacePool) -> None:
+        def on_free(_: Any) -> None:
+            if (pool := owner()) and (version := this()):
+                pool.drop(version)
 
-        this = weakref.ref(self)
-        self.snapshot, self.device = ModelSnapshot(model, device, on_free=clear_pool), device
-        # This is one of the model's modules of experts, if it is a mixture of experts.
-        self.experts_module = next(
-            (each for each in model.modules() if "has_gate" in vars(each)), None
-        )
+        this, owner = weakref.ref(self), weakref.ref(pool)
+        self.snapshot, self.device = ModelSnapshot(model, device, pool.trust, on_free), device
+        # One module of experts stands for all. It is a quantised one, if the model has any.
+        experts = [each for each in model.modules() if "has_gate" in vars(each)]
+        self.experts_module = max(experts, key=quantised.is_quantised, default=None)
         self.copies: dict[str | None, Any] = {}  # The key is their experts' implementation.
         self.idle: list[Workspace] = []  # The least recently used comes first.
         # This counts, for each key, the calls in a row that have found no idle workspace.
@@ -66,9 +66,10 @@ class ModelVersion:
 class WorkspacePool:
     """A call gets a sampler and a workspace and puts them back, so threads never share one."""
 
-    def __init__(self, graph: bool, compile: bool, max_memory: int | None) -> None:
-        self.graph, self.compile, self.max_memory = graph, compile, max_memory
-        self.version: ModelVersion | None = None
+    def __init__(self, graph: bool, compile: bool, trust: bool, max_memory: int | None) -> None:
+        self.graph, self.compile, self.trust, self.max_memory = graph, compile, trust, max_memory
+        # The least recently used comes first. `drop` takes no lock, so each change must be atomic.
+        self._versions = collections.OrderedDict[ModelVersion, None]()
         self.capture_count = 0
         # The last call's sampler is keyed by a weight's storage, to leave the GPU with the model.
         self._last_sampler = weakref.WeakKeyDictionary[Any, SamplerState]()
@@ -76,17 +77,22 @@ class WorkspacePool:
         _POOLS.add(self)
 
     @property
+    def versions(self) -> list[ModelVersion]:
+        return list(self._versions)
+
+    @property
     def idle(self) -> list[Workspace]:
-        return version.idle if (version := self.version) else []
+        return [workspace for version in self.versions for workspace in version.idle]
 
     @property
     def bytes_held(self) -> int:
         held: set[Workspace | SamplerState] = {*self.idle, *self._samplers()}
         return sum(each.nbytes for each in held)
 
-    def clear(self) -> None:
-        """Drops all that is held. The garbage collector may call this, so it takes no lock."""
-        self.version, self._last_sampler = None, weakref.WeakKeyDictionary()
+    def drop(self, version: ModelVersion) -> None:
+        """Drops a version's graphs. The garbage collector may call this, so it takes no lock."""
+        if self._versions.pop(version, True) is None and not self._versions:
+            self._last_sampler = weakref.WeakKeyDictionary()
 
     def can_capture(self, device: Any) -> bool:
         return self.graph and graphs.available(device)
@@ -100,13 +106,24 @@ class WorkspacePool:
         return (memory.free_bytes(device) + held) * MEMORY_SHARE
 
     def version_of(self, model: Any, device: Any, check: Callable[..., None]) -> ModelVersion:
-        """If the model has changed, drops the old version and calls `check` before making one."""
+        """Finds the version that the model is in now, or calls `check` and makes a new one."""
         with self._lock:
-            version = self.version
-            if not (version and version.device == device and version.snapshot.matches(model)):
-                self.version = version = None
+            for version in reversed(self.versions):
+                if version.device == device and version.snapshot.matches(model):
+                    with contextlib.suppress(KeyError):  # It has just been dropped.
+                        self._versions.move_to_end(version)
+                        return version
+            weights: set[Any] = set()
+            older = self.versions
+            try:
                 check(model, device)
-                self.version = version = ModelVersion(model, device, weakref.ref(self))
+                version = ModelVersion(model, device, self)
+                self._versions[version], weights = None, {*version.snapshot.storages()}
+            finally:
+                # A version would keep alive the weights that the model no longer has.
+                kept = [each for each in older if {*each.snapshot.storages()} <= weights]
+                for each in {*older} - {*kept[1 - MAX_VERSIONS :]}:
+                    self._versions.pop(each, None)
         return version
 
     def get_sampler(self, key: Hashable, logits: Any, owner: object) -> SamplerState:
@@ -172,9 +189,12 @@ class WorkspacePool:
     def _trim(self, budget: float) -> None:
         if self.bytes_held > budget:  # A sampler without graphs is the cheapest to make again.
             self._last_sampler = weakref.WeakKeyDictionary()
-        idle = self.idle
-        while idle and (sum(len(w.buckets) for w in idle) > MAX_CACHES or self.bytes_held > budget):
-            del idle[0]
+        for version in self.versions:
+            while version.idle and (
+                sum(len(each.buckets) for each in self.idle) > MAX_CACHES
+                or self.bytes_held > budget
+            ):
+                del version.idle[0]
 
 
 def any_held(device: Any) -> bool:

@@ -1,7 +1,8 @@
 """The Python that a model's forward pass can reach, found from the names that its code uses.
 
 A replay runs none of it. So all of it must come from packages that keep no state there, and each
-name must go on meaning what it meant at the capture.
+name must go on meaning what it meant at the capture. The user may vouch for other code, but only
+for a module's: elsewhere a graph may run its own code in place of a patch.
 """
 
 import dis
@@ -19,9 +20,21 @@ from transformers import cache_utils
 from transformers.utils.generic import GeneralInterface
 
 from ..._runtime import names_in
-from . import NO_REMEDY
+from . import NO_REMEDY, TRUST, wrappers
 
-_TRUSTED_PACKAGES = {"torch", "transformers", "peft", "kernels", "numpy", "packaging"}
+HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+GLOBAL_HOOKS = [getattr(torch.nn.modules.module, f"_global{name}") for name in HOOKS]
+# transformers and PEFT leave these hooks behind. They change no value, so a graph goes without.
+_HARMLESS_HOOKS = ("output_capturing_hook", "make_inputs_require_grad", "make_inputs_require_grads")
+_TRUSTED_PACKAGES = {
+    "torch",
+    "transformers",
+    "peft",
+    "bitsandbytes",
+    "kernels",
+    "numpy",
+    "packaging",
+}
 _STANDARD = sys.stdlib_module_names - {"unittest"}  # A mock can run any code.
 # The search follows the names in these modules' functions. Other trusted code only supports them.
 _MODEL_CODE = (
@@ -29,12 +42,15 @@ _MODEL_CODE = (
     *("transformers.masking_utils", "transformers.modeling_rope_utils", "transformers.cache_utils"),
     *("transformers.pytorch_utils", "transformers.integrations.sdpa", "peft.tuners."),
     *("transformers.integrations.moe", "torch.nn.modules.", "torch.nn.functional"),
+    "bitsandbytes.nn.modules",
 )
-# A plain step calls these methods, some of them on the classes that a `FixedCache` replaces.
-_ENTRY_POINTS = {
-    *("forward", "__call__", "update", "get_mask_sizes", "reorder_cache"),
-    *("prepare_inputs_for_generation", "_update_model_kwargs_for_generation", "_reorder_cache"),
+# A plain step calls these methods of the model, and a graph does not.
+_GENERATION_METHODS = {
+    *("prepare_inputs_for_generation", "_update_model_kwargs_for_generation", "_reorder_cache")
 }
+# A plain step calls these methods, some of them on the classes that a `FixedCache` replaces.
+_ENTRY_POINTS = {"forward", "__call__", "update", "get_mask_sizes", "reorder_cache"}
+_ENTRY_POINTS |= _GENERATION_METHODS
 _OTHER_CLASSES = (
     torch.Tensor,
     cache_utils.DynamicCache,
@@ -87,15 +103,34 @@ def is_hub_kernel(module: Any) -> bool:
     return "kernels-community/" in str(repository) and getattr(forward, "__qualname__", "") == name
 
 
+def needed_hooks(hooks: dict[int, Any]) -> dict[int, Any]:
+    """Leaves out those of a module's hooks that change no value."""
+    return {
+        key: hook
+        for key, hook in hooks.items()
+        if not (getattr(hook, "__name__", "") in _HARMLESS_HOOKS and is_trusted(hook))
+    }
+
+
+def variables(function: Any) -> dict[str, Any]:
+    """Returns a function's globals, its closure and, under names with "=", its defaults."""
+    scope = function.__globals__
+    found = {name: scope[name] for name in _globals_in(function.__code__) if name in scope}
+    defaults = [*enumerate(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).items()]
+    return found | wrappers.closure(function) | {f"={key}": value for key, value in defaults}
+
+
 class ReachableCode:
     """Finds a model's code. `names` lists the attributes that this code uses."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, trust: bool) -> None:
         self.names: set[str] = set(_ENTRY_POINTS)
         self.refusal: tuple[str, str] | None = None  # This says why the code cannot replay, if so.
         self.containers: list[dict[Any, Any]] = []  # The code reads these outside the model.
+        self.vouched_functions: list[Any] = []  # A graph also freezes their `variables`.
+        self._trust, self._modules = trust, {*map(id, model.modules())}
         self._bindings: dict[tuple[Any, str], Any] = {}
-        self._seen: dict[int, Any] = {}
+        self._seen: dict[tuple[int, bool], Any] = {}
         self._objects: list[tuple[str, Any]] = []
         self._classes = set(_OTHER_CLASSES)
         self._implementations = {
@@ -108,6 +143,9 @@ class ReachableCode:
         self._bind(torch.nn.functional, "scaled_dot_product_attention")
         for name, module in model.named_modules():
             self._visit(module, name or "model")
+        hooks = GLOBAL_HOOKS + [vars(each)[name] for each in model.modules() for name in HOOKS]
+        for each in filter(None, hooks):
+            self._visit(needed_hooks(each), "a forward hook", may_vouch=True)
         done = None  # Code leads to names, and names to more code, so repeat until none is new.
         while done != (size := (len(self.names), len(self._objects))):
             done = size
@@ -132,23 +170,28 @@ class ReachableCode:
                 for name in names & vars(base).keys():
                     self._bindings[kind, name] = getattr(kind, name, None)
                     self._bindings[base, name] = getattr(base, name, None)
-                    self._visit(vars(base)[name], f"{base.__name__}.{name}")
+                    may_vouch = kind not in _OTHER_CLASSES and name not in _GENERATION_METHODS
+                    self._visit(vars(base)[name], f"{base.__name__}.{name}", may_vouch)
         for label, thing in list(self._objects):
             for name in self.names & vars(thing).keys():
                 value = vars(thing)[name]
                 if name == "forward" and is_hub_kernel(thing):
                     self._check_hub_kernel(thing, label)
-                elif isinstance(value, types.MethodType) or callable(getattr(type(thing), name, 0)):
+                elif callable(getattr(type(thing), name, None)):
                     self._check_override(thing, name, f"{label}.{name}")
                 else:
-                    self._visit(value, f"{label}.{name}")
+                    self._visit(value, f"{label}.{name}", may_vouch=True)
 
     def _check_override(self, thing: Any, name: str, label: str) -> None:
-        value, usual = vars(thing)[name], getattr(type(thing), name, None)
-        # accelerate's unwrap_model leaves the class's method without its decorators.
-        own = [types.MethodType(f, thing) for f in (usual, inspect.unwrap(usual))] if usual else []
-        if not (callable(value) and value in own):
-            self._refuse(label, getattr(value, "func", value))
+        value = wrappers.unwrap(vars(thing)[name]).inner if name == "forward" else vars(thing)[name]
+        if wrappers.is_own_method(value, thing, name):
+            return
+        function = getattr(value, "func", value)
+        may_vouch = name not in _GENERATION_METHODS and not is_from_peft(function)
+        if may_vouch and self._trust:
+            self._visit(value, label, may_vouch)
+        else:
+            self._refuse(label, function, may_vouch)
 
     def _check_hub_kernel(self, module: Any, label: str) -> None:
         """The graph runs the class's own `forward`, which must be the one the kernel replaced."""
@@ -164,24 +207,46 @@ class ReachableCode:
         self._visit(value, f"{module.__name__}.{name}")
         return value
 
-    def _visit(self, thing: Any, label: str) -> None:
-        if id(thing) in self._seen or isinstance(thing, (types.ModuleType, torch.Tensor)):
+    def _visit(self, thing: Any, label: str, may_vouch: bool = False) -> None:
+        """`may_vouch` says that a graph runs `thing` as it is, so the user may vouch for it."""
+        is_part = isinstance(thing, (torch.nn.Module, transformers.PreTrainedConfig))
+        may_vouch |= is_part
+        if (id(thing), may_vouch) in self._seen or isinstance(
+            thing, (types.ModuleType, torch.Tensor)
+        ):
             return
-        self._seen[id(thing)] = thing
-        if not is_trusted(thing):
-            self._refuse(label, thing)
+        self._seen[id(thing), may_vouch] = thing
+        is_known = is_trusted(thing)
+        if not (is_known or (may_vouch and self._trust)):
+            self._refuse(label, thing, may_vouch)
         elif isinstance(thing, GeneralInterface):
             self.containers += thing._local_mapping, thing._global_mapping
             for key in self._implementations & {*thing}:
                 self._visit(thing[key], f"{key!r} in {type(thing).__name__}")
-        elif isinstance(thing, (torch.nn.Module, transformers.PreTrainedConfig)):
+        elif is_part:
+            if isinstance(thing, torch.nn.Module) and id(thing) not in self._modules:
+                self.containers.append(vars(thing))
             self._classes.add(type(thing))
             self._objects.append((label, thing))
         else:
             for part in _parts(thing):
-                self._visit(part, label)
-            if isinstance(thing, types.FunctionType):
+                self._visit(part, label, may_vouch)
+            if not is_known:
+                self._visit_vouched(thing, label)
+            elif isinstance(thing, types.FunctionType):
                 self._visit_function(thing)
+
+    def _visit_vouched(self, thing: Any, label: str) -> None:
+        """Notes what the user's code reads, since a graph must not outlast a change to that."""
+        if isinstance(thing, types.FunctionType):
+            self._bindings[thing, "__code__"] = thing.__code__
+            self.vouched_functions.append(thing)
+            self.names |= _attributes_in(thing.__code__) | variables(thing).keys()
+            self._visit(variables(thing), label, may_vouch=True)
+        elif hasattr(thing, "__dict__") and not isinstance(thing, (type, types.MethodType)):
+            self.containers.append(vars(thing))
+            self._classes.add(type(thing))
+            self._objects.append((label, thing))
 
     def _visit_function(self, function: Any) -> None:
         self._bindings[function, "__code__"] = function.__code__
@@ -198,8 +263,9 @@ class ReachableCode:
                 if isinstance(value, types.ModuleType) and value not in modules:
                     modules.append(value)
 
-    def _refuse(self, label: str, thing: Any) -> None:
+    def _refuse(self, label: str, thing: Any, may_vouch: bool) -> None:
         remedy = "A graph would not run that code, so undo the patch to get one"
+        remedy = TRUST if may_vouch else remedy
         cause = f"{label} is replaced by code from {origin(thing)}"
         self.refusal = self.refusal or (cause, NO_REMEDY if is_from_peft(thing) else remedy)
 
@@ -216,6 +282,13 @@ def _attributes_in(code: types.CodeType) -> set[str]:
     return names
 
 
+@functools.cache
+def _globals_in(code: types.CodeType) -> set[str]:
+    names = {each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL"}
+    inner = (each for each in code.co_consts if isinstance(each, types.CodeType))
+    return names.union(*map(_globals_in, inner))
+
+
 def _parts(thing: Any) -> list[Any]:
     """Lists what a container holds, or what a wrapper calls."""
     if isinstance(thing, (list, tuple, dict)):
@@ -229,6 +302,6 @@ def _parts(thing: Any) -> list[Any]:
     if isinstance(thing, property):
         return [thing.fget]
     if isinstance(thing, types.FunctionType):
-        cells = [cell.cell_contents for cell in thing.__closure__ or () if cell != types.CellType()]
+        cells = wrappers.closure(thing).values()
         return [each for each in cells if callable(each) or isinstance(each, GeneralInterface)]
     return [vars(thing).get("__wrapped__")] if hasattr(thing, "cache_info") else []

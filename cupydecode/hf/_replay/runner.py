@@ -8,7 +8,7 @@ import torch
 from transformers import EncoderDecoderCache
 from transformers.generation.utils import ALL_CACHE_NAMES
 
-from . import model_types
+from . import trust
 from .call import CACHE, GenerateCall
 
 T = TypeVar("T")
@@ -95,7 +95,7 @@ class EagerRunner(Runner):
 
     def can_run_ahead(self) -> bool:
         # Unless the forward pass is compiled, Python sets the pace, and the GPU waits in any case.
-        if not self._is_compiled or not model_types.support(self._model):
+        if not self._is_compiled or not trust.support(self._model):
             return False
         leaves_trace = self.cache_is_visible or self._call.synced_gpus
         return not leaves_trace and self._embedded_length + self._ids.shape[1] < self.max_positions

@@ -9,15 +9,21 @@ import numpy as np
 import torch
 import transformers
 
-from .reachable_code import ReachableCode
+from . import wrappers
+from .reachable_code import GLOBAL_HOOKS, HOOKS, ReachableCode, needed_hooks, variables
 
 DISPATCHER = "_cupydecode"  # An enabled model keeps all of our state in this attribute.
+ACTIVE_ADAPTERS = "_active_adapter"  # PEFT's layers list their adapters' names in this attribute.
 
-_GLOBAL = torch.nn.modules.module
 # A forward pass does not read these attributes, which torch gives to every module.
-_UNREAD = vars(torch.nn.Module()).keys() - {
-    *("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
+_UNREAD = vars(torch.nn.Module()).keys() - {"_parameters", "_buffers", "_modules"}
+# Training and PEFT make these attributes anew all the time. Of them a graph needs only the active
+# adapters, which are compared by value.
+_REMADE = {
+    *("_gradient_checkpointing_func", "_require_grads_hook", "_require_grads_hooks"),
+    *("_original_forward", ACTIVE_ADAPTERS),
 }
+_LEFT_OUT_OF_MODEL = _REMADE | {"forward", "generation_config", DISPATCHER}
 _MAX_VALUES = 4096  # A larger CPU tensor is compared by its count of writes, not by its values.
 
 
@@ -28,23 +34,31 @@ class ModelSnapshot:
     walked once, for its containers, and a check only compares what they hold by identity.
     """
 
-    def __init__(self, model: Any, device: Any, on_free: Callable[[Any], None]) -> None:
+    def __init__(
+        self, model: Any, device: Any, trust: bool, on_free: Callable[[Any], None]
+    ) -> None:
         """`on_free` is called when a tensor's memory is freed, as when the model leaves the GPU."""
-        self.code = ReachableCode(model)
-        self._dicts: list[Any] = [_GLOBAL._global_forward_hooks, _GLOBAL._global_forward_pre_hooks]
-        self._dicts += self.code.containers
+        self.code = ReachableCode(model, trust)
+        self._dicts: list[Any] = []
         self._sequences: list[Any] = []
-        self._walk(_fields(model), {id(vars(model))})
+        self._partly_remade: list[dict[str, Any]] = []  # These have some of the keys in `_REMADE`.
+        self._hooks: list[dict[int, Any]] = [*GLOBAL_HOOKS]
+        seen = {id(vars(model))}
+        for each in (
+            _fields(model),
+            self.code.containers,
+            *map(variables, self.code.vouched_functions),
+        ):
+            self._walk(each, seen)
 
         values = self._values(model)
         # Holding an object keeps a new one from getting its id. A tensor is told by its address.
         self._held = [each for each in values if not torch.is_tensor(each) and each is not model]
-        self._tensors = [
-            i for i, each in enumerate(values) if type(each) in (torch.Tensor, torch.nn.Parameter)
-        ]
+        self._tensors = [i for i, each in enumerate(values) if torch.is_tensor(each)]
+        self._subclassed = [i for i in self._tensors if _is_subclassed(values[i])]
         self._on_host = [i for i in self._tensors if values[i].is_cpu and device.type != "cpu"]
         self._on_host += [i for i, each in enumerate(values) if isinstance(each, np.ndarray)]
-        self._recorded = self._identities(values), self._contents(values)
+        self._recorded = self._settings(model), self._identities(values), self._contents(values)
         self._storages = [
             weakref.ref(values[i].untyped_storage(), on_free)
             for i in self._tensors
@@ -52,9 +66,10 @@ class ModelSnapshot:
         ]
 
     def matches(self, model: Any) -> bool:
-        values, (identities, contents) = self._values(model), self._recorded
+        settings, identities, contents = self._recorded
         return (
-            self._identities(values) == identities
+            self._settings(model) == settings
+            and self._identities(values := self._values(model)) == identities
             and self._contents(values) == contents
             and self.code.is_unchanged()
         )
@@ -63,36 +78,62 @@ class ModelSnapshot:
         """Returns the model's memory that its graphs read. Hold this while they replay."""
         return [each() for each in self._storages]
 
-    def _walk(self, thing: Any, seen: set[int]) -> None:
+    def _walk(self, thing: Any, seen: set[int], in_tensor: bool = False) -> None:
+        """A subclass of tensor keeps its values and scales in attributes, at any depth."""
         items = thing.items() if isinstance(thing, dict) else enumerate(thing)
         for key, each in items:
-            if key in _UNREAD:
+            if key in HOOKS:
+                self._hooks.append(each)
+            if key in _UNREAD or key in _REMADE:
                 continue
-            if isinstance(each, (torch.nn.Module, transformers.PreTrainedConfig)) or (
-                key in self.code.names and _holds_settings(each)
-            ):
+            is_part = isinstance(each, (torch.nn.Module, transformers.PreTrainedConfig))
+            is_subclassed = _is_subclassed(each)
+            is_read = in_tensor or key in self.code.names
+            if is_part or is_subclassed or (is_read and _holds_settings(each)):
                 each = vars(each)
             if isinstance(each, (dict, list, tuple, set)) and id(each) not in seen:
                 seen.add(id(each))
-                (self._dicts if isinstance(each, dict) else self._sequences).append(each)
-                self._walk(each, seen)
+                if not isinstance(each, dict):
+                    self._sequences.append(each)
+                else:
+                    (self._partly_remade if _REMADE & each.keys() else self._dicts).append(each)
+                self._walk(each, seen, is_subclassed or (in_tensor and not is_part))
+
+    def _settings(self, model: Any) -> list[Any]:
+        """Returns what is compared by value."""
+        forward, casts = wrappers.unwrap(model.forward)
+        is_own = wrappers.is_own_method(forward, model, "forward")
+        adapters = [repr(each.get(ACTIVE_ADAPTERS)) for each in self._partly_remade]
+        return [None if is_own else forward, casts, adapters]
 
     def _values(self, model: Any) -> list[Any]:
-        dicts = [_fields(model), *self._dicts]
-        return [*chain(*map(dict.values, dicts), *self._sequences)]
+        dicts = [_fields(model), *self._dicts, *map(variables, self.code.vouched_functions)]
+        values = [*chain(*map(dict.values, dicts), *self._sequences)]
+        values += [v for each in self._partly_remade for k, v in each.items() if k not in _REMADE]
+        for hooks in filter(None, self._hooks):
+            if needed := needed_hooks(hooks):
+                values += hooks, *needed.values()
+        return values
 
     def _identities(self, values: list[Any]) -> list[Any]:
         return [*map(id, values), *map(type, values), *map(len, self._dicts + self._sequences)]
 
     def _contents(self, values: list[Any]) -> list[Any]:
         tensors = map(values.__getitem__, self._tensors)
-        addresses = [(each.data_ptr(), each.shape, each.stride(), each.dtype) for each in tensors]
-        return addresses + [_host_values(values[i]) for i in self._on_host]
+        with torch._C.DisableTorchFunctionSubclass():  # A subclass's own Python would be slow.
+            found = [(each.data_ptr(), each.shape, each.stride(), each.dtype) for each in tensors]
+        # `to` gives a subclass other attributes, although it stays the same object.
+        attributes = [id(vars(values[i])) for i in self._subclassed]
+        return [found, attributes, [_host_values(values[i]) for i in self._on_host]]
 
 
 def _fields(model: Any) -> dict[str, Any]:
     """Returns the model's attributes. A snapshot that stored them would keep the model alive."""
-    return {k: v for k, v in vars(model).items() if k not in ("generation_config", DISPATCHER)}
+    return {k: v for k, v in vars(model).items() if k not in _LEFT_OUT_OF_MODEL}
+
+
+def _is_subclassed(thing: Any) -> bool:
+    return torch.is_tensor(thing) and type(thing) not in (torch.Tensor, torch.nn.Parameter)
 
 
 def _holds_settings(thing: Any) -> bool:
