@@ -22,6 +22,7 @@ from cupydecode.hf._replay.cache import FixedCache
 from cupydecode.hf._replay.snapshot import DISPATCHER
 
 from .models import DEVICE, FAMILIES, SHAPES, build, prompts
+from .rollouts import rollouts
 
 BATCHES = [(1, 1), (32, 1), (1, 4), (8, 4)]  # Each pair counts prompts, and beams a prompt.
 PROMPT_LENGTH = 128
@@ -249,7 +250,8 @@ def short(run: argparse.Namespace) -> Iterator[list[str]]:
 
 
 TABLES = {
-    table.__name__: table for table in (shapes, families, changing, options, loops, long, short)
+    table.__name__: table
+    for table in (shapes, families, changing, options, loops, long, short, rollouts)
 }
 
 

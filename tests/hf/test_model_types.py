@@ -60,7 +60,11 @@ def test_a_composite_model_follows_its_decoder(decoder, expected):
 
 
 def test_a_decoder_does_not_vouch_for_the_model_around_it():
-    results = {A: BOTH, Key("Failed", "f", "b"): None, Key("Passed", "p", "b"): Support(False, False)}
+    results = {
+        A: BOTH,
+        Key("Failed", "f", "b"): None,
+        Key("Passed", "p", "b"): Support(False, False),
+    }
 
     def look_up(key, has_encoder=False):
         return model_types.look_up({(5, 17): results}, (5, 17), key, has_encoder)

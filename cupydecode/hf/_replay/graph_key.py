@@ -18,6 +18,7 @@ class GraphKey(NamedTuple):
     self_attention: tuple[LayerSpec, ...]
     cross_attention: tuple[LayerSpec, ...]
     encoder_capacity: int  # The cross-attention cache has this many positions.
+    encoder_width: int
     constants: tuple[tuple[str, Any], ...]  # These arguments of the forward pass are not tensors.
     position_argument: str  # This argument takes the position ids, if any does.
     position_axes: tuple[int, ...]  # These come before their rows, as for time, height and width.
@@ -38,7 +39,8 @@ def graph_key(
         constant_inputs(inputs, config, capacity),
         position_argument(inputs, config),
     )
-    if cross and config.model_type != "whisper":  # Whisper has one length, and cannot mask padding.
+    # Whisper's sounds have one length, as images do, and their decoders cannot mask padding.
+    if cross and config.model_type != "whisper" and call.model.main_input_name != "pixel_values":
         padded, size = memory.aligned(capacity, 64), position_bytes(cross_specs, rows)
         is_cheap = (padded - capacity) * size <= memory.SPARE_BYTES
         capacity = padded if is_cheap else min(padded, memory.capacity_for(capacity, size))
@@ -49,6 +51,7 @@ def graph_key(
         self_attention=layer_specs(cache, drafts),
         cross_attention=cross_specs,
         encoder_capacity=capacity,
+        encoder_width=inputs["encoder_outputs"][0].shape[-1] if cross else 0,
         constants=constants,
         position_argument=positions,
         position_axes=tuple(inputs[positions].shape[:-2]) if positions else (),

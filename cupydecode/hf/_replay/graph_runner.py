@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from . import NO_MEMORY, CannotReplay, eligibility, graphs, memory, model_types
+from . import NO_MEMORY, NO_REMEDY, CannotReplay, eligibility, graphs, memory, model_types
 from .cache import FixedCache
 from .cache_layers import cache_length, has_states, layer_specs, position_bytes, split_cache
 from .cache_transfer import CacheTransfer
@@ -34,6 +34,7 @@ _MODEL_CHANGED = (
     "a logits processor or stopping criterion changed the model during the call",
     "Change it between calls to keep the graph",
 )
+_TABLE_GROWS = "the text has outgrown the model's table of positions", NO_REMEDY
 _WILL_RETRY = "A later call tries again, unless you pass graph=False to enable"
 
 
@@ -77,7 +78,8 @@ class GraphRunner(Runner):
         self.logits, self.drafts, self._device = eager.logits, plan.drafts, eager.logits.device
         mode = self._device, graphs.replay_stream(self._device), torch.is_inference_mode_enabled()
         # Under drafts, an extra row could outrun the row that it repeats, and leave the cache.
-        pads = not plan.drafts and model_types.support(call.model)
+        # A hook that the user vouches for may hold a value for each row.
+        pads = not (plan.drafts or pool.trust) and model_types.support(call.model)
         self.rows = padded_rows(eager.rows, call.num_beams, eager.cache) if pads else eager.rows
         key = (
             self.rows,
@@ -119,7 +121,7 @@ class GraphRunner(Runner):
             self._last_graph_name
             and self._workspace.bucket.graphs.get(self._last_graph_name)
             and self._length + self.drafts + 1 <= self._workspace.bucket.cache.capacity
-            and self._length < self._eager.max_positions
+            and self._length < min(self._eager.max_positions, self._version.max_length)
             and not (self._shows_states or self._is_at_switch())
             and not self._model_has_changed()
         )
@@ -244,6 +246,8 @@ class GraphRunner(Runner):
         if not self._is_ahead and self._model_has_changed():  # `can_run_ahead` has checked already.
             raise CannotReplay(*_MODEL_CHANGED)
         needed = self._length + self.drafts + 1
+        if needed > self._version.max_length:
+            raise CannotReplay(*_TABLE_GROWS)
         if not self._transfers:
             self._load_prompt(workspace, needed)
         elif needed > workspace.bucket.cache.capacity:
@@ -346,7 +350,7 @@ class GraphRunner(Runner):
         if why == NO_MEMORY:
             release_all(self._device)
             torch.cuda.empty_cache()
-        elif why != _MODEL_CHANGED:
+        elif why not in (_MODEL_CHANGED, _TABLE_GROWS):
             self._version.note_failure(self._key, why)
         self._return_cache(length)
         self._eager_context.enter_context(self._eager.decoding())

@@ -137,7 +137,9 @@ class Comparison:
             try:
                 return self._run_ours(options), seen
             finally:
-                self.ours = hf.enable(copy.deepcopy(self.plain))  # The old graphs write to `buffer`.
+                self.ours = hf.enable(
+                    copy.deepcopy(self.plain)
+                )  # The old graphs write to `buffer`.
 
     def _run_plain(self, options):
         torch.manual_seed(0)  # Some encoders of sound draw noise.
