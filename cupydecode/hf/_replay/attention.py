@@ -39,8 +39,10 @@ def mask(
     q_offset: Any = 0,
     **others: Any,
 ) -> Any:
-    """Returns an additive mask, `[rows, 1, q_length, kv_length]`."""
+    """Returns an additive mask, `[rows, 1, q_length, kv_length]`, or None if it hides nothing."""
     _refuse_unknown(others, _NO_EFFECT_ON_MASKS)
+    if attention_mask is None and not torch.is_tensor(q_offset):
+        return None
     arange = functools.partial(torch.arange, device=device)
     rows, keys = arange(batch_size).view(-1, 1, 1, 1), arange(kv_length)
     if torch.is_tensor(q_offset):  # This is self-attention, whose offset is on the device.

@@ -197,7 +197,6 @@ class _FixedKeysLayer(_FixedLayer):
 
     def __init__(self, spec: LayerSpec, positions: Positions) -> None:
         super().__init__(spec, positions)
-        self.max_compression_len = positions.capacity  # transformers sizes the streams by this.
         self.group_sizes: dict[str, int] = {}  # Each stream has an entry for so many positions.
 
     def update(self, keys: Any, values: Any, *_: Any, **__: Any) -> tuple[Any, Any]:
@@ -215,7 +214,8 @@ class _FixedKeysLayer(_FixedLayer):
         )
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        return self.get_max_length(), 0
+        """transformers sizes what it indexes by position by their sum, so that is the capacity."""
+        return self.get_max_length(), self._positions.capacity - self.get_max_length()
 
     def get_max_length(self) -> Any:
         return self.keys.shape[2]

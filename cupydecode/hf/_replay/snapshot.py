@@ -17,8 +17,8 @@ ACTIVE_ADAPTERS = "_active_adapter"  # PEFT's layers list their adapters' names 
 
 # A forward pass does not read these attributes, which torch gives to every module.
 _UNREAD = vars(torch.nn.Module()).keys() - {"_parameters", "_buffers", "_modules"}
-# Training, PEFT and Qwen-VL's prefill make these attributes anew all the time. Of them a graph needs
-# only the active adapters, which are compared by value.
+# Training, PEFT and Qwen-VL's prefill make these attributes anew all the time. Of them a graph
+# needs only the active adapters, which are compared by value.
 _REMADE = {
     *("_gradient_checkpointing_func", "_require_grads_hook", "_require_grads_hooks"),
     *("_original_forward", "rope_deltas", ACTIVE_ADAPTERS),
