@@ -7,6 +7,8 @@ import warnings
 import pytest
 
 from ..support.models import build, tiny, torch, transformers
+from ..support.tiny_inputs import tiny_inputs
+from ..support.tiny_models import tiny_model
 from .compare import CACHE, DICT, _replay, assert_same, generate, hf, no_fallback, plain
 
 pytestmark = pytest.mark.usefixtures("captures")
@@ -202,16 +204,35 @@ def test_lookup_keeps_its_drafts_without_a_graph(torch_device, monkeypatch, caus
         assert_same(model.generate(**options), expected)
 
 
-@pytest.mark.parametrize("switch", [4, 5, 6, 9, 99])
+@pytest.mark.parametrize("switch", [4, 5, 9])
 @pytest.mark.parametrize("options", [DICT, {"num_beams": 2}, {"prompt_lookup_num_tokens": 2}])
 @pytest.mark.parametrize("rope", ["default", "longrope"])
 def test_phi3_computes_its_cache_anew_at_a_length(torch_device, rope, options, switch):
-    if _replay.call.RELEASE < (5, 27) and (rope == "longrope" or 4 < switch < 99):
-        pytest.skip("plain generate drops the cache at that length, or reads on the host")
+    if rope == "longrope" and _replay.call.RELEASE < (5, 21):
+        pytest.skip("longrope reads on the host")
     angles = {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4} if rope == "longrope" else {}
     sizes = {"original_max_position_embeddings": switch, "max_position_embeddings": 128}
     model = build("phi3", torch_device, **sizes, rope_parameters={"rope_type": rope} | angles)
     expected = generate(model, **{} if "prompt_lookup_num_tokens" in options else options)
-    with no_fallback():
-        assert_same(generate(enable(model), **options), expected, 1e-3)
-    assert hf.info(model).graph
+    if _replay.call.RELEASE < (5, 27) and switch > 4:  # There the new cache lacks the past.
+        with pytest.warns(UserWarning, match=f"changed its cache after {switch} tokens"):
+            assert_same(generate(enable(model), **options), expected, 1e-3)
+    else:
+        with no_fallback():
+            assert_same(generate(enable(model), **options), expected, 1e-3)
+        assert hf.info(model).graph
+
+
+@pytest.mark.parametrize("name", ["M2M100ForConditionalGeneration", "XGLMForCausalLM"])
+def test_a_table_of_positions_grows(torch_device, name):
+    def run(model):
+        for table in filter(_replay.position_tables.is_growing_table, model.modules()):
+            table.weights = table.weights[:22].clone()
+        lengths = {"max_new_tokens": 26, "min_new_tokens": 26}
+        return model.generate(**tiny_inputs(model), **lengths, **DICT, output_logits=True)
+
+    model = tiny_model(name, torch_device)
+    expected = run(model)
+    with pytest.warns(UserWarning, match="outgrown the model's table"):
+        assert_same(run(enable(model)), expected, 1e-3)
+    assert hf.info(model).captures

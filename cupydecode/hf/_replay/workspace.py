@@ -150,7 +150,9 @@ class Workspace:
             inputs |= {"input_ids": ids, "attention_mask": self.bucket.mask, CACHE: cache}
         else:
             # The cross-attention cache is full, so only the shape of the encoder's output is read.
-            encoded = self.logits[:1, :1, None].expand(*self._cross_mask.shape, 1)
+            encoded = self.logits[:1, :1, None].expand(
+                *self._cross_mask.shape, self.key.encoder_width
+            )
             inputs |= {
                 "decoder_input_ids": ids,
                 "decoder_attention_mask": self.bucket.mask,
