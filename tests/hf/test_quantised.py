@@ -13,10 +13,13 @@ from .loaded import distance, plain_in_place, replayed_logits
 
 pytestmark = pytest.mark.usefixtures("captures")
 ROUNDING = 0.03  # Two ways of rounding in bfloat16 stay within this `distance`.
-SIZES = {"hidden_size": 128, "intermediate_size": 128, "head_dim": 32, "initializer_range": 0.06}
+# torchao would take a matrix of 128 x 128 for one that is quantised in blocks.
+SIZES = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 32, "initializer_range": 0.08}
 
 
 def torchao_config(name, **settings):
+    if name != "FqnToConfig":
+        settings["set_inductor_config"] = False  # It would turn TF32 on for all later tests.
     return getattr(pytest.importorskip("torchao.quantization"), name)(**settings)
 
 

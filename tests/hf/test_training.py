@@ -9,7 +9,8 @@ from unittest import mock
 
 import pytest
 
-from ..support.models import VOCAB, build, tiny_batch, torch
+from ..support import hub_kernels
+from ..support.models import HAS_HUB_KERNELS, VOCAB, build, tiny_batch, torch
 from .compare import _replay, assert_same, generate, hf, no_fallback, pool_of
 from .loaded import distance, forced_logits, plain_in_place, replayed_logits
 
@@ -63,6 +64,19 @@ def test_training_between_calls(model, captures):
         model.gradient_checkpointing_disable()
         checked(model.train())
         assert not (captures and round_ == 2)
+
+
+@pytest.mark.skipif(not HAS_HUB_KERNELS, reason="from_pretrained takes no kernels by default")
+def test_kernels_from_the_hub_that_are_chosen_anew(model, captures):
+    """On a GPU, transformers chooses them again whenever the mode changes."""
+    checked(model)
+    before = model.model.norm.forward
+    model.train().eval()
+    if model.device.type == "cpu":
+        hub_kernels.use_on_the_cpu(model)
+    captures.clear()
+    checked(model)
+    assert model.model.norm.forward is not before and not captures
 
 
 def test_going_between_adapters(model, captures):
@@ -162,6 +176,7 @@ def test_grpo(torch_device, tmp_path, has_lora, checkpointing, enable_first):
         ]
         ids = torch.tensor(ids, device=torch_device)
         logits = model(ids[:, :-1]).logits[:, 2:]
+        logits[..., model.config.eos_token_id] = -torch.inf  # No completion may end early.
         return (logits.topk(2).values[..., 1:] - logits.gather(2, ids[:, 3:, None])).max().item()
 
     def reward(prompts, completion_ids, **_):

@@ -17,13 +17,13 @@ ACTIVE_ADAPTERS = "_active_adapter"  # PEFT's layers list their adapters' names 
 
 # A forward pass does not read these attributes, which torch gives to every module.
 _UNREAD = vars(torch.nn.Module()).keys() - {"_parameters", "_buffers", "_modules"}
-# Training and PEFT make these attributes anew all the time. Of them a graph needs only the active
-# adapters, which are compared by value.
+# Training, PEFT and the choice of kernels from the Hub make these attributes anew all the time. Of
+# them a graph needs only `forward` and the active adapters, which are compared by value.
 _REMADE = {
     *("_gradient_checkpointing_func", "_require_grads_hook", "_require_grads_hooks"),
-    *("_original_forward", ACTIVE_ADAPTERS),
+    *("forward", "_original_forward", "_kernel_repo", ACTIVE_ADAPTERS),
 }
-_LEFT_OUT_OF_MODEL = _REMADE | {"forward", "generation_config", DISPATCHER}
+_LEFT_OUT_OF_MODEL = _REMADE | {"generation_config", DISPATCHER}
 _MAX_VALUES = 4096  # A larger CPU tensor is compared by its count of writes, not by its values.
 
 
@@ -104,7 +104,8 @@ class ModelSnapshot:
         forward, casts = wrappers.unwrap(model.forward)
         is_own = wrappers.is_own_method(forward, model, "forward")
         adapters = [repr(each.get(ACTIVE_ADAPTERS)) for each in self._partly_remade]
-        return [None if is_own else forward, casts, adapters]
+        inner_forwards = [each.get("forward") for each in self._partly_remade]
+        return [None if is_own else forward, casts, adapters, inner_forwards]
 
     def _values(self, model: Any) -> list[Any]:
         dicts = [_fields(model), *self._dicts, *map(variables, self.code.vouched_functions)]
