@@ -128,11 +128,9 @@ def _check_windows(model: Any, cache: Any) -> None:
         if not getattr(layer, "is_sliding", False):
             continue
         setting = "attention_chunk_size" if kind == "chunked_attention" else "sliding_window"
-        masked = (
-            support and support.windows and kind != "full_attention" and vars(text).get(setting)
-        )
+        is_masked = support and support.windows and kind != "full_attention"
         # With a window of 1, transformers' cache drops nothing.
-        if not 1 < layer.sliding_window == masked:
+        if not (is_masked and 1 < layer.sliding_window == getattr(text, setting, None)):
             raise CannotReplay(
                 f"its cache has a sliding window of {layer.sliding_window}, and its mask does not "
                 "hide the same positions",

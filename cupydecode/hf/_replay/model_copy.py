@@ -7,7 +7,7 @@ from typing import Any
 
 import transformers
 
-from . import CannotReplay, attention, wrappers
+from . import CannotReplay, attention, position_tables, wrappers
 from .reachable_code import HOOKS, is_hub_kernel, is_trusted, needed_hooks, variables
 from .snapshot import ACTIVE_ADAPTERS, DISPATCHER
 
@@ -47,6 +47,8 @@ def copy_for_capture(model: Any, experts: str | None) -> Any:
     root = copy_module(model)
     for module, clone in list(copies.values()):
         _copy_code(module, vars(clone), copies)
+        if position_tables.is_growing_table(module):
+            clone.forward = position_tables.without_growth(clone.forward)
     for module in model.modules():
         if isinstance(module, transformers.PreTrainedModel) and _has_unknown_forward(module):
             _require_use_of_copy(copies[id(module)][1])
@@ -111,6 +113,7 @@ def _has_unknown_forward(module: Any) -> bool:
 
 def _require_use_of_copy(clone: Any) -> None:
     """Refuses a `forward` that reaches the model itself, whose masks do not suit a `FixedCache`."""
+    forward, was_used = clone.forward, False
 
     def checked_forward(*args: Any, **kwargs: Any) -> Any:
         output = forward(*args, **kwargs)
@@ -125,7 +128,6 @@ def _require_use_of_copy(clone: Any) -> None:
         nonlocal was_used
         was_used = True
 
-    forward, was_used = clone.forward, False
     clone.forward = checked_forward
     for child in clone.children():
         child._forward_pre_hooks[-1] = note_use

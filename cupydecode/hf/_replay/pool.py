@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from . import CannotReplay, graphs, memory, quantised
+from . import CannotReplay, graphs, memory, position_tables, quantised
 from .graph_key import GraphKey
 from .model_copy import copy_for_capture
 from .snapshot import ModelSnapshot
@@ -36,6 +36,7 @@ class ModelVersion:
         # One module of experts stands for all. It is a quantised one, if the model has any.
         experts = [each for each in model.modules() if "has_gate" in vars(each)]
         self.experts_module = max(experts, key=quantised.is_quantised, default=None)
+        self.max_length = position_tables.max_length(model)
         self.copies: dict[str | None, Any] = {}  # The key is their experts' implementation.
         self.idle: list[Workspace] = []  # The least recently used comes first.
         # This counts, for each key, the calls in a row that have found no idle workspace.

@@ -21,6 +21,7 @@ from transformers.utils.generic import GeneralInterface
 
 from ..._runtime import names_in
 from . import NO_REMEDY, TRUST, wrappers
+from .cache_layers import LAYER_KINDS
 
 HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 GLOBAL_HOOKS = [getattr(torch.nn.modules.module, f"_global{name}") for name in HOOKS]
@@ -51,13 +52,8 @@ _GENERATION_METHODS = {
 # A plain step calls these methods, some of them on the classes that a `FixedCache` replaces.
 _ENTRY_POINTS = {"forward", "__call__", "update", "get_mask_sizes", "reorder_cache"}
 _ENTRY_POINTS |= _GENERATION_METHODS
-_OTHER_CLASSES = (
-    torch.Tensor,
-    cache_utils.DynamicCache,
-    cache_utils.EncoderDecoderCache,
-    cache_utils.DynamicSlidingWindowLayer,
-    cache_utils.DynamicLayer,
-)
+_OTHER_CLASSES = {torch.Tensor, cache_utils.DynamicCache, cache_utils.EncoderDecoderCache}
+_OTHER_CLASSES |= LAYER_KINDS
 # In a forward pass these names belong to tensors, as `to` does, and not to modules.
 _MODULE_METHODS = vars(torch.nn.Module).keys() - _ENTRY_POINTS
 
