@@ -155,13 +155,15 @@ def _describe(name: str, value: Any) -> Any:
 
 
 class Positions:
-    """Tells the layers of a cache where a forward pass stands. They have no way to their cache,
-    since that would be a cycle, and delay freeing the memory.
-    """
+    """Holds what a cache's layers share. A reference to the cache itself would delay freeing it."""
 
-    def __init__(self, lengths: Any, capacity: int, is_uneven: bool) -> None:
-        self.lengths, self.capacity, self.is_uneven = lengths, capacity, is_uneven
+    def __init__(self, lengths: Any, mask: Any, is_uneven: bool) -> None:
+        self.lengths, self._mask, self.is_uneven = lengths, mask, is_uneven
         self.rows = torch.arange(len(lengths), device=lengths.device)[:, None]
+
+    @property
+    def capacity(self) -> Any:
+        return self._mask.shape[1]  # For torch.compile, a size can be dynamic and a number cannot.
 
     def common_length(self) -> Any:
         if self.is_uneven:
