@@ -14,7 +14,8 @@ import transformers as tf
 
 from cupydecode import hf
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+from .models import DEVICE
+
 SHAPE = "Qwen3 0.6B"
 SIZES = {"hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 28}
 SIZES |= {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128}

@@ -138,6 +138,15 @@ def test_what_a_hook_reads_may_change_between_calls(llama, captures):
     assert captures_anew()
 
 
+def test_a_hook_sees_only_the_rows_of_the_call(llama):
+    shifts = torch.arange(7.0, device=llama.device).view(7, 1, 1)
+    hf.enable(llama, trust=True).model.norm.register_forward_hook(lambda m, _, x: x + shifts)
+    ids = torch.arange(4, 25, device=llama.device).view(7, 3)
+    batch = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    assert_same(generate(llama, **batch), plain_in_place(llama, **batch))
+    assert hf.info(llama).graph
+
+
 def dropout(model, patching):
     model.model.norm = torch.nn.Sequential(model.model.norm, torch.nn.Dropout(1.0))
 

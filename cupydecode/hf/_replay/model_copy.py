@@ -113,6 +113,7 @@ def _has_unknown_forward(module: Any) -> bool:
 
 def _require_use_of_copy(clone: Any) -> None:
     """Refuses a `forward` that reaches the model itself, whose masks do not suit a `FixedCache`."""
+    forward, was_used = clone.forward, False
 
     def checked_forward(*args: Any, **kwargs: Any) -> Any:
         output = forward(*args, **kwargs)
@@ -127,7 +128,6 @@ def _require_use_of_copy(clone: Any) -> None:
         nonlocal was_used
         was_used = True
 
-    forward, was_used = clone.forward, False
     clone.forward = checked_forward
     for child in clone.children():
         child._forward_pre_hooks[-1] = note_use

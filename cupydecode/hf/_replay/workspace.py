@@ -87,8 +87,8 @@ class Workspace:
         self._is_padded = False
         self._cross = None
         if key.cross_attention:
-            self._cross = self._new_cache(key.cross_attention, key.encoder_capacity)
             self._cross_mask = logits.new_zeros((key.rows, key.encoder_capacity), dtype=torch.bool)
+            self._cross = self._new_cache(key.cross_attention, self._cross_mask)
 
     @property
     def nbytes(self) -> int:
@@ -190,12 +190,12 @@ class Workspace:
         capacity = min((each for each in self.buckets if room <= each <= largest), default=capacity)
         if capacity not in self.buckets:
             mask = self.lengths.new_ones((rows, capacity), dtype=torch.bool)
-            self.buckets[capacity] = Bucket(self._new_cache(specs, capacity), mask, {})
+            self.buckets[capacity] = Bucket(self._new_cache(specs, mask), mask, {})
         return self.buckets[capacity]
 
-    def _new_cache(self, specs: tuple[LayerSpec, ...], capacity: int) -> FixedCache:
+    def _new_cache(self, specs: tuple[LayerSpec, ...], mask: Any) -> FixedCache:
         key = self.key
-        positions = Positions(self.lengths, capacity, is_uneven=key.drafts > 0 and key.rows > 1)
+        positions = Positions(self.lengths, mask, is_uneven=key.drafts > 0 and key.rows > 1)
         states = self.states if specs is key.self_attention else FixedStates(specs, self.lengths)
         return FixedCache(specs, positions, states, key.beams)
 
