@@ -3,10 +3,8 @@
 A replay runs none of the function's Python, and the recording refuses what a capture would.
 """
 
-import contextlib
 import traceback
 from pathlib import Path
-from typing import NamedTuple
 from unittest import mock
 
 import torch
@@ -31,57 +29,49 @@ class NotCapturable(RuntimeError):
         super().__init__(cause + "".join(places[-1:]))
 
 
-class _Slot(NamedTuple):
-    """Stands for a tensor that each replay makes anew."""
-
-    index: int
-
-
 class Tape:
-    """Records a function of one tensor in the first `run`, and replays it in the later ones."""
+    """Records a function of one tensor in the first `run`, and replays it in the later ones.
+
+    Like a graph, a replay reads and writes the very memory that the recording did.
+    """
 
     def __init__(self):
         self._steps = None
 
     def run(self, function, argument):
         if self._steps is None:
-            recorder = _Recorder(argument)
+            recorder, self._argument = _Recorder(), argument.clone()
             # transformers skips some of its reads on the host while a stream is capturing.
             capturing = mock.patch("torch.cuda.is_current_stream_capturing", lambda: True)
             with capturing, _HostWatcher(recorder), recorder:
-                result = function(argument)
-            self._steps, self._result = recorder.steps, recorder.slots[id(result)]
-            return result
-        made = [argument]
-
-        def filled(value):
-            if type(value) is list:
-                return [filled(each) for each in value]
-            return made[value.index] if type(value) is _Slot else value
-
-        for operation, args, kwargs in self._steps:
-            result = operation(*filled(args), **{k: filled(v) for k, v in kwargs.items()})
-            made += _tensors(result)
-        return filled(self._result)
+                self._result = function(self._argument)
+            self._steps = recorder.steps
+        else:
+            self._argument.copy_(argument)
+            for operation, args, kwargs, targets in self._steps:
+                results = _tensors(operation(*args, **kwargs))
+                for index, target in targets:
+                    target.copy_(results[index])
+        return self._result.clone()
 
 
 class _Recorder(TorchDispatchMode):
-    """Lists the operations. It keeps each tensor that they did not make, as a graph would."""
+    """Lists each operation that writes to memory, with its arguments and its new results."""
 
-    def __init__(self, argument):
+    def __init__(self):
         super().__init__()
-        self.steps, self.slots = [], {id(argument): _Slot(0)}
+        self.steps = []
         self.on_host = {}  # On a GPU, these tensors would lie on the host. The key is their id.
-        self._made = [argument]  # This keeps the tensors alive, so that their ids stay unique.
         self._is_paused = False
 
-    @contextlib.contextmanager
-    def paused(self):
-        was_paused, self._is_paused = self._is_paused, True
+    def run_as_one(self, function, args, kwargs):
+        """Records a function without looking at the operations inside it."""
+        self._is_paused = True
         try:
-            yield
+            self._add(function, args, kwargs, result := function(*args, **kwargs))
         finally:
-            self._is_paused = was_paused
+            self._is_paused = False
+        return result
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         result = operation(*args, **(kwargs := kwargs or {}))
@@ -92,21 +82,27 @@ class _Recorder(TorchDispatchMode):
         # Python's numbers and lists become tensors through lift_fresh.
         if operation is aten.lift_fresh.default or (inputs and len(from_host) == len(inputs)):
             self.on_host |= {id(each): each for each in _tensors(result)}
-        else:
+        elif not operation.is_view and torch.Tag.inplace_view not in operation.tags:
             _check(operation, args, kwargs, from_host)
-            self.add(operation, args, kwargs, result)
+            self._add(operation, args, kwargs, result)
         return result
 
-    def add(self, operation, args, kwargs, result):
-        def slotted(value):
-            if isinstance(value, (list, tuple)):
-                return [slotted(each) for each in value]
-            return self.slots.get(id(value), value)
+    def _add(self, operation, args, kwargs, result):
+        old = {_address(each) for each in _tensors([*args, *kwargs.values()])}
+        new = [(i, v.detach()) for i, v in enumerate(_tensors(result)) if _address(v) not in old]
+        kwargs = {name: _frozen(value) for name, value in kwargs.items()}
+        self.steps.append((operation, _frozen(args), kwargs, new))
 
-        self.steps.append((operation, slotted(args), {k: slotted(v) for k, v in kwargs.items()}))
-        for tensor in _tensors(result):
-            self.slots[id(tensor)] = _Slot(len(self._made))
-            self._made.append(tensor)
+
+def _address(tensor):
+    return tensor.untyped_storage().data_ptr()
+
+
+def _frozen(value):
+    """Gives each tensor a view of its own, which keeps its shape if the original is reshaped."""
+    if isinstance(value, (list, tuple)):
+        return [_frozen(each) for each in value]
+    return value.detach() if isinstance(value, torch.Tensor) else value
 
 
 class _HostWatcher(TorchFunctionMode):
@@ -122,10 +118,8 @@ class _HostWatcher(TorchFunctionMode):
         if function in _READS and not starts_on_host:
             raise NotCapturable(f"{function.__name__} reads a tensor on the host")
         if function is torch.nn.functional.one_hot and _knows_width(*args, **kwargs):
-            with recorder.paused():  # Only on the CPU does this read its input, to check it.
-                result = function(*args, **kwargs)
-            recorder.add(function, args, kwargs, result)
-            return result
+            # Only on the CPU does this read its input, to check it.
+            return recorder.run_as_one(function, args, kwargs)
         result = function(*args, **kwargs)
         names_device = kwargs.get("device") is not None or function is torch.Tensor.new_tensor
         if function is torch.Tensor.to:

@@ -136,7 +136,7 @@ def test_a_tape_refuses_what_a_capture_would(function):
     [
         lambda x: x * torch.tensor(2.0).sqrt(),
         lambda x: x + torch.arange(3, device=x.device),
-        lambda x: assign(x, 0),
+        lambda x: assign(x, slice(1)),
         lambda x: assign(x, x > 1),
         lambda x: torch.nn.functional.one_hot(x, 5),
         lambda x: torch.cat(x.sort().values.split(1)[::-1]),

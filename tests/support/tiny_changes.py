@@ -35,6 +35,8 @@ def _decoders(*kinds):
 
 
 _SQUARE = {"image_size": 32, "patch_size": 16}
+_WINDOWED = {"fullatt_block_indexes": [1], "window_size": 112}
+_DEEP = {"deepstack_visual_indexes": [0]}
 _SIGLIP = {"model_type": "siglip_vision_model"}
 _CROSS = {"model_type": "bert", "is_decoder": True, "add_cross_attention": True}
 _SPECIAL = {"decoder_start_token_id": 1, "pad_token_id": 0}
@@ -108,11 +110,12 @@ CHANGES = {
     "ernie4_5_vl_moe_text": {"moe_intermediate_size": [32, 32], **_three_axes(3, 3, 2)},
     "hunyuan_vl_text": {"head_dim": 16, **_three_axes(2, 2, 2, 2)},
     # These take images.
-    **_each("qwen3_vl qwen3_vl_moe", vision_config={"deepstack_visual_indexes": [0]}),
+    **_each("qwen3_vl qwen3_vl_moe cohere_compass cosmos3_omni", vision_config=_DEEP),
     **_each(
         "llava mistral3 smolvlm idefics3 paligemma blip blip-2 instructblip git kosmos-2",
         vision_config=_SQUARE,
     ),
+    **_each("qwen2_5_vl exaone4_5 hyperclovax_vision_v2", vision_config=_WINDOWED),
     **_each("chameleon emu3", vocabulary_map=_IMAGE_CODES),
     **_each("fast_vlm", vision_config=_SIGLIP),
     **_each("molmo2 molmo3", adapter_config={"vision_feature_layer": [1, 0]}),
@@ -136,9 +139,9 @@ CHANGES = {
     "janus_vqgan": {"num_embeddings": 8},
     "nemotron_h_omni": {"vision_config": {"video_temporal_patch_size": 2, "max_img_size": 224}},
     "pix2struct_vision_model": {"patch_embed_hidden_size": 16},
-    "qwen2_5_vl": {"vision_config": {"fullatt_block_indexes": [1], "window_size": 112}},
     # These take sound.
-    **_each("qwen2_5_omni_thinker qwen3_omni_moe_thinker", vision_start_token_id=IMAGE + 1),
+    "qwen3_omni_moe_thinker": {"vision_start_token_id": IMAGE + 1, "vision_config": _DEEP},
+    "qwen2_5_omni_thinker": {"vision_start_token_id": IMAGE + 1, "vision_config": _WINDOWED},
     **_each("speecht5 wav2vec2", **_CONVOLUTIONS),
     "cohere_asr_v2_alignment_head": {"word_timestamp_layer": 0, "word_boundary_layer": 1},
     "muse_spark_audio": {"hidden_sizes": [8] * 4, "num_hidden_layers": 4},
@@ -212,8 +215,8 @@ VARIANTS = {
         "new_decoder": {"new_decoder_architecture": True, "num_kv_heads": 2},
     },
     "GPT2LMHeadModel": {
-        "upcast": _EAGER
-        | {"reorder_and_upcast_attn": True, "scale_attn_by_inverse_layer_idx": True}
+        "upcast": _EAGER | {"reorder_and_upcast_attn": True},
+        "scaled_by_layer": {"scale_attn_by_inverse_layer_idx": True},
     },
     "GPTBigCodeForCausalLM": {"many_keys": {"multi_query": False}},
     "Gemma2ForCausalLM": {"soft_cap": _EAGER | {"attn_logit_softcapping": 1.0}},

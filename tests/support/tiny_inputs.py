@@ -1,5 +1,7 @@
 """Prompts for tiny models, with images or sound for the types that `MEDIA` names."""
 
+import inspect
+
 import torch
 
 from .tiny_changes import IMAGE, WORDS
@@ -13,6 +15,8 @@ def tiny_inputs(model, length=14, seed=0):
     config = model.config
     is_decoder_alone = type(model).__name__.endswith(("ForCausalLM", "ForTextToText"))
     inputs = (_text if is_decoder_alone else MEDIA.get(config.model_type, _text))(config, length)
+    if "mm_token_type_ids" not in inspect.signature(model.forward).parameters:
+        inputs.pop("mm_token_type_ids", None)
     return {name: value.to(model.device) for name, value in inputs.items()}
 
 
@@ -46,11 +50,10 @@ def _media(places, types=None, **values):
 def _patches(config, length):
     """Gives flat patches and their grid, from which the model takes three axes of positions."""
     vision = config.vision_config
+    frames = getattr(vision, "temporal_patch_size", 1)
     inputs = _text(config, length, [IMAGE + 1, *[IMAGE] * 6, IMAGE + 2])
     return inputs | {
-        "pixel_values": torch.randn(
-            ROWS * 24, 3 * vision.temporal_patch_size * vision.patch_size**2
-        ),
+        "pixel_values": torch.randn(ROWS * 24, 3 * frames * vision.patch_size**2),
         "image_grid_thw": torch.tensor([[1, 4, 6]] * ROWS),
         "mm_token_type_ids": (inputs["input_ids"] == IMAGE).long(),
     }
@@ -75,7 +78,9 @@ def _beside_picture(config, length):
 _PICTURE = (3, 32, 32)
 _BY_TYPES = {
     "qwen2_vl qwen2_5_vl qwen3_vl qwen3_vl_moe qwen3_5 qwen3_5_moe qwen4 qwen4_moe": _patches,
-    "glm_ocr glm4v glm4v_moe glm46v": _patches,
+    "glm_ocr glm4v glm4v_moe glm46v glm5_next cohere_compass cosmos3_edge cosmos3_omni": _patches,
+    "ernie4_5_vl_moe lfm3_vl llava_onevision1_5 minimax_m3_vl qwen4_exp exaone4_5": _patches,
+    "qwen2_5_omni_thinker qwen3_omni_moe_thinker hyperclovax_vision_v2": _patches,
     "gemma3": _media(4, "token_type_ids", pixel_values=_PICTURE),
     "llava": _media(4, pixel_values=_PICTURE),
     "paligemma": _media(4, "token_type_ids", pixel_values=_PICTURE),

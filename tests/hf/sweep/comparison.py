@@ -105,7 +105,8 @@ class Comparison:
             expected = self._run_plain(options)
             options |= {"output_logits": False, "return_dict_in_generate": False}
             tokens, logits = self._run_with_drafts(options | {"prompt_lookup_num_tokens": 3})
-            if not torch.equal(tokens, expected.sequences):
+            # Whisper leaves out its decoder's prompt, unless it returns a dictionary.
+            if not torch.equal(tokens[:, -self._steps :], expected.sequences[:, -self._steps :]):
                 raise Mismatch("drafts change the tokens")
             if not logits:
                 return False
