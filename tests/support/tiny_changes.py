@@ -135,7 +135,11 @@ CHANGES = {
     "gemma3": {"vision_config": _SQUARE, "mm_tokens_per_image": 4},
     "gemma4": {"text_config": {"num_kv_shared_layers": 2}},
     "got_ocr2": {"vision_config": {"image_size": 128, "output_channels": 16}},
-    "granite4_vision": {"deepstack_layer_map": [[-1, 0]], "downsample_rate": "1/1"},
+    "granite4_vision": {
+        "deepstack_layer_map": [[-1, 0]],
+        "downsample_rate": "1/1",
+        **_over("granite4_vision_text"),
+    },
     "janus_vqgan": {"num_embeddings": 8},
     "nemotron_h_omni": {"vision_config": {"video_temporal_patch_size": 2, "max_img_size": 224}},
     "pix2struct_vision_model": {"patch_embed_hidden_size": 16},

@@ -82,7 +82,7 @@ def tiny_config(kind, windows=True, **changes):
     cls = transformers.CONFIG_MAPPING[kind] if isinstance(kind, str) else kind
     changes = _merged(CHANGES.get(cls.model_type, {}), changes)
     defaults = {field.name: field.default for field in dataclasses.fields(cls)}
-    with contextlib.suppress(ValueError):  # A config of two free parts has no default.
+    with contextlib.suppress(Exception):  # A config whose parts are free has no default.
         defaults |= {k: v for k, v in vars(cls()).items() if k in defaults}
     values = {name: _SIZES[name] for name in defaults.keys() & _SIZES if defaults[name]}
     values |= {name: _ALWAYS[name] for name in defaults.keys() & _ALWAYS}
@@ -96,6 +96,9 @@ def tiny_config(kind, windows=True, **changes):
             usual = type(default) if isinstance(default, transformers.PreTrainedConfig) else None
             if inner := change is not None and change.pop("model_type", usual):
                 values[name] = tiny_config(inner, windows, **change)
+    for name in changes.keys() & cls.sub_configs.keys():  # Older releases have no field for these.
+        part = changes.pop(name)
+        values[name] = tiny_config(part.pop("model_type"), windows, **part).to_dict()
     values |= changes
     return cls(**{name: value for name, value in values.items() if value is not ...})
 

@@ -9,12 +9,12 @@ from .tiny_changes import IMAGE, WORDS
 ROWS = 3
 
 
-def tiny_inputs(model, length=14, seed=0):
+def tiny_inputs(model, length=14, seed=0, media=True):
     """Returns three prompts with `length` words or a few less, which are padded."""
     torch.manual_seed(seed)
     config = model.config
-    is_decoder_alone = type(model).__name__.endswith(("ForCausalLM", "ForTextToText"))
-    inputs = (_text if is_decoder_alone else MEDIA.get(config.model_type, _text))(config, length)
+    media &= not type(model).__name__.endswith(("ForCausalLM", "ForTextToText"))
+    inputs = (MEDIA.get(config.model_type, _text) if media else _text)(config, length)
     if "mm_token_type_ids" not in inspect.signature(model.forward).parameters:
         inputs.pop("mm_token_type_ids", None)
     return {name: value.to(model.device) for name, value in inputs.items()}

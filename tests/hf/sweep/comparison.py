@@ -75,15 +75,20 @@ class Comparison:
         """A replay runs no Python, so a count of steps would stop, and matter only much later."""
         self._run_ours(self._inputs | _options(3))
         before = _attributes(self.ours)
-        self._run_ours(self._inputs | _options(4) | {"num_beams": 3})  # This captures anew.
+        _used_pool(self.ours).idle.clear()  # The next call runs the steps' Python again.
+        self._run_ours(self._inputs | _options(3))
         after = _attributes(self.ours)
         if changed := [name for name in before if after.get(name) is not before[name]]:
             raise Mismatch(f"a step changes {changed[0]}")
 
     def check_beams(self):
-        options = self._inputs | _options(self._steps) | {"num_beams": 2, "num_return_sequences": 2}
-        options |= {"output_scores": True}
-        found, expected = self._run_ours(options), self._run_plain(options)
+        options = _options(self._steps) | {"output_scores": True}
+        options |= {"num_beams": 2, "num_return_sequences": 2}
+        try:
+            expected = self._run_plain((inputs := self._inputs) | options)
+        except RuntimeError:  # In older releases, some classes cannot repeat images for beams.
+            expected = self._run_plain((inputs := tiny_inputs(self.plain, media=False)) | options)
+        found = self._run_ours(inputs | options)
         if not torch.equal(found.sequences, expected.sequences):
             raise Mismatch("the beams differ")
         if not (found.sequences_scores - expected.sequences_scores).abs().max() < TOLERANCE:
@@ -166,11 +171,15 @@ def _options(steps):
     return options | DICT | {"output_logits": True, "use_cache": True, "num_beams": 1}
 
 
+def _used_pool(model):
+    """Some classes leave the loop to a language model inside them, which has a pool of its own."""
+    pools = (pool_of(each) for each in model.modules() if DISPATCHER in vars(each))
+    return next(pool for pool in pools if pool.idle)
+
+
 def _attributes(model):
     """Returns the attributes and buffers of each module in the copy that is captured."""
-    # Some classes leave the loop to a language model inside them.
-    pools = [pool_of(each) for each in model.modules() if DISPATCHER in vars(each)]
-    captured = next(pool for pool in pools if pool.idle).idle[0].model
+    captured = _used_pool(model).idle[0].model
     return {
         f"{path}.{name}": value
         for path, module in captured.named_modules()
