@@ -34,7 +34,14 @@ POPULAR = [
     *("GPT2LMHeadModel", "Gemma4ForCausalLM:shared_keys", "Phi3ForCausalLM:longrope"),
 ]
 # These run eagerly on the oldest supported release, for the reason that is given.
-EAGER_ON_5_17 = {}
+EAGER_ON_5_17 = {
+    "DeepseekV32ForCausalLM": "its indexer's keys lie in a kind of cache layer that grows",
+    "DeepseekV4ForCausalLM": "its cache keeps its state in Python",
+    "FalconForCausalLM": "it indexes its keys with a list, which each step copies from the host",
+    "Gemma3nForCausalLM": "each step copies a new tensor from the host",
+    "GlmMoeDsaForCausalLM": "its indexer's keys lie in a kind of cache layer that grows",
+    "Phi3ForCausalLM:longrope": "its rotary embedding reads the positions on the host",
+}
 
 
 def must_replay(name):
