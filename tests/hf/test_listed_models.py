@@ -2,6 +2,7 @@
 
 import pytest
 
+from ..support.tiny_changes import CHUNKED, SLIDING
 from ..support.tiny_models import can_generate, class_and_config, tiny_model
 from .compare import _replay
 from .stand_in import list_captures
@@ -35,11 +36,11 @@ POPULAR = [
 ]
 # These run eagerly on the oldest supported release, for the reason that is given.
 EAGER_ON_5_17 = {
-    "DeepseekV32ForCausalLM": "its indexer's keys lie in a kind of cache layer that grows",
+    "DeepseekV32ForCausalLM": "its cache has a DynamicIndexedLayer, which a graph lacks",
     "DeepseekV4ForCausalLM": "its cache keeps its state in Python",
     "FalconForCausalLM": "it indexes its keys with a list, which each step copies from the host",
     "Gemma3nForCausalLM": "each step copies a new tensor from the host",
-    "GlmMoeDsaForCausalLM": "its indexer's keys lie in a kind of cache layer that grows",
+    "GlmMoeDsaForCausalLM": "its cache has a DynamicIndexedLayer, which a graph lacks",
     "Phi3ForCausalLM:longrope": "its rotary embedding reads the positions on the host",
 }
 
@@ -66,12 +67,14 @@ def test_a_listed_model(torch_device, monkeypatch, key):
             comparison.check_beams()
 
 
-@pytest.mark.parametrize("name", filter(must_replay, POPULAR))
+@pytest.mark.parametrize("name", [*filter(must_replay, POPULAR)])
 def test_a_popular_model_is_listed(name):
     if RELEASE < _replay.call.NEWEST_TESTED and not can_generate(name.partition(":")[0]):
         pytest.skip("this release of transformers lacks the class")
     cls, config = class_and_config(name)
     key = model_types.key_of(cls, config)
     assert key in LISTED
-    if getattr(config.get_text_config(decoder=True), "sliding_window", None):
+    text = config.get_text_config(decoder=True)
+    kinds = getattr(text, "layer_types", None) or [SLIDING] * hasattr(text, "sliding_window")
+    if {SLIDING, CHUNKED} & {*kinds}:
         assert model_types.look_up(SWEPT, RELEASE, key, has_encoder=True).windows

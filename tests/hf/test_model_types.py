@@ -2,7 +2,7 @@
 
 import pytest
 
-from ..support.models import torch, transformers
+from ..support.models import transformers
 from ..support.tiny_configs import tiny_config
 from .compare import _replay, hf
 from .sweep import table
@@ -15,8 +15,9 @@ A, B, C = (Key(name.upper(), name, name) for name in "abc")
 
 def support(class_name, **changes):
     cls = getattr(transformers, class_name)
-    with torch.device("meta"):
-        return model_types.support(cls(tiny_config(cls.config_class, **changes)))
+    model = object.__new__(cls)  # Only its class and its config matter.
+    vars(model)["config"] = tiny_config(cls.config_class, **changes)
+    return model_types.support(model)
 
 
 @pytest.mark.parametrize(
