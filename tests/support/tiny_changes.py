@@ -210,7 +210,6 @@ _DYNAMIC = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 4.0}
 
 # Each class is also built with these changes.
 VARIANTS = {
-    "BertLMHeadModel": {"not_a_decoder": {"is_decoder": False}},
     "CohereForCausalLM": {"normed_keys": {"use_qk_norm": True}},
     "DeepseekV2ForCausalLM": {"lite": {"q_lora_rank": None}},
     "DeepseekV3ForCausalLM": {"yarn": {"rope_parameters": _YARN}},

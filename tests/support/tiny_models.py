@@ -52,6 +52,8 @@ def _variants(class_name):
         # A class that takes only the text part of a composite config gets that part's type.
         if other is not own and other.sub_configs.keys() == own.sub_configs.keys():
             variants[kind] = CHANGES.get(own.model_type, {}) | {"model_type": kind}
+    if CHANGES.get(own.model_type, {}).get("is_decoder"):  # Its checkpoints often leave this off.
+        variants["not_a_decoder"] = {"is_decoder": False}
     return variants | VARIANTS.get(class_name, {})
 
 

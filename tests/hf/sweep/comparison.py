@@ -75,7 +75,8 @@ class Comparison:
         """A replay runs no Python, so a count of steps would stop, and matter only much later."""
         self._run_ours(self._inputs | _options(3))
         before = _attributes(self.ours)
-        _used_pool(self.ours).idle.clear()  # The next call runs the steps' Python again.
+        for version in _used_pool(self.ours).versions:
+            version.idle.clear()  # Without its graphs, the next call runs the steps' Python again.
         self._run_ours(self._inputs | _options(3))
         after = _attributes(self.ours)
         if changed := [name for name in before if after.get(name) is not before[name]]:
