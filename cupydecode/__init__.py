@@ -22,7 +22,7 @@ from ._sample.sample import sample
 from ._score import Score
 from ._score.score import score
 
-__version__ = "0.3.1"
+__version__ = "0.4.0"
 
 __all__ = [
     "BeamHypotheses",
