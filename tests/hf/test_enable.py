@@ -122,8 +122,11 @@ def test_a_decoder_without_its_encoder(torch_device, kind):
     config.add_cross_attention = kind == "gpt2"
     model = enable(transformers.AutoModelForCausalLM.from_config(config).eval().to(torch_device))
     options = tiny_batch(tiny("gpt2", torch_device)) | {"max_new_tokens": 9}
-    with pytest.warns(UserWarning, match="without its encoder"):
+    # BART's and Whisper's decoders are listed on their own.
+    refusal = pytest.warns(UserWarning, match="without its encoder")
+    with refusal if kind == "gpt2" else no_fallback():
         ours = model.generate(**options, prompt_lookup_num_tokens=3)
+    assert hf.info(model).graph == (kind != "gpt2")
     disable(model)
     assert_same(ours, model.generate(**options))
 
