@@ -122,7 +122,8 @@ def test_a_decoder_without_its_encoder(torch_device, kind):
     config.add_cross_attention = kind == "gpt2"
     model = enable(transformers.AutoModelForCausalLM.from_config(config).eval().to(torch_device))
     options = tiny_batch(tiny("gpt2", torch_device)) | {"max_new_tokens": 9}
-    with pytest.warns(UserWarning, match="without its encoder"):
+    is_refused = config.add_cross_attention  # The other two keep no cache for cross-attention.
+    with pytest.warns(UserWarning, match="without its encoder") if is_refused else no_fallback():
         ours = model.generate(**options, prompt_lookup_num_tokens=3)
     disable(model)
     assert_same(ours, model.generate(**options))
