@@ -17,8 +17,8 @@ from ._replay.runner import BeamOrder
 from ._rules import Rules
 
 T = TypeVar("T")
-# A decoder first has room for `_FIRST_IDS` new ids in all, and `_MIN_FIRST_IDS_PER_ROW` or more in
-# each row. So a generous max_new_tokens costs a short answer no memory.
+# A decoder first has room for `_FIRST_IDS` ids in all, and `_MIN_FIRST_IDS_PER_ROW` new ones or more
+# in each row. So a generous max_new_tokens costs a short answer no memory.
 _FIRST_IDS, _MIN_FIRST_IDS_PER_ROW = 2**16, 256
 
 
@@ -86,7 +86,8 @@ class SamplingStrategy(Strategy):
         super().__init__(call, rules, allocate, rows)
         self._seeds, self._drafts = seeds + seeds[-1:] * (rows - len(seeds)), drafts
         self._failures: dict[int, Completion] = {}  # These rows failed in an earlier decoder.
-        self._start_decoder(max(_FIRST_IDS // rows, _MIN_FIRST_IDS_PER_ROW), outputs=None)
+        room = max(_FIRST_IDS // rows - rules.prompt_length, _MIN_FIRST_IDS_PER_ROW)
+        self._start_decoder(room, outputs=None)
         # A criterion in torch ends a row only here. The decoder is not told, and draws on in vain.
         self._unfinished = torch.ones_like(self._state.running[self._own])
         self._lengths = np.zeros(len(call.ids), np.int64)

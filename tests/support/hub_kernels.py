@@ -16,30 +16,10 @@ _ACTIVATIONS = {
     "NewGELU": "gelu(x, approximate='tanh')",
     "GeluTanh": "gelu(x, approximate='tanh')",
 }
-
-
-def _as_torch(parameters):
-    """Makes a layer that runs the code which it replaces."""
-    passed = [each.split("=")[0] for each in parameters.split(", ")]
-    passed = [f"{n}={n}" if f"{n}=" in parameters else n for n in passed]
-    return parameters, f"type(self).forward(self, {', '.join(passed)})"
-
-
-_DELTA_RULE = (
-    "query, key, value, g, beta, {}initial_state=None, output_final_state=False, "
-    "use_qk_l2norm_in_kernel=False, **kwargs"
-)
-# For each layer of each repository, this gives its parameters and what it returns.
+# For some layers of each repository, this gives their parameters and what they return.
 LAYERS = {
+    **{name: {} for name in ("fla", "mamba-ssm", "dynamic-conv1d")},
     "activation": {name: ("x", f"functional.{call}") for name, call in _ACTIVATIONS.items()},
-    "fla": {
-        "chunk_gated_delta_rule": _as_torch(_DELTA_RULE.format("chunk_size=64, ")),
-        "recurrent_gated_delta_rule": _as_torch(_DELTA_RULE.format("")),
-        "FusedRMSNormGated": _as_torch("hidden_states, gate=None"),
-    },
-    "mamba-ssm": {
-        "causal_conv1d_update": _as_torch("x, state, weight, bias=None, activation=None"),
-    },
     "liger-kernels": {
         "LigerRMSNorm": (
             "hidden_states",
@@ -56,6 +36,7 @@ LAYERS = {
     },
 }
 _OPENING = """\
+import sys
 import torch
 from torch.nn import functional
 
@@ -63,6 +44,16 @@ def rotate(x, cos, sin):
     first, second = x.chunk(2, dim=-1)
     cos, sin = cos[..., : first.shape[-1]], sin[..., : first.shape[-1]]  # gpt-oss gives only half.
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+
+def __getattr__(name):
+    # Any other layer runs the code that it replaces, whatever parameters that has.
+    if name.startswith("__"):
+        raise AttributeError(name)
+    def forward(self, *args, **kwargs):
+        return type(self).forward(self, *args, **kwargs)
+    forward.__qualname__ = f"{name}.forward"
+    sys.modules["kernels._internals.layer.layer"]._validate_layer = lambda **_: None
+    return type(name, (torch.nn.Module,), {"forward": forward})
 """
 _LAYER = """
 class {}(torch.nn.Module):
@@ -93,16 +84,9 @@ def stand_in():
 def use_on_the_cpu(model):
     """Swaps the kernels in, which transformers itself does only on a GPU."""
     import kernels
+    from transformers.integrations.hub_kernels import get_kernel_mapping_transformers
 
-    layers = {"RMSNorm": "LigerRMSNorm", "SiLU": "Silu", "GeLU": "Gelu", "NewGELU": "NewGELU"}
-    layers |= {"GeluTanh": "GeluTanh", "rotary_pos_emb": "apply_rotary_transformers"}
-    layers |= {"fused_recurrent_gated_delta_rule": "recurrent_gated_delta_rule"}
-    layers |= {"RMSNormGated": "FusedRMSNormGated"}
-    layers |= {name: name for name in ("chunk_gated_delta_rule", "causal_conv1d_update")}
-    homes = {layer: f"kernels-community/{name}" for name in LAYERS for layer in LAYERS[name]}
-    mapping = {
-        name: {"cpu": kernels.LayerRepository(homes[layer], layer_name=layer, version=1)}
-        for name, layer in layers.items()
-    }
+    on_gpus = get_kernel_mapping_transformers().items()
+    mapping = {name: {"cpu": each["cuda"]} for name, each in on_gpus if "cuda" in each}
     with kernels.use_kernel_mapping(mapping):
         kernels.kernelize(model, mode=kernels.Mode.INFERENCE, device="cpu")

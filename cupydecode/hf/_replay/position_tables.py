@@ -17,7 +17,8 @@ class _WithinTable(torch.Tensor):  # type: ignore[misc]
 
 
 def is_growing_table(module: Any) -> bool:
-    return hasattr(type(module), "make_weights") and "weights" in module._buffers
+    has_table = "weights" in module._buffers and "padding_idx" in vars(module)
+    return has_table and hasattr(type(module), "make_weights")
 
 
 def max_length(model: Any) -> float:
