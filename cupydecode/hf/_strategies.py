@@ -17,8 +17,8 @@ from ._replay.runner import BeamOrder
 from ._rules import Rules
 
 T = TypeVar("T")
-# A decoder first has room for `_FIRST_IDS` ids in all, and `_MIN_FIRST_IDS_PER_ROW` new ones or more
-# in each row. So a generous max_new_tokens costs a short answer no memory.
+# A decoder first has room for `_FIRST_IDS` ids in all, and `_MIN_FIRST_IDS_PER_ROW` new ones or
+# more in each row. So a generous max_new_tokens costs a short answer no memory.
 _FIRST_IDS, _MIN_FIRST_IDS_PER_ROW = 2**16, 256
 
 

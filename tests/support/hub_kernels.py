@@ -83,8 +83,9 @@ def stand_in():
 
 def use_on_the_cpu(model):
     """Swaps the kernels in, which transformers itself does only on a GPU."""
-    import kernels
     from transformers.integrations.hub_kernels import get_kernel_mapping_transformers
+
+    import kernels
 
     on_gpus = get_kernel_mapping_transformers().items()
     mapping = {name: {"cpu": each["cuda"]} for name, each in on_gpus if "cuda" in each}
