@@ -213,6 +213,7 @@ VARIANTS = {
     "CohereForCausalLM": {"normed_keys": {"use_qk_norm": True}},
     "DeepseekV2ForCausalLM": {"lite": {"q_lora_rank": None}},
     "DeepseekV3ForCausalLM": {"yarn": {"rope_parameters": _YARN}},
+    "DogeForCausalLM": {"experts": {"is_moe": True}},
     "EncoderDecoderModel": _decoders("gpt2", "roberta"),
     "FalconForCausalLM": {
         "alibi": {"alibi": True, "multi_query": False, "parallel_attn": False},
@@ -247,5 +248,6 @@ VARIANTS = {
         "past_longrope": _longrope(5),
         "across_longrope": _longrope(20),
     },
+    "Pix2StructForConditionalGeneration": {"no_decoder": {"text_config": {"is_decoder": False}}},
     "VisionEncoderDecoderModel": _decoders("gpt2", "trocr", "mbart"),
 }

@@ -13,7 +13,7 @@ import torch
 from transformers.cache_utils import Cache
 
 from ..._beam_search import reorder_beams
-from . import memory
+from . import CannotReplay, memory
 from .cache_layers import STREAMS, LayerSpec, Positions, StateName, fixed_layer, tensor_specs
 from .padding import pad_rows
 from .states import FixedStates
@@ -44,6 +44,7 @@ class FixedCache(Cache):  # type: ignore[misc]
         self.capacity, self.lengths = capacity, lengths = positions.capacity, positions.lengths
         self.tensors: list[Any] = []  # `fill` allocates them.
         self._buffers: list[Any] = []
+        self._has_made_mask = False
         self._streams: dict[StateName, Any] = {}  # The first step pads them to their full size.
         self._shapes = [
             ((len(lengths), heads, min(ring_size or capacity, capacity), features), dtype)
@@ -64,11 +65,12 @@ class FixedCache(Cache):  # type: ignore[misc]
         return self._shared.tensors | self._streams
 
     def get_query_offset(self, layer_idx: int = 0) -> Any:
+        self._has_made_mask = True
         return self.lengths if self._positions.is_uneven else self.lengths[0]
 
     def begin_forward(self, count: int) -> None:
         """Tells each layer where the next forward pass must store its `count` tokens a row."""
-        positions = self.lengths[:, None]
+        positions, self._has_made_mask = self.lengths[:, None], False
         if count > 1:
             positions = positions + torch.arange(count, device=positions.device)
         sizes = {layer.get_max_length() for layer in self._with_keys}
@@ -80,6 +82,8 @@ class FixedCache(Cache):  # type: ignore[misc]
 
     def end_forward(self) -> None:
         """Copies back each state that the model has replaced and not updated in place."""
+        if not self._has_made_mask:  # Nothing has then hidden the positions that are still empty.
+            raise CannotReplay("it makes no causal mask from its cache")
         for layer in self.layers:
             layer.check_unchanged()
         for name, state in self.states.items():
