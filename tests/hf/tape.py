@@ -39,6 +39,7 @@ class Tape:
         self._steps = None
 
     def run(self, function, argument):
+        assert not torch.is_inference_mode_enabled(), "copies would be taken for views"
         if self._steps is None:
             recorder, self._argument = _Recorder(), argument.clone()
             # transformers skips some of its reads on the host while a stream is capturing.

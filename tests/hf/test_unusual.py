@@ -236,3 +236,13 @@ def test_a_table_of_positions_grows(torch_device, name):
     with pytest.warns(UserWarning, match="outgrown the model's table"):
         assert_same(run(enable(model)), expected, 1e-3)
     assert hf.info(model).captures
+
+
+def test_a_tensor_that_each_step_is_given(torch_device):
+    """GPT-2 reads its token types at each step, but not the mask of an encoder that it lacks."""
+    model = enable(build("gpt2", torch_device))
+    ones = torch.ones((3, 5), dtype=torch.int64, device=torch_device)
+    with no_fallback():
+        assert_same(generate(model, encoder_attention_mask=ones), plain(model))
+    with pytest.warns(UserWarning, match="each step takes token_type_ids"):
+        assert_same(generate(model, token_type_ids=ones), plain(model, token_type_ids=ones))

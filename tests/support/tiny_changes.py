@@ -166,6 +166,7 @@ CHANGES = {
         "audio_token_id": IMAGE,
     },
     "vibevoice_acoustic_tokenizer_encoder": {"num_filters": 2, "depths": [1] * 7},
+    "qwen2_audio": {"audio_config": {"max_source_positions": 8}, "audio_token_index": IMAGE},
     "voxtral": {
         "audio_config": {"max_source_positions": 16, "intermediate_size": 256},
         "audio_token_id": IMAGE,

@@ -95,6 +95,7 @@ _BY_TYPES = {
     "seamless_m4t seamless_m4t_v2": _frames("input_features", 8, 160),
     "speech_to_text": _frames("input_features", 4, 80),
     "pix2struct": _frames("flattened_patches", 1, 18),
+    "qwen2_audio": _media(4, input_features=(128, 16), feature_attention_mask=[1] * 16),
     "voxtral": _media(4, input_features=(128, 32)),
     "qwen3_asr": _media(13, input_features=(128, 100), input_features_mask=[1] * 100),
 }

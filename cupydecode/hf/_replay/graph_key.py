@@ -19,7 +19,7 @@ class GraphKey(NamedTuple):
     cross_attention: tuple[LayerSpec, ...]
     encoder_capacity: int  # The cross-attention cache has this many positions.
     encoder_width: int
-    constants: tuple[tuple[str, Any], ...]  # These arguments of the forward pass are not tensors.
+    constants: tuple[tuple[str, Any], ...]  # These are from `constant_inputs`.
     position_argument: str  # This argument takes the position ids, if any does.
     position_axes: tuple[int, ...]  # These come before their rows, as for time, height and width.
     experts_implementation: str | None  # None stands for the model's own.

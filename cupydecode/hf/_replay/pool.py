@@ -120,6 +120,10 @@ class WorkspacePool:
                 check(model, device)
                 version = ModelVersion(model, device, self)
                 self._versions[version], weights = None, {*version.snapshot.storages()}
+            except CannotReplay:
+                if older:  # The model may go back to one of them, as from training with dropout.
+                    weights = {t.untyped_storage() for t in (*model.parameters(), *model.buffers())}
+                raise
             finally:
                 # A version would keep alive the weights that the model no longer has.
                 kept = [each for each in older if {*each.snapshot.storages()} <= weights]

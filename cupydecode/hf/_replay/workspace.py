@@ -20,7 +20,7 @@ from .graph_key import GraphKey
 from .graphs import GraphRecorder
 from .padding import pad_rows
 from .states import FixedStates
-from .step_inputs import encoder_mask
+from .step_inputs import as_arguments, encoder_mask
 
 T = TypeVar("T")
 _USUAL_LENGTH = 2048  # A sampler gets this much room if it is cheap, so that most calls share one.
@@ -139,7 +139,7 @@ class Workspace:
         """Returns the logits after each of `ids`, `[rows, n]`. Add to `lengths` to keep the ids."""
         cache, count = self.bucket.cache, ids.shape[1]
         cache.begin_forward(count)
-        inputs = dict(self.key.constants)
+        inputs = as_arguments(self.key.constants)
         if "logits_to_keep" in inputs:
             inputs["logits_to_keep"] = 0
         if name := self.key.position_argument:
