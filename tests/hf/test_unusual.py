@@ -208,8 +208,8 @@ def test_lookup_keeps_its_drafts_without_a_graph(torch_device, monkeypatch, caus
 @pytest.mark.parametrize("options", [DICT, {"num_beams": 2}, {"prompt_lookup_num_tokens": 2}])
 @pytest.mark.parametrize("rope", ["default", "longrope"])
 def test_phi3_computes_its_cache_anew_at_a_length(torch_device, rope, options, switch):
-    if rope == "longrope" and _replay.call.RELEASE < (5, 21):
-        pytest.skip("longrope reads on the host")
+    if rope == "longrope" and _replay.call.RELEASE < (5, 23):
+        pytest.skip("longrope keeps its state in Python")
     angles = {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4} if rope == "longrope" else {}
     sizes = {"original_max_position_embeddings": switch, "max_position_embeddings": 128}
     model = build("phi3", torch_device, **sizes, rope_parameters={"rope_type": rope} | angles)

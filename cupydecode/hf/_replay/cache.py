@@ -65,8 +65,11 @@ class FixedCache(Cache):  # type: ignore[misc]
         return self._shared.tensors | self._streams
 
     def get_query_offset(self, layer_idx: int = 0) -> Any:
-        self._has_made_mask = True
         return self.lengths if self._positions.is_uneven else self.lengths[0]
+
+    def get_mask_sizes(self, query_length: int, layer_idx: int) -> Any:
+        self._has_made_mask = True
+        return super().get_mask_sizes(query_length, layer_idx)
 
     def begin_forward(self, count: int) -> None:
         """Tells each layer where the next forward pass must store its `count` tokens a row."""

@@ -46,9 +46,9 @@ def _check_config(model: Any) -> None:
     rope = str(getattr(text, "rope_parameters", ""))
     if "dynamic" in rope:
         raise CannotReplay("its rotary embedding changes with the length")
-    if "longrope" in rope and RELEASE < (5, 21):
-        cause = "this release of transformers reads longrope's positions on the host"
-        raise CannotReplay(cause, "Upgrade to transformers 5.21 or later to get the graph")
+    if "longrope" in rope and RELEASE < (5, 23):
+        cause = "this release of transformers keeps longrope's state in Python"
+        raise CannotReplay(cause, "Upgrade to transformers 5.23 or later to get the graph")
     # Gemma 4's "vision" is for the images in the prompt, and leaves the new tokens causal.
     is_bidirectional = getattr(text, "use_bidirectional_attention", None) in (True, "all")
     if is_bidirectional or not getattr(text, "is_causal", True):

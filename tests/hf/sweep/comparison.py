@@ -96,7 +96,7 @@ class Comparison:
             raise Mismatch("the beams' scores differ")
 
     def check_drafts(self):
-        """Returns whether any call took drafts, which the library may decline to do."""
+        """Returns True, or None if the library declines to take drafts."""
         has_encoder = self.plain.config.is_encoder_decoder
         # An encoder-decoder takes drafts only for a single prompt.
         inputs = {k: v[:1] if has_encoder else v for k, v in self._inputs.items()}
@@ -115,7 +115,7 @@ class Comparison:
             if not torch.equal(tokens[:, -self._steps :], expected.sequences[:, -self._steps :]):
                 raise Mismatch("drafts change the tokens")
             if not logits:
-                return False
+                return None
             # Each of plain generate's steps must be among the positions that were scored.
             steps = torch.stack(expected.logits[1:], 1)
             found = torch.cat(logits, 1)[: len(steps)]

@@ -48,7 +48,9 @@ def _judge_group(names, device, captures):
             notes.append(f"{name}: {cause(error)}")
             if not (found and isinstance(error, Refused)):
                 return Verdict(None, notes[-1:])
-    return Verdict(model_types.common(found), notes)
+    # A variant for which the library declines drafts counts neither for nor against them.
+    drafts = {each.drafts for each in found} - {None} == {True}
+    return Verdict(model_types.common(found)._replace(drafts=drafts), notes)
 
 
 def _judge(name, device, captures, notes):
