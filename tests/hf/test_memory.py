@@ -369,6 +369,8 @@ def test_what_fits_plain_fits(wide, seed):
 
 
 def test_idle_caches_leave_room_for_the_user(wide):
+    ids = torch.full((1, 8), 5, device="cuda")
+    enable(wide).generate(ids, max_new_tokens=4, eos_token_id=None)  # cuBLAS makes its workspaces.
     disable(wide)
     before = torch.cuda.memory_allocated()
     with only_free(4096 * MIB), no_fallback():
