@@ -8,7 +8,6 @@ import copy
 import functools
 import random
 import statistics
-import time
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -21,7 +20,7 @@ from cupydecode import hf
 from cupydecode.hf._replay.cache import FixedCache
 from cupydecode.hf._replay.snapshot import DISPATCHER
 
-from .models import DEVICE, FAMILIES, SHAPES, build, prompts
+from .models import DEVICE, FAMILIES, SHAPES, build, now, prompts
 from .rollouts import rollouts
 
 BATCHES = [(1, 1), (32, 1), (1, 4), (8, 4)]  # Each pair counts prompts, and beams a prompt.
@@ -58,11 +57,6 @@ OPTIONS: dict[str, dict[str, Any]] = {
 
 
 def seconds(call: Callable[[], Any], repeats: int) -> float:
-    def now() -> float:
-        if DEVICE == "cuda":
-            torch.cuda.synchronize()
-        return time.perf_counter()
-
     times = []
     for _ in range(repeats):
         start = now()

@@ -1,6 +1,7 @@
 """Models with the shapes of real ones and random bfloat16 weights, and prompts for them."""
 
 import tempfile
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,13 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 IDS = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
 MAX_SAVED_BYTES = 2**34  # A larger model's weights go to from_pretrained without a file.
 IMAGE_PATCHES = 16  # An image has this many patches a side, and takes a token for every four.
+
+
+def now() -> float:
+    """Returns the time once the GPU, if there is one, has finished its work."""
+    if DEVICE == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter()
 
 
 def llama(width: int, inner: int, layers: int, **more: Any) -> Any:

@@ -4,7 +4,6 @@ import argparse
 import importlib.util
 import statistics
 import tempfile
-import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,7 +13,7 @@ import transformers as tf
 
 from cupydecode import hf
 
-from .models import DEVICE
+from .models import DEVICE, now
 
 SHAPE = "Qwen3 0.6B"
 SIZES = {"hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 28}
@@ -54,12 +53,6 @@ def grpo_trainer(model: Any, prompts: list[str], reward: Any, lora: Any, **setti
     return trainer
 
 
-def _now() -> float:
-    if DEVICE == "cuda":
-        torch.cuda.synchronize()
-    return time.perf_counter()
-
-
 class _Clock(tf.TrainerCallback):
     """Times each step and its rollouts, and disables the model after `enabled_steps`."""
 
@@ -70,16 +63,16 @@ class _Clock(tf.TrainerCallback):
         model.generate = self._generate
 
     def _generate(self, *args: Any, **kwargs: Any) -> Any:
-        start = _now()
+        start = now()
         output = type(self._model).generate(self._model, *args, **kwargs)
-        self.rollouts.append(_now() - start)
+        self.rollouts.append(now() - start)
         return output
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
-        self._start = _now()
+        self._start = now()
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
-        self.steps.append(_now() - self._start)
+        self.steps.append(now() - self._start)
         if len(self.steps) == self._enabled_steps:
             self.info = hf.info(self._model)
             hf.disable(self._model)

@@ -66,7 +66,6 @@ def test_training_between_calls(model, captures):
         assert not (captures and round_ == 2)
 
 
-@pytest.mark.skipif(not HAS_HUB_KERNELS, reason="from_pretrained takes no kernels by default")
 @pytest.mark.filterwarnings("ignore:cupydecode.hf runs.*dropout")
 def test_a_call_that_is_refused_leaves_the_other_graphs(torch_device, captures):
     model = hf.enable(build("llama", torch_device, from_hub=False, attention_dropout=0.5))
@@ -77,6 +76,7 @@ def test_a_call_that_is_refused_leaves_the_other_graphs(torch_device, captures):
     assert hf.info(model).graph and not captures
 
 
+@pytest.mark.skipif(not HAS_HUB_KERNELS, reason="from_pretrained takes no kernels by default")
 def test_kernels_from_the_hub_that_are_chosen_anew(model, captures):
     """On a GPU, transformers chooses them again whenever the mode changes."""
     checked(model)

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-# From this many pairs of tokens on, cuDNN's faster kernel gains more than its planning costs.
+# From about this many pairs of tokens on, cuDNN's faster kernel should repay its planning.
 MIN_PAIRS = 2**28
 
 _LOCK = threading.Lock()
