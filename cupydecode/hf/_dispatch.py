@@ -10,7 +10,7 @@ from typing import Any
 from .._constants import MAX_DRAFTS
 from . import _loop
 from ._replay import LEAVE_OUT, NO_MEMORY, NO_REMEDY, CannotReplay, cudnn, eligibility, trust
-from ._replay.cache_layers import cache_length, has_states, split_cache
+from ._replay.cache_layers import cache_length, split_cache, states_of
 from ._replay.call import CACHE, GenerateCall
 from ._replay.graph_runner import GraphRunner, StepPlan, check_replayable
 from ._replay.pool import WorkspacePool
@@ -134,7 +134,7 @@ def _usable_drafts(call: GenerateCall, eager: EagerRunner, rules: Rules) -> int:
     if len(call.ids) > 1 and (config.is_encoder_decoder or eager.cache_is_visible):
         return 0
     cache, support = split_cache(eager.cache)[0], trust.support(call.model)
-    if has_states(cache) or not (support and support.drafts):  # No state can forget a draft.
+    if states_of(cache) or not (support and support.drafts):  # No state can forget a draft.
         return 0
     # A draft must not pass the end of a table of positions, or the length where longrope switches.
     is_rotary = hasattr(config.get_text_config(decoder=True), "rope_parameters")

@@ -83,11 +83,6 @@ def is_supported(cache: Any) -> bool:
     )
 
 
-def has_states(cache: Any) -> bool:
-    """Says whether some layer is of a kind that holds states, even if it has none yet."""
-    return any(hasattr(layer, "conv_states") or hasattr(layer, STREAMS) for layer in cache.layers)
-
-
 def layers_with_keys(cache: Any) -> list[Any]:
     return [layer for layer in cache.layers if getattr(layer, "keys", None) is not None]
 

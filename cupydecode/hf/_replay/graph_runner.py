@@ -14,7 +14,7 @@ import torch
 
 from . import NO_MEMORY, NO_REMEDY, CannotReplay, eligibility, graphs, memory, model_types
 from .cache import FixedCache
-from .cache_layers import cache_length, has_states, layer_specs, position_bytes, split_cache
+from .cache_layers import cache_length, layer_specs, position_bytes, split_cache, states_of
 from .cache_transfer import CacheTransfer
 from .call import GenerateCall
 from .graph_key import graph_key, torch_settings
@@ -210,7 +210,7 @@ class GraphRunner(Runner):
         cache = split_cache(eager.cache)[0]
         self._prompt_length = self._length = cache_length(cache)
         self._max_length = self._length + call.criteria.max_new_tokens + plan.drafts
-        self._shows_states = eager.cache_is_visible and has_states(cache)
+        self._shows_states = eager.cache_is_visible and bool(states_of(cache))
         self._switch = eager.longrope_switch
         if self._length <= self._switch < self._max_length:
             self._ids = eager.ids
