@@ -3,6 +3,7 @@
 import importlib as _importlib
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
+from . import layers as layers
 from ._beam_search import BeamResults, BeamSearch, Hypothesis
 from ._beam_search.hypotheses import BeamHypotheses
 from ._beam_search.reorder import reorder_beams

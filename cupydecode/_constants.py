@@ -17,10 +17,13 @@ MAX_STOP_BYTES = 1024  # One warp holds a bit for each byte of a request's stop 
 MAX_THINKING_IDS = 64  # This limits `thinking_start` and `thinking_end`.
 MAX_DRAFTS = 64
 MAX_MATCH = 128  # `lookup` compares at most this many ids.
+MAX_HEAD_FEATURES = 256
+MAX_LAYER_AXIS = 2**30  # This limits each axis of an array that `layers` takes.
 
 MAX_MARK_COUNT = 12  # A token's count in the output fits in its 4-bit mark up to this.
 MAX_UNRESOLVED_ROWS = 2048  # A longer slot map is checked for repeats by a kernel of its own.
 IN_FLIGHT = 4  # A thread of a copying kernel starts this many accesses before it waits for any.
+TUNE_TRIGGER, TUNE_LOAD, TUNE_BOTH, TUNE_AHEAD, TUNE_NORM = 0, 1, 128, 1, 1
 
 # Changing any number from here on changes which token a seed draws. The first three say how a row's
 # ids are grouped, as the picture in kernels/row/shares.cuh shows.
@@ -76,6 +79,15 @@ class Normalize(enum.IntEnum):
     NEVER = 2
 
 
+class Activation(enum.IntEnum):
+    """What `layers.linear` applies to its gate."""
+
+    SILU = 0
+    GELU = 1
+    GELU_TANH = 2
+    RELU = 3
+
+
 _NUMBERS = {name: value for name, value in list(globals().items()) if name.isupper()}
 _ENUMS: dict[str, type[enum.IntEnum]] = {
     "STATUS": Status,
@@ -83,6 +95,7 @@ _ENUMS: dict[str, type[enum.IntEnum]] = {
     "LOGPROBS": Logprobs,
     "EARLY_STOPPING": EarlyStopping,
     "NORMALIZE": Normalize,
+    "ACTIVATION": Activation,
 }
 MACROS = _NUMBERS | {
     f"{prefix}_{code.name}": code.value for prefix, kind in _ENUMS.items() for code in kind

@@ -1,6 +1,5 @@
 """Mask the attention scores of trailing pads."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ from .._arguments.checks import (
 )
 from .._constants import IN_FLIGHT
 from .._runtime import WORDS, Kernel, View, row_batches, untraced, view
+from .._runtime.views import round_to
 from ..reference import attention_padding_mask as reference
 
 _FIND = Kernel("blocks/attention_padding_mask.cu", "find_pad_begin")
@@ -133,12 +133,7 @@ def _rounded(mask_value: Any, scores: View) -> NDArray[Any]:
         if not limits.min <= value <= limits.max or value % 1:
             raise ValueError(f"mask_value is {value}, which {scores.dtype} scores cannot hold")
         return np.array(int(value), scores.dtype)
-    with np.errstate(over="ignore"):
-        if scores.dtype != "bfloat16":
-            return np.array(float(value)).astype(scores.dtype)
-        bits = int(np.array(float(value)).astype(np.float32).view(np.uint32))
-    nearest_even = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
-    return np.array(0x7FC0 if math.isnan(value) else nearest_even, np.uint16)
+    return round_to(np.array(float(value)), scores.dtype)
 
 
 def _source_rows(

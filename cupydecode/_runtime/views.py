@@ -182,6 +182,16 @@ def widen_bfloat16(held: NDArray[Any], dtype: str) -> NDArray[Any]:
     return np.asarray(held.astype(np.uint32) << 16).view(np.float32)
 
 
+def round_to(values: NDArray[Any], dtype: str) -> NDArray[Any]:
+    """Rounds to the nearest values of a float dtype, with bfloat16 as uint16 bits."""
+    with np.errstate(over="ignore"):
+        if dtype != "bfloat16":
+            return values.astype(dtype)
+        bits = values.astype(np.float32).view(np.uint32)
+        nearest_even = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+    return np.where(np.isnan(values), 0x7FC0, nearest_even).astype(np.uint16)
+
+
 @functools.lru_cache(maxsize=4096)
 def _dense(shape: Shape, dtype: str) -> tuple[int, tuple[int, ...]]:
     """The item size and strides of a contiguous array."""

@@ -134,6 +134,14 @@ __device__ __forceinline__ unsigned pair_max(unsigned a, unsigned b) {
 }
 #endif
 
+#if __CUDA_ARCH__ >= 800
+#define HAS_BFLOAT_FMA
+__device__ __forceinline__ unsigned bfloat_pair_fma(unsigned a, unsigned b, unsigned c) {
+  asm("fma.rn.bf16x2 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
+  return c;
+}
+#endif
+
 // Applies `ieee_at_least` to a pair of 16-bit floats. Each half of the result is all ones or all
 // zeros.
 #if __CUDA_ARCH__ >= 900
@@ -189,6 +197,67 @@ __device__ __forceinline__ const char* opaque(const char* pointer) {
 
 __device__ __forceinline__ void prefetch(const void* address) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+
+// These two are safe before `await_earlier_kernels`, since every write goes through the L2 cache.
+__device__ __forceinline__ void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// Both arguments are multiples of 16. Older cards have no such instruction, and skip it.
+__device__ __forceinline__ void prefetch_bytes_to_l2(const void* address, unsigned bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+#endif
+}
+
+// Reads global memory if `is_wanted`, and otherwise leaves `words` as they are. It has no branch, so
+// many such loads can be in flight. With `Once`, the bytes take no room in the L1 cache.
+#define CUPYDECODE_LOAD(modifiers)                                                    \
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0;"                                \
+               "@p ld.global" modifiers ".v4.u32 {%0, %1, %2, %3}, [%4]; }"           \
+               : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])       \
+               : "l"(address), "r"(int(is_wanted)))
+template <bool Once>
+__device__ __forceinline__ void load_16_bytes(unsigned (&words)[4], const void* address,
+                                              bool is_wanted) {
+#if TUNE_LOAD == 1
+  if (Once) CUPYDECODE_LOAD(".L1::no_allocate.L2::128B");
+#elif TUNE_LOAD == 2
+  if (Once) asm volatile("{ .reg .pred p; .reg .b64 y; setp.ne.u32 p, %5, 0; createpolicy.fractional.L2::evict_first.b64 y, 1.0;"
+               "@p ld.global.L1::no_allocate.L2::cache_hint.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4], y; }"
+               : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
+               : "l"(address), "r"(int(is_wanted)));
+#else
+  if (Once) CUPYDECODE_LOAD(".L1::no_allocate");
+#endif
+  else CUPYDECODE_LOAD("");
+}
+
+// The product that kernels/layers/mma.cuh describes, for elements of `Bytes` bytes. Of a float32 it
+// reads only the bits that TF32 has. The whole warp calls it.
+template <int Bytes, bool Bfloat>
+constexpr bool HAS_TENSOR_CORES = __CUDA_ARCH__ >= (Bytes == 2 && !Bfloat ? 750 : 800);
+
+#define CUPYDECODE_MMA(shape, type)                                                            \
+  asm("mma.sync.aligned." shape ".row.col.f32." type "." type ".f32 {%0, %1, %2, %3},"         \
+      "{%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                                          \
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                         \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+template <int Bytes, bool Bfloat>
+__device__ __forceinline__ void tensor_core_mma(float (&c)[4], const unsigned (&a)[4],
+                                                const unsigned (&b)[2]) {
+#if __CUDA_ARCH__ >= 800
+  if (Bytes == 4) CUPYDECODE_MMA("m16n8k8", "tf32");
+  else if (Bfloat) CUPYDECODE_MMA("m16n8k16", "bf16");
+  else CUPYDECODE_MMA("m16n8k16", "f16");
+#else
+  for (int i = 0; i < 2; ++i)
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3},"
+        "{%4, %5}, {%6}, {%0, %1, %2, %3};"
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+        : "r"(a[2 * i]), "r"(a[2 * i + 1]), "r"(b[i]));
+#endif
 }
 
 // The blocks of a cluster send their results to the first block by asynchronous stores, which an

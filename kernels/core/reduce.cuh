@@ -58,6 +58,10 @@ __device__ __forceinline__ u32 block_sum(u32 x) {
   return warp_sum(u32(gather_from_warps(warp_sum(x))));
 }
 
+__device__ __forceinline__ float block_sum(float x) {
+  return warp_sum(__uint_as_float(gather_from_warps(__float_as_uint(warp_sum(x)))));
+}
+
 __device__ __forceinline__ uint2 block_sums(u32 x, u32 y) {
   const u64 both = gather_from_warps(u64(warp_sum(y)) << 32 | warp_sum(x));
   return {warp_sum(u32(both)), warp_sum(u32(both >> 32))};

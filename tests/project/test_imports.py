@@ -17,6 +17,7 @@ KERNEL_LAYERS = [
     "decoder",
     "beam",
     "blocks",
+    "layers",
 ]
 
 
@@ -27,7 +28,7 @@ PYTHON_LAYERS = [
     "reference",
     "_arguments",
     "_requests",
-    "_sample _score _decoder _beam_search _blocks",
+    "_sample _score _decoder _beam_search _blocks layers",
     "_shards",
     "_torch _pickles",
     "hf plot distributed __main__",

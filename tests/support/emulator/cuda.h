@@ -89,6 +89,12 @@ inline unsigned __float_as_uint(float x) { return emulator::bits<unsigned>(x); }
 inline float __saturatef(float x) { return x > 0 ? min(x, 1.f) : 0; }
 inline float __fdividef(float a, float b) { return a / b; }
 inline unsigned long long __float2ull_rn(float x) { return llrintf(x); }
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned picks) {
+  const unsigned long long both = (unsigned long long)high << 32 | low;
+  unsigned result = 0;
+  for (int i = 0; i < 4; ++i) result |= (both >> 8 * (picks >> 4 * i & 7) & 255) << 8 * i;
+  return result;
+}
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
 inline int __ffs(unsigned x) { return __builtin_ffs(x); }
 inline int __clz(unsigned x) { return x ? __builtin_clz(x) : 32; }

@@ -69,6 +69,15 @@ unsigned pair_max(unsigned a, unsigned b) {
   return half(a >> 16, b >> 16) << 16 | half(a, b);
 }
 
+#define HAS_BFLOAT_FMA
+inline unsigned bfloat_pair_fma(unsigned a, unsigned b, unsigned c) {
+  const auto half = [&](int shift) {
+    const auto of = [&](unsigned pair) { return __uint_as_float(pair >> shift << 16); };
+    return fmaf(of(a), of(b), of(c));
+  };
+  return round_to_pair<true>(half(0), half(16));
+}
+
 #define HAS_PAIR_COMPARE
 template <bool Bfloat>
 unsigned pair_at_least(unsigned pair, float least) {
@@ -93,6 +102,45 @@ inline unsigned warp_sum(unsigned x) {
 
 inline const char* opaque(const char* pointer) { return pointer; }
 inline void prefetch(const void*) {}
+
+// A prefetch reads its first and last byte, so that one outside an array reaches a guard page.
+inline void prefetch_to_l2(const void* address) { *(const volatile char*)address; }
+inline void prefetch_bytes_to_l2(const void* address, unsigned bytes) {
+  if (((size_t)address | bytes) % 16) __builtin_trap();
+  prefetch_to_l2(address), prefetch_to_l2((const char*)address + bytes - 1);
+}
+
+template <bool Once>
+void load_16_bytes(unsigned (&words)[4], const void* address, bool is_wanted) {
+  if (!is_wanted) return;
+  const uint4 all = *(const uint4*)address;
+  memcpy(words, &all, sizeof all);
+}
+
+template <int Bytes, bool Bfloat>
+constexpr bool HAS_TENSOR_CORES = true;
+
+template <int Bytes, bool Bfloat>
+void tensor_core_mma(float (&c)[4], const unsigned (&a)[4], const unsigned (&b)[2]) {
+  constexpr int per_word = 4 / Bytes;
+  const auto element = [](unsigned word, int i) {
+    if (Bytes == 4) return __uint_as_float(word & 0xffffe000);
+    return Bfloat ? __uint_as_float(word >> 16 * i << 16) : half_to_float(word >> 16 * i);
+  };
+  float rows[3][2 * per_word];  // the lane's elements of A's two rows, and of B's
+  for (int k = 0; k < 2 * per_word; ++k) {
+    const int w = k / per_word, i = k % per_word;
+    rows[0][k] = element(a[2 * w], i), rows[1][k] = element(a[2 * w + 1], i);
+    rows[2][k] = element(b[w], i);
+  }
+  const auto lanes = (decltype(rows)* const*)emulator::exchange(~0u, (size_t)&rows);
+  const int quad = threadIdx.x % 32 / 4, column = threadIdx.x % 4 * 2;
+  for (int i = 0; i < 4; ++i)
+    for (int t = 0; t < 4; ++t)
+      for (int k = 0; k < 2 * per_word; ++k)
+        c[i] += (*lanes[4 * quad + t])[i / 2][k] * (*lanes[4 * (column + i % 2) + t])[2][k];
+  emulator::exchange(~0u, 0);  // Each lane's `rows` must last until all have read them.
+}
 
 struct Mbarrier { unsigned long long missing_bytes; };
 
