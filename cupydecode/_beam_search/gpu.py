@@ -6,7 +6,7 @@ from .._constants import EarlyStopping, Normalize
 from .._params import BeamParams
 from .._requests.gpu import DeviceMemory, RequestUpload, StartKernel, cancel, float_bits, rule_store
 from .._requests.requests import Requests
-from .._runtime import Grid, Kernel, Launch, Packed, Plan, View, pack, planned, view
+from .._runtime import Grid, Instance, Kernel, Launch, Packed, Plan, View, pack, planned, view
 from .._runtime.scan import LOGIT_TYPES, count_mask_words, count_tiles, scan_grid
 from ..reference.beam_search import length_divisors
 from .hypotheses import BeamHypotheses
@@ -133,3 +133,8 @@ def _step(
         Launch(kernel, logits.place, grid, logits.dtype, fields | arrays, list(arrays))
         for kernel, grid in ((_SCAN, scan), (_SELECT, select))
     ]
+
+
+def search_kernels(dtype: str) -> list[Instance]:
+    """Lists what a whole search launches."""
+    return [(_SELECT, dtype), (_SCAN, dtype), (_START, ""), (_RESULTS, "")]

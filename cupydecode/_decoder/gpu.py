@@ -25,7 +25,19 @@ from .._requests.gpu import (
     rule_store,
 )
 from .._requests.requests import Request, Requests
-from .._runtime import Grid, Kernel, Launch, Packed, Plan, Template, View, pack, pack_array, planned
+from .._runtime import (
+    Grid,
+    Instance,
+    Kernel,
+    Launch,
+    Packed,
+    Plan,
+    Template,
+    View,
+    pack,
+    pack_array,
+    planned,
+)
 from .._runtime.scan import LOGIT_TYPES, count_mask_words, scan_grid
 from .config import Config, seed_of
 from .reporter import AsyncReporter
@@ -267,3 +279,8 @@ def _lookup(constants: tuple[Packed, int, int, int], slots: View | None, out: Vi
     fields = {"state": state, "count": count, "min_match": min_match, "max_match": max_match}
     grid = Grid(rows, 512 if max_length > 2048 else 128)
     return [Launch(_LOOKUP, out.place, grid, "", fields | arrays, list(arrays))]
+
+
+def sampling_kernels(dtype: str) -> list[Instance]:
+    """Lists what a loop of plain steps launches."""
+    return [(_STEP, dtype), (_START, "")]

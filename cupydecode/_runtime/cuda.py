@@ -4,9 +4,11 @@ import abc
 import contextlib
 import ctypes
 import functools
+import os
 import struct
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
@@ -14,7 +16,7 @@ from numpy.typing import NDArray
 
 from . import graphs
 from .driver import INSTALL, check, cupy, driver
-from .kernel import ClusterRefused, Gpu, Grid, Kernel
+from .kernel import ClusterRefused, Gpu, Grid, Instance, Kernel
 from .numpy_arrays import dtype_name
 from .references import CAPTURED
 from .toolchain import check_card, check_driver
@@ -33,6 +35,7 @@ _RELAXED_CAPTURE = 2
 _HOST_TO_DEVICE = 1
 _MOST_ASYNC_BYTES = 2**16  # Up to this size, CUDA copies from pageable memory without waiting.
 
+_LOADING: dict[tuple[str, int | None], threading.Lock] = {}
 _current_context = cupy.cuda.driver.ctxGetCurrent
 
 
@@ -112,6 +115,17 @@ class CudaGpu(Gpu):
         else:
             self.in_context(self._launch, kernel, entry, grid, args)
 
+    def precompile(self, kernels: Sequence[Instance]) -> None:
+        def load(kernel: Kernel, instance: str) -> None:
+            with relaxed_capture():  # Another thread may be capturing a graph.
+                _load_once(kernel, kernel.entries[instance], self._primary)
+
+        # An error is dropped here, since the kernel's first launch raises it again.
+        threads = ThreadPoolExecutor(os.cpu_count(), "cupydecode-nvrtc")
+        for each in kernels:
+            threads.submit(load, *each)
+        threads.shutdown(wait=False)
+
     def _launch(self, kernel: Kernel, entry: str, grid: Grid, args: bytes) -> None:
         stream, refused = self.stream(), self._refused_clusters
         if refused and (cupy.cuda.driver.streamGetCtx(stream), grid.cluster) in refused:
@@ -134,7 +148,7 @@ def _launch_config(gpu: CudaGpu, kernel: Kernel, entry: str, grid: Grid, stream:
     blocks, threads, cluster, shared = grid
     attributes = ctypes.addressof(_ATTRIBUTES[cluster]), gpu.has_clusters + (cluster > 1)
     config = _CONFIG.pack(blocks, 1, 1, threads, 1, 1, shared, stream, *attributes)
-    return config, ctypes.c_void_p(_load(kernel, entry, gpu._primary).ptr)
+    return config, ctypes.c_void_p(_load_once(kernel, entry, gpu._primary).ptr)
 
 
 def current_device() -> int:
@@ -185,6 +199,12 @@ def _pushed(context: int) -> Iterator[None]:
         yield
     finally:
         check(driver().cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p())))
+
+
+def _load_once(kernel: Kernel, entry: str, primary_context: int) -> Any:
+    """Waits for any thread that is already compiling this entry."""
+    with _LOADING.setdefault((entry, primary_context), threading.Lock()):
+        return _load(kernel, entry, primary_context)
 
 
 @functools.cache

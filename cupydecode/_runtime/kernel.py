@@ -45,6 +45,9 @@ class Gpu(Place):
         Raises ClusterRefused if the grid's cluster does not fit.
         """
 
+    def precompile(self, kernels: Sequence[Instance]) -> None:
+        """Starts compiling these side by side, without waiting for them."""
+
     @abc.abstractmethod
     def pinned(self, count: int) -> NDArray[np.int32]:
         """New host memory, which kernels can read and write at the same address."""
@@ -91,6 +94,9 @@ class Kernel:
         """Queue the kernel on the current stream, with `fields` as in `pack`."""
         launch = Launch(self, gpu, Grid(blocks, threads), instance, fields)
         launch.queue(launch.grid, ())
+
+
+Instance = tuple[Kernel, str]  # The second is one of the kernel's `instances`, or empty.
 
 
 class Launch:

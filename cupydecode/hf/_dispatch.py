@@ -8,12 +8,12 @@ from collections.abc import Callable
 from typing import Any
 
 from .._constants import MAX_DRAFTS
-from . import _loop
+from . import _loop, _precompile
 from ._replay import LEAVE_OUT, NO_MEMORY, NO_REMEDY, CannotReplay, cudnn, eligibility, trust
 from ._replay.cache_layers import cache_length, split_cache, states_of
 from ._replay.call import CACHE, GenerateCall
 from ._replay.graph_runner import GraphRunner, StepPlan, check_replayable
-from ._replay.pool import WorkspacePool
+from ._replay.pool import Settings, WorkspacePool
 from ._replay.reachable_code import is_from_generation_mixin
 from ._replay.runner import EagerRunner, Runner
 from ._retry import ATTEMPT, Attempt, prefill_with_retry, with_retries
@@ -23,12 +23,15 @@ from ._rules import Rules, needs_torch
 class Dispatcher:
     """An enabled model has one. `generate` and `loop` wrap `plain`, the model's own method."""
 
-    def __init__(self, graph: bool, compile: bool, trust: bool, max_memory: int | None) -> None:
-        self.pool = WorkspacePool(graph, compile, trust, max_memory)
+    def __init__(self, settings: Settings) -> None:
+        self.pool = WorkspacePool(settings)
         # This says why the last call did not replay, and is None if it did.
         self.reason: str | None = "generate has not been called yet."
         self.last_call_time = 0.0
         self._warned: set[str] = set()
+
+    def precompile(self, model: Any, has_beams: bool = False) -> None:
+        _precompile.start(model.device, model.dtype, self.pool.settings.fuses, has_beams)
 
     def generate(self, plain: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
         with cudnn.paused_for_prompt(model, args, kwargs):
@@ -46,6 +49,7 @@ class Dispatcher:
             cause, remedy = why
         else:
             attempt.ran_our_loop = True
+            self.precompile(model, has_beams=call.num_beams > 1)
             choose_runner = functools.partial(self._choose_runner, call, attempt)
             return _loop.generate(call, prefill_with_retry, choose_runner)
         self.reason = f"transformers' own loop runs for {cause}. {remedy}."
@@ -85,7 +89,7 @@ class Dispatcher:
     ) -> Runner:
         pool, device, drafts = self.pool, eager.logits.device, 0
         on_fallback = functools.partial(self._on_fallback, attempt, device)
-        if not pool.graph:
+        if not pool.settings.graph:
             self.reason = "it was enabled with graph=False."
         elif not pool.can_capture(device):
             self.reason = f"the model is on the {device.type}. Move it to a GPU to get a graph."

@@ -4,9 +4,11 @@
 the model's own ``generate``, stays as it is.
 """
 
+import collections
 import copy
 import dataclasses
 import functools
+import re
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -17,6 +19,7 @@ import transformers
 from .._params.readers import Number
 from ._dispatch import Dispatcher
 from ._replay.call import warn_if_untested
+from ._replay.pool import Settings
 from ._replay.snapshot import DISPATCHER
 
 M = TypeVar("M")
@@ -28,6 +31,7 @@ def enable(
     *,
     graph: bool = True,
     compile: bool = False,
+    fuse: bool = True,
     trust: bool = False,
     max_memory: int | None = None,
 ) -> M:
@@ -40,7 +44,10 @@ def enable(
     graph : bool
         On a GPU, replay the forward pass and the step from a CUDA graph.
     compile : bool
-        Also pass the graph's forward pass through ``torch.compile``.
+        Pass the graph's forward pass through ``torch.compile``, which takes the place of `fuse`.
+    fuse : bool
+        Run the graph's forward pass on `cupydecode.layers`, wherever those are found to compute
+        what the model's own modules do.
     trust : bool
         Capture although the model's type, a module's class, a ``forward`` or a hook is unknown. A
         replay repeats the kernels that such code has launched, and runs none of its Python. So you
@@ -65,16 +72,19 @@ def enable(
     """
     if compile and not graph:
         raise ValueError("compile=True compiles the graph's forward pass, so it needs graph=True")
-    if not isinstance(trust, bool):  # A string such as "no" must not turn the checks off.
-        raise TypeError(f"trust must be True or False, got {trust!r}")
+    for name, flag in (("fuse", fuse), ("trust", trust)):
+        if not isinstance(flag, bool):  # A string such as "no" must not count as true.
+            raise TypeError(f"{name} must be True or False, got {flag!r}")
     if max_memory is not None:
         max_memory = Number(int, 0, sys.maxsize)(max_memory, "max_memory, in bytes,")
     warn_if_untested()
     for each in _generators(model):
+        dispatcher = Dispatcher(Settings(graph, compile, fuse, trust, max_memory))
+        dispatcher.precompile(each)
         if not hasattr(each, "_cupydecode_base"):
             each.__class__ = _enabled_class(each.__class__)
         # It is stored on the model. A global table would keep alive a model that refers to itself.
-        vars(each)[DISPATCHER] = Dispatcher(graph, compile, trust, max_memory)
+        vars(each)[DISPATCHER] = dispatcher
     return model
 
 
@@ -98,7 +108,7 @@ class Info:
     reason : str or None
         If it did not: why, and what to do about it.
     fused : tuple of str
-        The modules that run on cupydecode's own kernels. This release replaces none.
+        The modules whose work, or whose attention, runs on cupydecode's kernels in the graph.
     captures : int
         The graphs that were captured since `enable`.
     bytes_held : int
@@ -117,6 +127,8 @@ class Info:
         how = "The last call replayed a CUDA graph."
         if not self.graph:
             how = f"No CUDA graph was replayed, because {self.reason}"
+        if self.fused:
+            how += f"\nFused: {_summarise(self.fused)}."
         return f"{how}\nCaptures so far: {self.captures}. Held: {self.bytes_held / 2**20:,.1f} MiB."
 
 
@@ -138,9 +150,19 @@ def info(model: Any) -> Info:
     found: list[Dispatcher] = [d for m in _generators(model) if (d := vars(m).get(DISPATCHER))]
     if not found:
         return Info(False, "the model is not enabled. Pass it to cupydecode.hf.enable.", (), 0, 0)
-    reason = max(found, key=lambda each: each.last_call_time).reason
+    last = max(found, key=lambda each: each.last_call_time)
+    fused = last.pool.fusion.names() if last.pool.fusion and not last.reason else ()
     captures = sum(each.pool.capture_count for each in found)
-    return Info(reason is None, reason, (), captures, sum(each.pool.bytes_held for each in found))
+    held = sum(each.pool.bytes_held for each in found)
+    return Info(last.reason is None, last.reason, fused, captures, held)
+
+
+def _summarise(names: tuple[str, ...]) -> str:
+    """Leaves out the parts of a module that is listed, and counts names that differ in a number."""
+    listed = set(names)
+    outermost = [name for name in names if name.rpartition(".")[0] not in listed]
+    counts = collections.Counter(re.sub(r"\.\d+\b", ".*", name) for name in outermost)
+    return ", ".join(name + f" ({count})" * (count > 1) for name, count in counts.items())
 
 
 def _generators(model: Any) -> list[Any]:
@@ -175,9 +197,7 @@ def _enabled_class(base: Any) -> Any:
         clone = memo[id(model)] = object.__new__(type(model))
         clone.__setstate__(copy.deepcopy(model.__getstate__(), memo))
         if dispatcher := vars(model).get(DISPATCHER):
-            pool = dispatcher.pool
-            settings = pool.graph, pool.compile, pool.trust, pool.max_memory
-            vars(clone)[DISPATCHER] = Dispatcher(*settings)
+            vars(clone)[DISPATCHER] = Dispatcher(dispatcher.pool.settings)
         return clone
 
     # transformers knows a model by these names, and writes them into its files.

@@ -8,7 +8,7 @@ import numpy as np
 from .._arguments.checks import integer, on_same_device, require_no_overlap
 from .._constants import MAX_LAYER_AXIS
 from .._params.readers import FLOAT32_TINY
-from .._runtime import Gpu, Grid, Kernel, Plan, View, planned, untraced
+from .._runtime import Gpu, Grid, Instance, Kernel, Plan, View, planned, untraced
 from ..reference import layers as reference
 from . import _operands as operands
 
@@ -112,7 +112,9 @@ def attend(
     operands.require_shape(value_cache, (rows, key_heads, room, "D"))
     operands.require_features(key_cache, value_cache)
     if not key_heads or heads % key_heads:
-        raise ValueError(f"the {heads} heads of query must be a multiple of the {key_heads} of keys")
+        raise ValueError(
+            f"the {heads} heads of query must be a multiple of the {key_heads} of keys"
+        )
     if tokens * heads > MAX_LAYER_AXIS:
         raise ValueError(f"a row of query may have at most {MAX_LAYER_AXIS} heads in all")
     if window is not None and lengths is None:
@@ -179,7 +181,9 @@ def _queue(settings: _Settings, *arrays: Any) -> None:
     query, keys, values, *_, out = arrays
     features, aligned = max(keys.shape[3], values.shape[3]), operands.is_aligned(*arrays[:3])
     variant = next(
-        each for each in variants(query.dtype) if each.features >= features and each.aligned <= aligned
+        each
+        for each in variants(query.dtype)
+        if each.features >= features and each.aligned <= aligned
     )
     splits, parts = _count_splits(query, keys, variant), None
     if splits > 1:
@@ -200,12 +204,22 @@ def _count_splits(query: View, keys: View, variant: Variant) -> int:
     if rounds <= TUNE["unsplit"]:
         return 1
     unsplit = rows * key_heads * _count_query_tiles(query, keys)
-    return max(min(int(TUNE["fill"] * gpu.multiprocessors * variant.blocks) // unsplit, rounds // TUNE["tiles"], _MAX_SPLITS), 1)
+    return max(
+        min(
+            int(TUNE["fill"] * gpu.multiprocessors * variant.blocks) // unsplit,
+            rounds // TUNE["tiles"],
+            _MAX_SPLITS,
+        ),
+        1,
+    )
 
 
 @planned
 def _launch(constants: tuple[_Settings, Variant], *views: Any) -> Plan:
-    (settings, variant), (query, keys, values, lengths, mask, sinks, bias, out, parts) = constants, views
+    (settings, variant), (query, keys, values, lengths, mask, sinks, bias, out, parts) = (
+        constants,
+        views,
+    )
     (rows, tokens, heads, _), (_, key_heads, room, _) = query.shape, keys.shape
     splits, query_tiles = parts.shape[3] if parts else 1, _count_query_tiles(query, keys)
     names = ["query", "keys", "values", "lengths", "mask", "sinks", "bias", "out", "parts"]
@@ -230,3 +244,8 @@ def _launch(constants: tuple[_Settings, Variant], *views: Any) -> Plan:
         numbers = both | {"heads": heads, "features": values.shape[3]}
         plan.append(operands.plan_launch(MERGE_KERNEL, place, query.dtype, grid, arrays, numbers))
     return plan
+
+
+def usual_kernels(dtype: str) -> list[Instance]:
+    aligned = [(KERNEL, each.instance(dtype)) for each in variants(dtype) if each.aligned]
+    return [*aligned, (MERGE_KERNEL, dtype)]

@@ -14,7 +14,7 @@ from .._arguments.checks import (
 )
 from .._constants import Activation
 from .._params.readers import choice
-from .._runtime import Gpu, Grid, Kernel, Plan, View, pack, planned, row_batches, untraced
+from .._runtime import Gpu, Grid, Instance, Kernel, Plan, View, pack, planned, row_batches, untraced
 from ..reference import layers as reference
 from . import _operands as operands
 from ._rms_norm import normalise
@@ -229,6 +229,7 @@ def _launch(constants: tuple[_Settings, Variant], *views: Any) -> Plan:
         "activation": settings.activation,
         "prefetched": TUNE["prefetch"] // (rows * operands.PACK_BYTES) * per_pack,
         "eps": settings.eps,
+        "stamps": TUNE.get("stamps", 0),
         "inverse_width": 1 / max(x.shape[-1], 1),
         "adds_one": settings.norm_offset == 1,
     }
@@ -253,3 +254,7 @@ def _launch(constants: tuple[_Settings, Variant], *views: Any) -> Plan:
         grid = Grid(tiles * blocks, 32 * variant.warps)
         plan.append(operands.plan_launch(KERNEL, x.place, instance, grid, arrays | shared, numbers))
     return plan
+
+
+def usual_kernels(dtype: str) -> list[Instance]:
+    return [(KERNEL, each.instance(dtype)) for each in VARIANTS if each.aligned]

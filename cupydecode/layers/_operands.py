@@ -142,7 +142,9 @@ def whole_warps(threads: int) -> int:
 
 def on_host(array: View | None, index: Any = ...) -> Any:
     """The values of `array[index]` in float32, or None for no array."""
-    return array and widen_bfloat16(array.numpy()[index], array.dtype).astype(np.float32, copy=False)
+    return array and widen_bfloat16(array.numpy()[index], array.dtype).astype(
+        np.float32, copy=False
+    )
 
 
 def write_on_host(out: View, values: NDArray[Any]) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from .._arguments.checks import require_no_overlap, require_no_partial_overlap
-from .._runtime import Grid, Kernel, Plan, View, planned, row_batches, untraced
+from .._runtime import Grid, Instance, Kernel, Plan, View, planned, row_batches, untraced
 from ..reference import layers as reference
 from . import _operands as operands
 
@@ -91,3 +91,7 @@ def _launch(
             )
         )
     return plan
+
+
+def usual_kernels(dtype: str) -> list[Instance]:
+    return [(KERNEL, f"{dtype}, true")]

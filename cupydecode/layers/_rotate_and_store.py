@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from .._arguments.checks import require_no_overlap, writable
-from .._runtime import Grid, Kernel, Plan, View, planned, untraced
+from .._runtime import Grid, Instance, Kernel, Plan, View, planned, untraced
 from .._runtime.views import round_to
 from ..reference import layers as reference
 from . import _operands as operands
@@ -86,7 +86,10 @@ def rotate_and_store(
         operands.optional(each, name, first, (features,))
         for each, name in ((query_norm, "query_norm"), (key_norm, "key_norm"))
     ]
-    eps, offset = operands.read_number(eps, "eps", 0), operands.read_number(norm_offset, "norm_offset")
+    eps, offset = (
+        operands.read_number(eps, "eps", 0),
+        operands.read_number(norm_offset, "norm_offset"),
+    )
     inputs = [new_keys, new_values, cosines, sines, *norms, operands.read_lengths(lengths, first)]
     written = [queries, key_cache, value_cache]
     for i, (array, checked) in enumerate(zip((query, keys, values), written, strict=True)):
@@ -149,3 +152,7 @@ def _launch(constants: tuple[float, float, bool], *views: Any) -> Plan:
     threads = operands.whole_warps((max(features, cache.shape[3]) + 1) // 2)
     grid, place = Grid(rows * tokens * all_heads, threads), (views[0] or views[1]).place
     return [operands.plan_launch(KERNEL, place, cache.dtype, grid, arrays, numbers)]
+
+
+def usual_kernels(dtype: str) -> list[Instance]:
+    return [(KERNEL, dtype)]

@@ -24,6 +24,7 @@ struct LinearArgs {
   int width, expert_count, activation;
   int prefetched;  // a block asks the L2 cache for this many columns ahead of those that it reads
   float eps, inverse_width;
+  i64 stamps;
   bool adds_one;  // whether the norm's weights are offset by 1
 };
 
@@ -71,6 +72,7 @@ struct LinearBlock {
   int token_count, first_output, output_count;
   int expert = 0, width = a.width;  // if there is no such expert, they are -1 and 0
   Row weights[RowGroups], x[TokenGroups];  // these are the rows of the lane's quad
+  Pack<T> w[Depth][RowGroups];
 
   __device__ __forceinline__ LinearBlock(const LinearArgs& a) : a(a) {
     int tile = blockIdx.x;
@@ -121,30 +123,34 @@ struct LinearBlock {
     if (matrix->bias.data && expert >= 0) prefetch_to_l2(&matrix->bias.at<T>(expert, first_output));
   }
 
+  // Returns where a lane's load d of a batch starts. Two such loads of a quad cover a cache line.
+  __device__ __forceinline__ static int column(int start, int d) {
+    return start + ((d / 2 * Warps + warp()) * 8 + d % 2 * 4 + lane_in_quad()) * pack;
+  }
+
+  __device__ __forceinline__ void load_weights(int start) {
+    unrolled<Depth>([&](int d) {
+      unrolled<RowGroups>([&](int r) { w[d][r] = weights[r].template load<true>(column(start, d)); });
+    });
+  }
+
   // The whole block calls this. Each warp's sums are in shared memory after the next barrier.
-  __device__ __forceinline__ void multiply() const {
+  __device__ __forceinline__ void multiply() {
     const Row norm = row_of<T, Aligned>(a.norm, 0, width);
     float sums[RowGroups][(TokenGroups + 1) / 2][4] = {}, squares[4] = {};
     for (int start = 0; start < width; start += batch) {
-      // Two consecutive loads of a quad cover one cache line.
-      const auto column = [&](int d) {
-        return start + ((d / 2 * Warps + warp()) * 8 + d % 2 * 4 + lane_in_quad()) * pack;
-      };
-      Pack<T> w[Depth][RowGroups], h[Depth][TokenGroups + 1] = {}, factors[Depth];
+      Pack<T> h[Depth][TokenGroups + 1] = {}, factors[Depth];
+      if (TUNE_EARLY < 2) load_weights(start);
       unrolled<Depth>([&](int d) {
-        unrolled<RowGroups>([&](int r) { w[d][r] = weights[r].template load<true>(column(d)); });
-      });
-      unrolled<Depth>([&](int d) {
-        unrolled<TokenGroups>([&](int t) { h[d][t] = x[t].load(column(d)); });
+        unrolled<TokenGroups>([&](int t) { h[d][t] = x[t].load(column(start, d)); });
       });
       if (is_normed) {
-        unrolled<Depth>([&](int d) { factors[d] = norm.load(column(d)); });
+        unrolled<Depth>([&](int d) { factors[d] = norm.load(column(start, d)); });
         unrolled<Depth>([&](int d) {
           mma(squares, h[d][0], {}, h[d][0]);
           h[d][0] = weighted(h[d][0], factors[d], a.adds_one);
         });
       }
-      if (a.prefetched && start + a.prefetched < width) prefetch_weights(start + a.prefetched, batch);
       unrolled<Depth>([&](int d) {
         unrolled<RowGroups>([&](int r) {
           unrolled<(TokenGroups + 1) / 2>([&](int t) {
@@ -152,6 +158,7 @@ struct LinearBlock {
           });
         });
       });
+      if (TUNE_EARLY >= 2) load_weights(start + batch);
     }
 
     WarpSums& found = shared<WarpSums>();
@@ -189,22 +196,31 @@ struct LinearBlock {
   }
 };
 
+#if TUNE_STAMP
+#define STAMP(i) if (threadIdx.x == 0) { u64 t; asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t) :: "memory"); ((u64*)a.stamps)[blockIdx.x * 8 + i] = t; if (i == 0) { u32 s; asm volatile("mov.u32 %0, %%smid;" : "=r"(s)); ((u64*)a.stamps)[blockIdx.x * 8 + 7] = s; } }
+#else
+#define STAMP(i)
+#endif
 template <class T, bool Aligned, int RowGroups, int TokenGroups, int Depth, int Warps, int Blocks>
 __global__ void __launch_bounds__(32 * Warps, Blocks) linear(const GRID_CONSTANT LinearArgs a) {
   using Block = LinearBlock<T, Aligned, RowGroups, TokenGroups, Depth, Warps>;
 #if TUNE_TRIGGER == 0
   let_next_kernel_start();
 #endif
+  STAMP(0);
   Block block(a);
   if (a.experts.data) await_earlier_kernels(), block.choose_expert();
   block.locate_rows();
-  block.prefetch_weights(0, a.prefetched);
+  if (TUNE_EARLY % 2 && blockIdx.x < 132 * Blocks) block.prefetch_weights(TUNE_EARLY / 2 * Block::batch, a.prefetched);
+  if (TUNE_EARLY >= 2) block.load_weights(0);
   block.prefetch_norm_and_bias();
   const int output = threadIdx.x % Block::rows, first = threadIdx.x / Block::rows;
   const int token_count = output < block.output_count ? block.token_count : 0;
   const bool adds = a.residual.data && first < token_count;
   const char* residual = adds ? opaque((char*)&block.result_in(a.residual, first, output)) : nullptr;
+  STAMP(1);
   await_earlier_kernels();
+  STAMP(2);
 #if TUNE_TRIGGER == 1
   let_next_kernel_start();
 #endif
@@ -215,8 +231,11 @@ __global__ void __launch_bounds__(32 * Warps, Blocks) linear(const GRID_CONSTANT
 #if TUNE_TRIGGER == 2
   let_next_kernel_start();
 #endif
+  STAMP(3);
   __syncthreads();
+  STAMP(4);
 #pragma unroll 1
   for (int token = first; token < token_count; token += Block::threads / Block::rows)
     block.finish(token, output);
+  STAMP(5);
 }

@@ -11,6 +11,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from cupydecode import layers
+
 aten = torch.ops.aten
 _READS = {torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.cpu, torch.Tensor.__array__}
 _FROM_DATA = {torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_tensor}
@@ -44,7 +46,13 @@ class Tape:
             recorder, self._argument = _Recorder(), argument.clone()
             # transformers skips some of its reads on the host while a stream is capturing.
             capturing = mock.patch("torch.cuda.is_current_stream_capturing", lambda: True)
-            with capturing, _HostWatcher(recorder), recorder:
+            kernels = {k: recorder.as_one(getattr(layers, k)) for k in layers.__all__}
+            with (
+                capturing,
+                mock.patch.multiple(layers, **kernels),
+                _HostWatcher(recorder),
+                recorder,
+            ):
                 self._result = function(self._argument)
             self._steps = recorder.steps
         else:
@@ -63,21 +71,19 @@ class _Recorder(TorchDispatchMode):
         super().__init__()
         self.steps = []
         self.on_host = {}  # On a GPU, these tensors would lie on the host. The key is their id.
-        self._is_paused = False
 
-    def run_as_one(self, function, args, kwargs):
-        """Records a function without looking at the operations inside it."""
-        self._is_paused = True
-        try:
-            self._add(function, args, kwargs, result := function(*args, **kwargs))
-        finally:
-            self._is_paused = False
-        return result
+    def as_one(self, function):
+        """Returns a function that is recorded without a look at the operations inside it."""
+
+        def recorded(*args, **kwargs):
+            with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+                self._add(function, args, kwargs, result := function(*args, **kwargs))
+            return result
+
+        return recorded
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         result = operation(*args, **(kwargs := kwargs or {}))
-        if self._is_paused:
-            return result
         inputs = _tensors([*args, *kwargs.values()])
         from_host = [each for each in inputs if id(each) in self.on_host]
         # Python's numbers and lists become tensors through lift_fresh.
@@ -102,7 +108,7 @@ def _address(tensor):
 def _frozen(value):
     """Gives each tensor a view of its own, which keeps its shape if the original is reshaped."""
     if isinstance(value, (list, tuple)):
-        return [_frozen(each) for each in value]
+        return type(value)(map(_frozen, value))
     return value.detach() if isinstance(value, torch.Tensor) else value
 
 
@@ -120,7 +126,7 @@ class _HostWatcher(TorchFunctionMode):
             raise NotCapturable(f"{function.__name__} reads a tensor on the host")
         if function is torch.nn.functional.one_hot and _knows_width(*args, **kwargs):
             # Only on the CPU does this read its input, to check it.
-            return recorder.run_as_one(function, args, kwargs)
+            return recorder.as_one(function)(*args, **kwargs)
         result = function(*args, **kwargs)
         names_device = kwargs.get("device") is not None or function is torch.Tensor.new_tensor
         if function is torch.Tensor.to:

@@ -26,7 +26,7 @@ def attended(q, k, v, lengths, mask=None, window=None, scale=None, softcap=None,
         ]
         at = row, head * key_heads // heads, seen
         scores = k[at] @ q[row, token, head] * (scale or features**-0.5)
-        scores = (softcap * np.tanh(scores / softcap) if softcap else scores)
+        scores = softcap * np.tanh(scores / softcap) if softcap else scores
         weights = np.exp(scores + bias[row, head, token, seen])
         if seen:
             weights /= weights.sum() + (0 if sinks is None else np.exp(sinks[head]))

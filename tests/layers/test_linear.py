@@ -61,7 +61,9 @@ def test_equals_its_definition(backend, rng, dtype, layouts, width, activation, 
     leading = data.draw(st.lists(st.integers(0, 4), max_size=4))
     outputs = data.draw(st.lists(st.integers(0, 40), min_size=1, max_size=1 if activation else 3))
     flags = data.draw(st.booleans()), data.draw(st.booleans())
-    check_product(Operands(backend, rng, dtype, layouts), leading, outputs, width, activation, *flags)
+    check_product(
+        Operands(backend, rng, dtype, layouts), leading, outputs, width, activation, *flags
+    )
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -95,8 +97,13 @@ def test_experts_are_read_by_index(backend, rng, dtype, layouts, width, index_dt
     count, tokens, chosen, outputs = (data.draw(st.integers(1, most)) for most in (4, 3, 3, 20))
     x, h = make.normal(tokens, data.draw(st.sampled_from([1, chosen])), width)
     weight, matrices = make.normal(count, outputs, width, scale=width**-0.5)
-    gate, gates = make.normal(count, outputs, width, scale=width**-0.5, when=data.draw(st.booleans()))
-    (bias, biases), (residual, added) = make.normal(count, outputs), make.normal(tokens, chosen, outputs)
+    gate, gates = make.normal(
+        count, outputs, width, scale=width**-0.5, when=data.draw(st.booleans())
+    )
+    (bias, biases), (residual, added) = (
+        make.normal(count, outputs),
+        make.normal(tokens, chosen, outputs),
+    )
     wild = [-1, count, 2**32, -(2**63)] * data.draw(st.booleans())
     experts, indices = make.put(rng.choice([*range(count), *wild], (tokens, chosen)), index_dtype)
 

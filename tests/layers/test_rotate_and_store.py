@@ -50,7 +50,11 @@ def test_equals_its_definition(backend, rng, dtype, layouts, features, length_dt
         position = int(starts.astype(np.int64)[row]) + token
         if position >= 0 and (ring or position < room):
             at = row, slice(None), position % room
-            old_keys[at], size[at], old_values[at] = k[row, token], k_size[row, token], v[row, token]
+            old_keys[at], size[at], old_values[at] = (
+                k[row, token],
+                k_size[row, token],
+                v[row, token],
+            )
     make.check(keys, old_keys, size)
     make.check(values, old_values, 0)
     make.check_others_unchanged()

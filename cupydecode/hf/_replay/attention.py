@@ -5,12 +5,15 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.masking_utils import causal_mask_function
 
 from . import CannotReplay
 
 # A fused kernel gives each head of each row one block, which reads all of its keys while most of
 # the GPU idles. So many keys go through matrix products, which take them in splits.
 MIN_KEYS_TO_SPLIT, KEYS_PER_SPLIT = 512, 256
+# In this attribute a module may have a function that attends for it, or returns None to decline.
+REPLACEMENT = "_cupydecode_attend"
 # These arguments change no value. The mask already shows the window, the keys that an indexer has
 # chosen and causality. The others are for the rest of the model or choose between equal ways.
 _NO_EFFECT = {
@@ -44,13 +47,18 @@ def mask(
     if attention_mask is None and not torch.is_tensor(q_offset):
         return None
     arange = functools.partial(torch.arange, device=device)
-    rows, keys = arange(batch_size).view(-1, 1, 1, 1), arange(kv_length)
     if torch.is_tensor(q_offset):  # This is self-attention, whose offset is on the device.
-        queries = q_offset.view(-1, 1, 1, 1) + arange(q_length)[:, None]
-        last = queries[:, :, -1:]
-        # This is the position that lies at each index of the cache, and is negative if none does.
-        keys = last - (last - keys) % kv_length
-        allowed = mask_function(rows, 0, queries, keys) & (keys >= 0) & attention_mask[rows, keys]
+        keys, queries = arange(kv_length), q_offset.view(-1, 1, 1, 1)
+        if q_length > 1:
+            queries = queries + arange(q_length)[:, None]
+        if mask_function is causal_mask_function and attention_mask.shape[1] == kv_length:
+            allowed = (keys <= queries) & attention_mask[:, None, None]  # This saves launches.
+        else:
+            rows, last = arange(batch_size).view(-1, 1, 1, 1), queries[:, :, -1:]
+            # This is the position at each index of the cache, and is negative if there is none.
+            keys = last - (last - keys) % kv_length
+            allowed = mask_function(rows, 0, queries, keys) & (keys >= 0)
+            allowed = allowed & attention_mask[rows, keys]
     else:
         allowed = attention_mask[:, None, None].expand(-1, 1, q_length, -1)
     lowest = torch.full(allowed.shape, torch.finfo(dtype).min, dtype=dtype, device=device)
@@ -72,12 +80,18 @@ def attend(
 ) -> tuple[Any, None]:
     """`s_aux` has each head's sink: one more score in its softmax, which has no value."""
     _refuse_unknown(others, _NO_EFFECT)
-    rows, heads, length, size = query.shape
-    kv_heads, bias = key.shape[1], attention_mask
+    bias = attention_mask
     if bias is not None and not bias.is_floating_point():
         raise CannotReplay("it makes a mask of its own for attention")
     if position_bias is not None:
         bias = position_bias if bias is None else position_bias + bias
+    if not dropout and (replacement := getattr(module, REPLACEMENT, None)):
+        output = replacement(query, key, value, bias, scale=scaling, softcap=softcap, sinks=s_aux)
+        if output is not None:
+            return output, None
+
+    rows, heads, length, size = query.shape
+    kv_heads = key.shape[1]
     # The heads that share keys become more queries of one head, so that no key is copied.
     query = query.reshape(rows, kv_heads, -1, size)
     if bias is not None and bias.shape[1] > 1:

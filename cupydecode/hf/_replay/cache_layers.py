@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from transformers import DynamicCache, EncoderDecoderCache, cache_utils
 
-from . import CannotReplay, memory
+from ... import layers
+from . import CannotReplay, kernel_limits, memory
 
 _KEYS_ALONE = cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer
 _OTHER_KINDS = """LinearAttentionLayer LinearAttentionAndFullAttentionLayer DummyLayer
@@ -21,6 +22,8 @@ _OTHER_KINDS = """LinearAttentionLayer LinearAttentionAndFullAttentionLayer Dumm
 LAYER_KINDS = {*_KEYS_ALONE, *filter(None, map(vars(cache_utils).get, _OTHER_KINDS.split()))}
 # This attribute has the only states that grow with the text. Their second axis is its groups.
 STREAMS = "compressed_states"
+# Once our kernel has written to a layer's keys, they have their rows' lengths in this attribute.
+LENGTHS = "_cupydecode_lengths"
 _KEY_ATTRIBUTES = {"keys", "values", "cumulative_length", "_sliding_window_tensor"}
 
 
@@ -93,8 +96,10 @@ def cache_length(cache: Any) -> int:
 
 
 def states_of(cache: Any) -> dict[StateName, Any]:
-    layers = enumerate(cache.layers)
-    attributes = [(i, _attributes(layer)) for i, layer in layers if type(layer) not in _KEYS_ALONE]
+    each_layer = enumerate(cache.layers)
+    attributes = [
+        (i, _attributes(layer)) for i, layer in each_layer if type(layer) not in _KEYS_ALONE
+    ]
     return {name: each for name, each in _entries(attributes) if torch.is_tensor(each)}
 
 
@@ -131,9 +136,9 @@ def _attributes(layer: Any) -> list[tuple[str, Any]]:
     return [(name, value) for name, value in vars(layer).items() if name not in _KEY_ATTRIBUTES]
 
 
-def _entries(layers: list[tuple[int, Any]]) -> Iterator[tuple[StateName, Any]]:
+def _entries(numbered: list[tuple[int, Any]]) -> Iterator[tuple[StateName, Any]]:
     """Takes the attributes of numbered layers, and gives a dictionary's values one by one."""
-    for index, attributes in layers:
+    for index, attributes in numbered:
         for name, value in attributes:
             items = value.items() if isinstance(value, dict) else value
             for key, each in items if isinstance(value, (dict, _Items)) else [(None, value)]:
@@ -152,8 +157,8 @@ def _describe(name: str, value: Any) -> Any:
 class Positions:
     """Holds what a cache's layers share. A reference to the cache itself would delay freeing it."""
 
-    def __init__(self, lengths: Any, mask: Any, is_uneven: bool) -> None:
-        self.lengths, self._mask, self.is_uneven = lengths, mask, is_uneven
+    def __init__(self, lengths: Any, mask: Any, is_uneven: bool, is_fused: bool) -> None:
+        self.lengths, self._mask, self.is_uneven, self.is_fused = lengths, mask, is_uneven, is_fused
         self.rows = torch.arange(len(lengths), device=lengths.device)[:, None]
 
     @property
@@ -197,10 +202,26 @@ class _FixedKeysLayer(_FixedLayer):
         self.group_sizes: dict[str, int] = {}  # Each stream has an entry for so many positions.
 
     def update(self, keys: Any, values: Any, *_: Any, **__: Any) -> tuple[Any, Any]:
-        rows, self.written = self._positions.rows, keys.shape[2]
-        self.keys[rows, :, self.indices] = keys.transpose(1, 2).to(self.keys.dtype)
-        self.values[rows, :, self.indices] = values.transpose(1, 2).to(self.values.dtype)
-        return self.keys, self.values
+        key, value, cached = keys.transpose(1, 2), values.transpose(1, 2), (self.keys, self.values)
+        if (
+            self._positions.is_fused
+            and kernel_limits.are_alike(key, value, *cached)
+            and kernel_limits.are_heads(key, value)
+            and keys.shape[:2] == values.shape[:2] == self.keys.shape[:2]
+        ):
+            self.store(None, key, value, None, None)
+        else:
+            rows, self.written = self._positions.rows, keys.shape[2]
+            self.keys[rows, :, self.indices] = key.to(self.keys.dtype)
+            self.values[rows, :, self.indices] = value.to(self.values.dtype)
+        return cached
+
+    def store(self, query: Any, key: Any, value: Any, cos: Any, sin: Any, **norms: Any) -> Any:
+        """Does `update` in `layers.rotate_and_store`, and returns the query."""
+        self.written, lengths = key.shape[1], self._positions.lengths
+        setattr(self.keys, LENGTHS, lengths)
+        cache = self.keys, self.values, lengths
+        return layers.rotate_and_store(query, key, value, cos, sin, *cache, **norms, ring=True)
 
     def update_compressed_states(
         self, states: Any, mask: Any, count: int, group_size: int, name: str, *others: Any

@@ -79,7 +79,7 @@ class GraphRunner(Runner):
         mode = self._device, graphs.replay_stream(self._device), torch.is_inference_mode_enabled()
         # Under drafts, an extra row could outrun the row that it repeats, and leave the cache.
         # A hook that the user vouches for may hold a value for each row.
-        pads = not (plan.drafts or pool.trust) and model_types.support(call.model)
+        pads = not (plan.drafts or pool.settings.trust) and model_types.support(call.model)
         self.rows = padded_rows(eager.rows, call.num_beams, eager.cache) if pads else eager.rows
         key = (
             self.rows,

@@ -7,13 +7,13 @@ import contextlib
 import threading
 import weakref
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
-from . import CannotReplay, graphs, memory, position_tables, quantised
+from . import CannotReplay, fused, graphs, memory, position_tables, quantised
 from .graph_key import GraphKey
 from .model_copy import copy_for_capture
 from .snapshot import ModelSnapshot
-from .workspace import SamplerState, Workspace
+from .workspace import ModelCopy, SamplerState, Workspace
 
 MAX_CACHES = 32  # A model keeps at most this many between calls, each with its graphs.
 MAX_VERSIONS = 8  # They may belong to this many versions of it, such as one for each adapter.
@@ -21,6 +21,21 @@ MEMORY_SHARE = 1 / 16  # By default they may take this share of the free memory.
 _MAX_COUNTED_KEYS = 1024
 
 _POOLS: weakref.WeakSet[WorkspacePool] = weakref.WeakSet()
+
+
+class Settings(NamedTuple):
+    """Holds the arguments of `enable`."""
+
+    graph: bool
+    compile: bool
+    fuse: bool
+    trust: bool
+    max_memory: int | None
+
+    @property
+    def fuses(self) -> bool:
+        """torch.compile fuses in its own way, and cannot see into our kernels."""
+        return self.graph and self.fuse and not self.compile
 
 
 class ModelVersion:
@@ -32,12 +47,15 @@ class ModelVersion:
                 pool.drop(version)
 
         this, owner = weakref.ref(self), weakref.ref(pool)
-        self.snapshot, self.device = ModelSnapshot(model, device, pool.trust, on_free), device
+        self.snapshot, self.device = (
+            ModelSnapshot(model, device, pool.settings.trust, on_free),
+            device,
+        )
         # One module of experts stands for all. It is a quantised one, if the model has any.
         experts = [each for each in model.modules() if "has_gate" in vars(each)]
         self.experts_module = max(experts, key=quantised.is_quantised, default=None)
         self.max_length = position_tables.max_length(model)
-        self.copies: dict[str | None, Any] = {}  # The key is their experts' implementation.
+        self.copies: dict[str | None, ModelCopy] = {}  # The key is their experts' implementation.
         self.idle: list[Workspace] = []  # The least recently used comes first.
         # This counts, for each key, the calls in a row that have found no idle workspace.
         self.misses: collections.Counter[GraphKey] = collections.Counter()
@@ -67,8 +85,9 @@ class ModelVersion:
 class WorkspacePool:
     """A call gets a sampler and a workspace and puts them back, so threads never share one."""
 
-    def __init__(self, graph: bool, compile: bool, trust: bool, max_memory: int | None) -> None:
-        self.graph, self.compile, self.trust, self.max_memory = graph, compile, trust, max_memory
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.fusion: fused.Fusion | None = None  # This is that of the last workspace handed out.
         # The least recently used comes first. `drop` takes no lock, so each change must be atomic.
         self._versions = collections.OrderedDict[ModelVersion, None]()
         self.capture_count = 0
@@ -96,14 +115,14 @@ class WorkspacePool:
             self._last_sampler = weakref.WeakKeyDictionary()
 
     def can_capture(self, device: Any) -> bool:
-        return self.graph and graphs.available(device)
+        return self.settings.graph and graphs.available(device)
 
     def budget(self, device: Any, held: int) -> float:
         """Returns how many bytes may stay held between calls, given that `held` are held now."""
         if not self.can_capture(device):  # A cache is worth keeping only for its graphs.
             return 0
-        if self.max_memory is not None:
-            return self.max_memory
+        if self.settings.max_memory is not None:
+            return self.settings.max_memory
         return (memory.free_bytes(device) + held) * MEMORY_SHARE
 
     def version_of(self, model: Any, device: Any, check: Callable[..., None]) -> ModelVersion:
@@ -147,16 +166,19 @@ class WorkspacePool:
                 if workspace.sampler is sampler and workspace.key == key:
                     version.idle.remove(workspace)
                     del version.misses[key]
+                    self.fusion = workspace.fusion
                     return workspace
             if len(version.misses) >= _MAX_COUNTED_KEYS:
                 version.misses.clear()
             version.misses[key] += 1
-            if key.experts_implementation not in version.copies:
-                version.copies[key.experts_implementation] = copy_for_capture(
-                    model, key.experts_implementation
-                )
-        compile = self.compile and self.can_capture(logits.device)
-        return Workspace(version.copies[key.experts_implementation], key, sampler, logits, compile)
+            can_capture, experts = self.can_capture(logits.device), key.experts_implementation
+            if experts not in version.copies:
+                clone = copy_for_capture(model, experts)
+                fusion = fused.fuse(clone) if can_capture and self.settings.fuses else None
+                version.copies[experts] = ModelCopy(clone, fusion)
+            copy = version.copies[experts]
+            self.fusion = copy.fusion
+        return Workspace(copy, key, sampler, logits, compile=can_capture and self.settings.compile)
 
     def put_workspace(self, version: ModelVersion, workspace: Workspace) -> None:
         with self._lock:

@@ -10,7 +10,7 @@ _UNKNOWN_TYPE = model_types.Support(windows=True, drafts=False)
 
 def is_vouched_for(model: Any) -> bool:
     dispatcher = vars(model).get(DISPATCHER)
-    return bool(dispatcher and dispatcher.pool.trust)
+    return bool(dispatcher and dispatcher.pool.settings.trust)
 
 
 def support(model: Any) -> model_types.Support | None:

@@ -16,6 +16,7 @@ from . import attention, memory
 from .cache import FixedCache
 from .cache_layers import LayerSpec, Positions, position_bytes
 from .call import CACHE
+from .fused import Fusion
 from .graph_key import GraphKey
 from .graphs import GraphRecorder
 from .padding import pad_rows
@@ -59,6 +60,11 @@ class SamplerState:
         return self._state  # type: ignore[no-any-return]
 
 
+class ModelCopy(NamedTuple):
+    model: Any  # This is from `copy_for_capture`.
+    fusion: Fusion | None  # This is None if it runs on torch's kernels alone.
+
+
 class Bucket(NamedTuple):
     """Holds a cache of one size. Attention reads all of it, so a long answer uses several sizes."""
 
@@ -71,9 +77,10 @@ class Workspace:
     """Holds the model's buffers and graphs for one `GraphKey`. `bucket` is the one in use."""
 
     def __init__(
-        self, model: Any, key: GraphKey, sampler: SamplerState, logits: Any, compile: bool
+        self, copy: ModelCopy, key: GraphKey, sampler: SamplerState, logits: Any, compile: bool
     ) -> None:
-        self.model, self.key, self.sampler, self.device = model, key, sampler, logits.device
+        self.model, self.fusion = copy
+        self.key, self.sampler, self.device = key, sampler, logits.device
         sampler.workspaces.add(self)
         self.logits = logits.new_empty((key.rows, logits.shape[1]))
         self.recorder = GraphRecorder(self.device)
@@ -195,7 +202,8 @@ class Workspace:
 
     def _new_cache(self, specs: tuple[LayerSpec, ...], mask: Any) -> FixedCache:
         key = self.key
-        positions = Positions(self.lengths, mask, is_uneven=key.drafts > 0 and key.rows > 1)
+        is_uneven = key.drafts > 0 and key.rows > 1
+        positions = Positions(self.lengths, mask, is_uneven, is_fused=self.fusion is not None)
         states = self.states if specs is key.self_attention else FixedStates(specs, self.lengths)
         return FixedCache(specs, positions, states, key.beams)
 
