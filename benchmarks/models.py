@@ -10,7 +10,7 @@ import transformers as tf
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 IDS = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
-MAX_SAVED_BYTES = 2**34  # A larger model's weights go to from_pretrained without a file.
+MAX_SAVED_BYTES = 2**32  # A larger model's weights go to from_pretrained without a file.
 IMAGE_PATCHES = 16  # An image has this many patches a side, and takes a token for every four.
 
 
@@ -54,6 +54,18 @@ def gemma4_small() -> Any:
     return tf.Gemma4TextConfig(**sizes, layer_types=kinds, final_logit_softcapping=30.0)
 
 
+def qwen3(kind: Any, width: int, layers: int, heads: int, key_heads: int, **more: Any) -> Any:
+    sizes = {"hidden_size": width, "num_hidden_layers": layers, "head_dim": 128}
+    return kind(**sizes, num_attention_heads=heads, num_key_value_heads=key_heads, **more)
+
+
+def smollm2() -> Any:
+    config = llama(576, 1536, 30, tie_word_embeddings=True)
+    config.update({"num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 64})
+    config.vocab_size = 49152
+    return config
+
+
 SHAPES: dict[str, Callable[[], Any]] = {
     "Llama 3.2 1B": lambda: llama(2048, 8192, 16, tie_word_embeddings=True),
     "GPT-2": tf.GPT2Config,
@@ -66,6 +78,15 @@ FAMILIES: dict[str, Callable[[], Any]] = {
     "Qwen3-VL 2B, with an image": qwen3_vl_small,
     "Gemma 4 E2B": gemma4_small,
     "gpt-oss 20B": lambda: tf.GptOssConfig(num_hidden_layers=24, num_local_experts=32),
+}
+LAYER_SHAPES: dict[str, Callable[[], Any]] = {
+    "Qwen3 0.6B": lambda: qwen3(
+        tf.Qwen3Config, 1024, 28, 16, 8, intermediate_size=3072, tie_word_embeddings=True
+    ),
+    "Gemma 2 2B": tf.Gemma2Config,
+    "Phi-3 mini": lambda: tf.Phi3Config(sliding_window=2047),
+    "Qwen3 30B-A3B": lambda: qwen3(tf.Qwen3MoeConfig, 2048, 48, 32, 4, norm_topk_prob=True),
+    "SmolLM2 135M": smollm2,
 }
 
 

@@ -13,12 +13,9 @@ import transformers as tf
 
 from cupydecode import hf
 
-from .models import DEVICE, now
+from .models import DEVICE, LAYER_SHAPES, now
 
 SHAPE = "Qwen3 0.6B"
-SIZES = {"hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 28}
-SIZES |= {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128}
-SIZES |= {"vocab_size": 151936, "tie_word_embeddings": True}
 CASES = [(8, False), (32, False), (32, True)]  # Each has its completions, and whether it has LoRA.
 PROMPT_LENGTH = 64
 
@@ -86,7 +83,8 @@ def _train(run: argparse.Namespace, completions: int, has_lora: bool) -> _Clock:
     import peft
 
     torch.manual_seed(0)
-    config = tf.Qwen3Config(**SIZES, pad_token_id=1, eos_token_id=2)
+    config = LAYER_SHAPES[SHAPE]()
+    config.update({"pad_token_id": 1, "eos_token_id": 2})
     with torch.device(DEVICE):
         model = tf.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     ids = torch.randint(3, config.vocab_size, (64, PROMPT_LENGTH)).tolist()

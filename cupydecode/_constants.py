@@ -18,20 +18,11 @@ MAX_THINKING_IDS = 64  # This limits `thinking_start` and `thinking_end`.
 MAX_DRAFTS = 64
 MAX_MATCH = 128  # `lookup` compares at most this many ids.
 MAX_HEAD_FEATURES = 256
-MAX_LAYER_AXIS = 2**30  # This limits each axis of an array that `layers` takes.
+MAX_LAYER_AXIS = 2**28  # This limits each axis of an array that `layers` takes.
 
 MAX_MARK_COUNT = 12  # A token's count in the output fits in its 4-bit mark up to this.
 MAX_UNRESOLVED_ROWS = 2048  # A longer slot map is checked for repeats by a kernel of its own.
 IN_FLIGHT = 4  # A thread of a copying kernel starts this many accesses before it waits for any.
-TUNE_TRIGGER, TUNE_LOAD, TUNE_BOTH, TUNE_AHEAD, TUNE_NORM, TUNE_EARLY, TUNE_STAMP = (
-    0,
-    1,
-    256,
-    1,
-    0,
-    0,
-    0,
-)
 
 # Changing any number from here on changes which token a seed draws. The first three say how a row's
 # ids are grouped, as the picture in kernels/row/shares.cuh shows.

@@ -35,7 +35,7 @@ _RELAXED_CAPTURE = 2
 _HOST_TO_DEVICE = 1
 _MOST_ASYNC_BYTES = 2**16  # Up to this size, CUDA copies from pageable memory without waiting.
 
-_LOADING: dict[tuple[str, int | None], threading.Lock] = {}
+_LOADING: dict[tuple[str, int], threading.Lock] = {}
 _current_context = cupy.cuda.driver.ctxGetCurrent
 
 
@@ -54,7 +54,7 @@ class CudaGpu(Gpu):
         self.has_clusters = properties["major"] >= 9
         primary = ctypes.c_void_p()
         check(driver().cuDevicePrimaryCtxRetain(ctypes.byref(primary), index))
-        self._primary = primary.value
+        self._primary = primary.value or 0
         self._launch_kernel = driver().cuLaunchKernelEx
         self._refused_clusters: set[tuple[int, int]] = set()  # Pairs of a context and a size.
 

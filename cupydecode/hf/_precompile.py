@@ -11,6 +11,9 @@ from .._runtime import Gpu, view
 from ..layers import _attend, _linear, _rms_norm, _rotate_and_store
 from ..layers._operands import DTYPES
 
+_LAYER_KERNELS = [each.KERNEL for each in (_attend, _linear, _rms_norm, _rotate_and_store)]
+_LAYER_KERNELS += [_attend.MERGE_KERNEL]
+
 
 @functools.cache
 def start(device: Any, weights_dtype: Any, fuses: bool, has_beams: bool) -> None:
@@ -20,8 +23,9 @@ def start(device: Any, weights_dtype: Any, fuses: bool, has_beams: bool) -> None
     # Those that take the longest come first.
     kernels = search_kernels(dtype) if has_beams else sampling_kernels(dtype)
     if fuses:
-        for module in (_attend, _linear, _rms_norm, _rotate_and_store):
-            kernels += module.usual_kernels(dtype)
+        for kernel in _LAYER_KERNELS:  # A step uses none of the unaligned ones.
+            usual = (each for each in kernel.entries if "false" not in each)
+            kernels += [(kernel, each) for each in usual if each.partition(",")[0] == dtype]
     gpu = view(torch.empty(0, device=device), "model").place
     assert isinstance(gpu, Gpu)
     gpu.precompile(kernels)

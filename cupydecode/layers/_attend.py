@@ -8,44 +8,20 @@ import numpy as np
 from .._arguments.checks import integer, on_same_device, require_no_overlap
 from .._constants import MAX_LAYER_AXIS
 from .._params.readers import FLOAT32_TINY
-from .._runtime import Gpu, Grid, Instance, Kernel, Plan, View, planned, untraced
+from .._runtime import Grid, Kernel, Plan, View, planned, untraced
 from ..reference import layers as reference
 from . import _operands as operands
+from . import _variants as variants
 
 _QUERIES, _POSITIONS = 8, 16  # A block takes so many queries, and a warp so many positions at once.
 _MAX_SPLITS = 64
-_NO_WINDOW = 2**41  # The kernel takes no length for more than 2^40.
-TUNE = {"unsplit": 2, "tiles": 1, "fill": 1}
-
-
-class Variant(NamedTuple):
-    """Holds the template arguments of the kernel, after its dtype."""
-
-    aligned: bool
-    features: int
-    warps: int
-    blocks: int  # So many fit on a multiprocessor.
-
-    def instance(self, dtype: str) -> str:
-        return ", ".join(map(str, (dtype, *self))).lower()
-
-
-_ALIGNED = {
-    2: (Variant(True, 64, 8, 3), Variant(True, 128, 8, 2), Variant(True, 256, 4, 2)),
-    4: (Variant(True, 64, 8, 2), Variant(True, 128, 8, 1), Variant(True, 256, 4, 2)),
-}
-_UNALIGNED = Variant(False, 256, 4, 2)
-
-
-def variants(dtype: str) -> tuple[Variant, ...]:
-    """Lists them in the order of preference. The last takes any arrays."""
-    return *_ALIGNED[4 if dtype == "float32" else 2], _UNALIGNED
-
+_PART_HEADER = 4  # kernels/layers/partial_softmax.cuh describes a part.
+_ROUNDS_UNSPLIT = 2  # A warp is quicker through so many tiles than a second launch would be.
 
 KERNEL = Kernel(
     "layers/attend.cu",
     "attend",
-    [each.instance(dtype) for dtype in operands.DTYPES for each in variants(dtype)],
+    [variants.instance(dtype, *each) for dtype in operands.DTYPES for each in variants.ATTEND],
 )
 MERGE_KERNEL = Kernel("layers/merge_splits.cu", "merge_splits", operands.DTYPES)
 
@@ -179,15 +155,15 @@ def _on_host(settings: _Settings, *arrays: Any) -> None:
 
 def _queue(settings: _Settings, *arrays: Any) -> None:
     query, keys, values, *_, out = arrays
-    features, aligned = max(keys.shape[3], values.shape[3]), operands.is_aligned(*arrays[:3])
-    variant = next(
-        each
-        for each in variants(query.dtype)
-        if each.features >= features and each.aligned <= aligned
-    )
-    splits, parts = _count_splits(query, keys, variant), None
-    if splits > 1:
-        shape = *out.shape[:3], splits, 2 + out.shape[3]
+    (rows, key_heads, room, _), multiprocessors = keys.shape, query.place.multiprocessors
+    blocks, variant = rows * key_heads * _count_query_tiles(query, keys), variants.UNALIGNED_ATTEND
+    if operands.is_aligned(query, keys, values):
+        variant = variants.for_attend(multiprocessors, max(keys.shape[3], values.shape[3]), blocks)
+    # If the GPU has room for more blocks, several share each query's keys.
+    rounds, parts = -(-room // (_POSITIONS * variant.warps)), None
+    splits = min(multiprocessors * variant.blocks // blocks, rounds, _MAX_SPLITS)
+    if splits > 1 and rounds > _ROUNDS_UNSPLIT:
+        shape = *out.shape[:3], splits, _PART_HEADER + -(-out.shape[3] // 4) * 4
         parts = query.place.new_array(shape, "float32", "parts")
     _launch((settings, variant), *arrays, parts)
 
@@ -196,37 +172,17 @@ def _count_query_tiles(query: View, keys: View) -> int:
     return -(-query.shape[1] * query.shape[2] // (keys.shape[1] * _QUERIES))
 
 
-def _count_splits(query: View, keys: View, variant: Variant) -> int:
-    """Counts the blocks that share a query's keys. A second launch must then merge their parts."""
-    rows, key_heads, room, _ = keys.shape
-    assert isinstance(gpu := query.place, Gpu)
-    rounds = -(-room // (_POSITIONS * variant.warps))
-    if rounds <= TUNE["unsplit"]:
-        return 1
-    unsplit = rows * key_heads * _count_query_tiles(query, keys)
-    return max(
-        min(
-            int(TUNE["fill"] * gpu.multiprocessors * variant.blocks) // unsplit,
-            rounds // TUNE["tiles"],
-            _MAX_SPLITS,
-        ),
-        1,
-    )
-
-
 @planned
-def _launch(constants: tuple[_Settings, Variant], *views: Any) -> Plan:
-    (settings, variant), (query, keys, values, lengths, mask, sinks, bias, out, parts) = (
-        constants,
-        views,
-    )
+def _launch(constants: tuple[_Settings, variants.AttendVariant], *views: Any) -> Plan:
+    (settings, variant), (query, keys, values, *_, parts) = constants, views
     (rows, tokens, heads, _), (_, key_heads, room, _) = query.shape, keys.shape
-    splits, query_tiles = parts.shape[3] if parts else 1, _count_query_tiles(query, keys)
+    splits, part_size = parts.shape[3:] if parts else (1, 0)
+    query_tiles = _count_query_tiles(query, keys)
     names = ["query", "keys", "values", "lengths", "mask", "sinks", "bias", "out", "parts"]
     arrays = dict(zip(names, views, strict=True))
-    both = {"parts": None, "tokens": tokens, "splits": splits}
+    both = {"parts": None, "tokens": tokens, "splits": splits, "part_size": part_size}
     numbers = both | {
-        "window": min(settings.window or _NO_WINDOW, _NO_WINDOW),
+        "window": settings.window or 0,
         "key_heads": key_heads,
         "group": heads // key_heads,
         "room": room,
@@ -236,16 +192,11 @@ def _launch(constants: tuple[_Settings, Variant], *views: Any) -> Plan:
         "scale": settings.scale / (settings.softcap or 1),
         "softcap": settings.softcap or 0.0,
     }
-    place, instance = query.place, variant.instance(query.dtype)
+    place, instance = query.place, variants.instance(query.dtype, *variant)
     grid = Grid(rows * key_heads * query_tiles * splits, 32 * variant.warps)
     plan = [operands.plan_launch(KERNEL, place, instance, grid, arrays, numbers)]
     if parts:
-        grid = Grid(rows * tokens * heads, operands.whole_warps(values.shape[3]))
+        grid = Grid(rows * tokens * heads, operands.whole_warps(-(-values.shape[3] // 4)))
         numbers = both | {"heads": heads, "features": values.shape[3]}
         plan.append(operands.plan_launch(MERGE_KERNEL, place, query.dtype, grid, arrays, numbers))
     return plan
-
-
-def usual_kernels(dtype: str) -> list[Instance]:
-    aligned = [(KERNEL, each.instance(dtype)) for each in variants(dtype) if each.aligned]
-    return [*aligned, (MERGE_KERNEL, dtype)]

@@ -14,38 +14,21 @@ from .._arguments.checks import (
 )
 from .._constants import Activation
 from .._params.readers import choice
-from .._runtime import Gpu, Grid, Instance, Kernel, Plan, View, pack, planned, row_batches, untraced
+from .._runtime import Grid, Kernel, Plan, View, pack, planned, row_batches, untraced
 from ..reference import layers as reference
 from . import _operands as operands
+from . import _variants as variants
 from ._rms_norm import normalise
 
 _MATRICES = ("first", "second", "third")
+_read_flag = choice(False, True)
 _read_activation = choice(*(each.name.lower() for each in Activation))
-TUNE = {"prefetch": 64 * 1024}
 
 
-class Variant(NamedTuple):
-    """Holds the template arguments of the kernel, after its dtype."""
-
-    aligned: bool
-    row_groups: int  # A block takes 8 rows of weights for each, and 8 tokens for each of the next.
-    token_groups: int
-    depth: int
-    warps: int
-    blocks: int  # So many fit on a multiprocessor.
-
-    def instance(self, dtype: str) -> str:
-        return ", ".join(map(str, (dtype, *self))).lower()
-
-
-FEW_TOKENS, FEW_OUTPUTS = Variant(True, 2, 1, 4, 8, 3), Variant(True, 1, 1, 4, 8, 4)
-MANY_TOKENS, MANY_OF_BOTH = Variant(True, 2, 4, 2, 8, 2), Variant(True, 4, 4, 2, 8, 2)
-UNALIGNED = Variant(False, 2, 1, 2, 8, 2)
-VARIANTS = FEW_TOKENS, FEW_OUTPUTS, MANY_TOKENS, MANY_OF_BOTH, UNALIGNED
 KERNEL = Kernel(
     "layers/linear.cu",
     "linear",
-    [each.instance(dtype) for dtype in operands.DTYPES for each in VARIANTS],
+    [variants.instance(dtype, *each) for dtype in operands.DTYPES for each in variants.LINEAR],
 )
 
 
@@ -62,6 +45,7 @@ def linear(
     activation: str = "silu",
     residual: Any = None,
     experts: Any = None,
+    constant_weights: bool = False,
     out: Any = None,
 ) -> Any:
     """``h @ weight.T + bias``, where h is `x`, or ``rms_norm(x, norm)``.
@@ -73,7 +57,7 @@ def linear(
     x : float32, float16 or bfloat16 [..., K]
         The other arrays of floats have its dtype.
     weight : [N, K], or a tuple of up to three such arrays
-        A tuple stands for its matrices one below the other, such as those of a query, key and value.
+        A tuple stands for its matrices one below the other, as for a query, a key and a value.
     bias : [N], optional
         For a tuple of weights, it is a tuple that has an array or None for each.
     norm : [K], optional
@@ -88,6 +72,9 @@ def linear(
         Each token's k experts. `weight` and `gate` are then [E, N, K], and `bias` is [E, N]. `x` is
         [..., 1, K] if a token's experts share their input, or [..., k, K]. The result is
         [..., k, N]. An index out of range gives zeros, before `residual`.
+    constant_weights : bool
+        Promises that no kernel which may still be running writes `weight` or `gate`. From sm_90,
+        the call then starts to read them while it waits for its input.
     out : [..., N], optional
         Receives the result. It may be `residual` itself.
 
@@ -112,6 +99,7 @@ def linear(
         eps=operands.read_number(eps, "eps", 0),
         norm_offset=operands.read_number(norm_offset, "norm_offset"),
         activation=Activation[_read_activation(activation, "activation").upper()],
+        constant_weights=_read_flag(constant_weights, "constant_weights"),
     )
     shape = *(chosen or source).shape[:-1], sum(each.shape[-2] for each in weights)
     addend = operands.optional(residual, "residual", source, shape)
@@ -130,6 +118,7 @@ class _Settings(NamedTuple):
     eps: float
     norm_offset: float
     activation: Activation
+    constant_weights: bool
 
 
 def _read_experts(experts: Any, x: View) -> View:
@@ -179,8 +168,8 @@ def _on_host(settings: _Settings, *arguments: Any) -> None:
     def product(tokens: Any, expert: Any) -> Any:
         parts = []
         for weight, bias in zip(weights, biases, strict=True):
-            arrays = [operands.on_host(each, expert) for each in (weight, bias, gate)]
-            parts.append(reference.linear(tokens, *arrays, settings.activation))
+            w, b, g = (operands.on_host(each, expert) for each in (weight, bias, gate))
+            parts.append(reference.linear(tokens, w, b, g, settings.activation))
         return np.concatenate(parts, axis=-1)
 
     with np.errstate(all="ignore"):
@@ -195,30 +184,27 @@ def _on_host(settings: _Settings, *arguments: Any) -> None:
 def _queue(settings: _Settings, *arguments: Any) -> None:
     x, norm, weights, biases, gate, experts, residual, out = arguments
     tokens = 1 if experts else math.prod(x.shape[:-1])
-    # The kernel would scale only the product, and the range of float16 is too small for that.
-    if norm and (tokens > 8 or x.dtype == "float16" or settings.norm_offset not in (0, 1)):
+    # The kernel scales only the product, and the range of float16 is too small for that.
+    folds = (
+        tokens <= variants.FEW_TOKENS and x.dtype != "float16" and settings.norm_offset in (0, 1)
+    )
+    if norm and not folds:
         x, norm = _normalised(settings, x, norm), None
-    variant = UNALIGNED
+    variant = variants.UNALIGNED_LINEAR
     if operands.is_aligned(x, norm, gate, *weights):
-        variant = _choose_variant(x, tokens, out.size // tokens, bool(gate))
+        variant = variants.for_linear(
+            x.place.multiprocessors, tokens, out.size // tokens, bool(gate)
+        )
     x = operands.broadcast(x, (*out.shape[:-1], x.shape[-1]))
     absent = [None] * (len(_MATRICES) - len(weights))
     matrices = *weights, *absent, *biases, *absent
     _launch((settings, variant), x, experts, residual, out, gate, norm, *matrices)
 
 
-def _choose_variant(x: View, tokens: int, outputs: int, is_gated: bool) -> Variant:
-    assert isinstance(gpu := x.place, Gpu)
-    if tokens <= 8:
-        is_few = not is_gated and outputs < 32 * gpu.multiprocessors
-        return FEW_OUTPUTS if is_few else FEW_TOKENS
-    return MANY_TOKENS if outputs * (1 + is_gated) < 24 * gpu.multiprocessors else MANY_OF_BOTH
-
-
 @planned
-def _launch(constants: tuple[_Settings, Variant], *views: Any) -> Plan:
+def _launch(constants: tuple[_Settings, variants.LinearVariant], *views: Any) -> Plan:
     (settings, variant), (x, experts, _, out, gate, norm, *matrices) = constants, views
-    rows, per_pack = 8 * variant.row_groups, operands.PACK_BYTES // x.itemsize
+    rows = 8 * variant.row_groups
     weights, biases = matrices[: len(_MATRICES)], matrices[len(_MATRICES) :]
     shared = {"gate": gate, "norm": norm}
     shared |= {f"{name}.weight": each for name, each in zip(_MATRICES, weights, strict=True)}
@@ -227,9 +213,8 @@ def _launch(constants: tuple[_Settings, Variant], *views: Any) -> Plan:
         "width": x.shape[-1],
         "expert_count": weights[0].shape[0] if experts else 1,
         "activation": settings.activation,
-        "prefetched": TUNE["prefetch"] // (rows * operands.PACK_BYTES) * per_pack,
+        "reads_early": settings.constant_weights,
         "eps": settings.eps,
-        "stamps": TUNE.get("stamps", 0),
         "inverse_width": 1 / max(x.shape[-1], 1),
         "adds_one": settings.norm_offset == 1,
     }
@@ -241,7 +226,7 @@ def _launch(constants: tuple[_Settings, Variant], *views: Any) -> Plan:
         tiles, columns = tiles - (-outputs // (rows // 2 if gate else rows)), columns + outputs
 
     by_token = dict(zip(("x", "experts", "residual", "out"), views, strict=False))
-    instance, plan = variant.instance(x.dtype), []
+    instance, plan = variants.instance(x.dtype, *variant), []
     for tokens, shape, packed in row_batches(out.shape[:-1], [v or x for v in by_token.values()]):
         # A block's tokens are neighbours on the innermost axis.
         inner, middle = struct.unpack("2q", shape.data)
@@ -254,7 +239,3 @@ def _launch(constants: tuple[_Settings, Variant], *views: Any) -> Plan:
         grid = Grid(tiles * blocks, 32 * variant.warps)
         plan.append(operands.plan_launch(KERNEL, x.place, instance, grid, arrays | shared, numbers))
     return plan
-
-
-def usual_kernels(dtype: str) -> list[Instance]:
-    return [(KERNEL, each.instance(dtype)) for each in VARIANTS if each.aligned]

@@ -5,14 +5,15 @@ from typing import Any
 import numpy as np
 
 from .._arguments.checks import require_no_overlap, require_no_partial_overlap
-from .._runtime import Grid, Instance, Kernel, Plan, View, planned, row_batches, untraced
+from .._runtime import Grid, Kernel, Plan, View, planned, row_batches, untraced
 from ..reference import layers as reference
 from . import _operands as operands
+from ._variants import instance
 
 KERNEL = Kernel(
     "layers/rms_norm.cu",
     "rms_norm",
-    [f"{dtype}, {aligned}" for aligned in ("true", "false") for dtype in operands.DTYPES],
+    [instance(dtype, aligned) for aligned in (True, False) for dtype in operands.DTYPES],
 )
 
 
@@ -80,18 +81,16 @@ def _launch(
 ) -> Plan:
     (eps, offset, aligned), width = constants, x.shape[-1]
     threads = operands.whole_warps(-(-width * x.itemsize // operands.PACK_BYTES))
-    instance, plan = f"{x.dtype}, {str(aligned).lower()}", []
+    name, plan = instance(x.dtype, aligned), []
     for rows, shape, packed in row_batches(x.shape[:-1], [x, residual or x, out]):
-        arrays = {"x": packed[0], "weight": weight, "residual": residual and packed[1]}
+        arrays: dict[str, Any] = {
+            "x": packed[0],
+            "weight": weight,
+            "residual": residual and packed[1],
+        }
         numbers = {"shape": shape, "width": width, "eps": eps, "offset": offset}
         grid = Grid(rows if width else 0, threads)
         plan.append(
-            operands.plan_launch(
-                KERNEL, x.place, instance, grid, arrays | {"out": packed[2]}, numbers
-            )
+            operands.plan_launch(KERNEL, x.place, name, grid, arrays | {"out": packed[2]}, numbers)
         )
     return plan
-
-
-def usual_kernels(dtype: str) -> list[Instance]:
-    return [(KERNEL, f"{dtype}, true")]

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from .._arguments.checks import require_no_overlap, writable
-from .._runtime import Grid, Instance, Kernel, Plan, View, planned, untraced
+from .._runtime import Grid, Kernel, Plan, View, planned, untraced
 from .._runtime.views import round_to
 from ..reference import layers as reference
 from . import _operands as operands
@@ -152,7 +152,3 @@ def _launch(constants: tuple[float, float, bool], *views: Any) -> Plan:
     threads = operands.whole_warps((max(features, cache.shape[3]) + 1) // 2)
     grid, place = Grid(rows * tokens * all_heads, threads), (views[0] or views[1]).place
     return [operands.plan_launch(KERNEL, place, cache.dtype, grid, arrays, numbers)]
-
-
-def usual_kernels(dtype: str) -> list[Instance]:
-    return [(KERNEL, dtype)]

@@ -213,6 +213,11 @@ __device__ __forceinline__ void prefetch_bytes_to_l2(const void* address, unsign
 
 // Reads global memory if `is_wanted`, and otherwise leaves `words` as they are. It has no branch, so
 // many such loads can be in flight. With `Once`, the bytes take no room in the L1 cache.
+#if __CUDA_ARCH__ >= 750
+#define CUPYDECODE_WHOLE_LINE ".L2::128B"
+#else
+#define CUPYDECODE_WHOLE_LINE ""
+#endif
 #define CUPYDECODE_LOAD(modifiers)                                                    \
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0;"                                \
                "@p ld.global" modifiers ".v4.u32 {%0, %1, %2, %3}, [%4]; }"           \
@@ -221,16 +226,7 @@ __device__ __forceinline__ void prefetch_bytes_to_l2(const void* address, unsign
 template <bool Once>
 __device__ __forceinline__ void load_16_bytes(unsigned (&words)[4], const void* address,
                                               bool is_wanted) {
-#if TUNE_LOAD == 1
-  if (Once) CUPYDECODE_LOAD(".L1::no_allocate.L2::128B");
-#elif TUNE_LOAD == 2
-  if (Once) asm volatile("{ .reg .pred p; .reg .b64 y; setp.ne.u32 p, %5, 0; createpolicy.fractional.L2::evict_first.b64 y, 1.0;"
-               "@p ld.global.L1::no_allocate.L2::cache_hint.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4], y; }"
-               : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
-               : "l"(address), "r"(int(is_wanted)));
-#else
-  if (Once) CUPYDECODE_LOAD(".L1::no_allocate");
-#endif
+  if (Once) CUPYDECODE_LOAD(".L1::no_allocate" CUPYDECODE_WHOLE_LINE);
   else CUPYDECODE_LOAD("");
 }
 

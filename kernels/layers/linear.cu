@@ -2,10 +2,11 @@
 // residual after it.
 //
 // The time goes into reading the weights, so they go straight from memory to the tensor cores. A
-// block takes a few rows of a matrix, and its warps share out the columns. It asks the L2 cache for
-// those rows before it waits for the kernel ahead of it, so memory is busy between kernels too.
+// block takes a few rows of a matrix, and its warps share out the columns. An RMS norm's scale is one
+// number for each token, so it is applied after the product.
 //
-// An RMS norm's scale is one number for each token, so it can be applied after the product.
+// A small product takes about as long as one warp needs for its instructions. So all addresses are
+// worked out while the kernel ahead still runs.
 #include "layers/mma.cuh"
 
 struct LinearMatrix {
@@ -22,18 +23,19 @@ struct LinearArgs {
   RowShape shape;                     // of the blocks of tokens, which lie along the innermost axis
   u32 token_blocks, inner_tokens;
   int width, expert_count, activation;
-  int prefetched;  // a block asks the L2 cache for this many columns ahead of those that it reads
   float eps, inverse_width;
-  i64 stamps;
-  bool adds_one;  // whether the norm's weights are offset by 1
+  bool adds_one;     // whether the norm's weights are offset by 1
+  bool reads_early;  // whether the weights may be read before the kernel ahead has ended
 };
 
+__device__ __noinline__ float gelu(float x) { return 0.5f * x * erfcf(-0.70710678f * x); }
+
 __device__ __forceinline__ float activate(int activation, float x) {
-  if (activation == ACTIVATION_GELU) return 0.5f * x * erfcf(-0.70710678f * x);
-  if (activation == ACTIVATION_RELU) return x < 0 ? 0 : x;
-  // The other two are x times a sigmoid, since 1 + tanh(y) is 2 sigmoid(2 y).
+  if (activation == ACTIVATION_GELU) return gelu(x);
+  // Two are x times a sigmoid, since 1 + tanh(y) is 2 sigmoid(2 y).
   const float y = activation == ACTIVATION_SILU ? x : 1.59576912f * (x + 0.044715f * x * x * x);
-  return __fdividef(x, 1 + fast_exp2(-1.44269504f * y));
+  const float smooth = __fdividef(x, 1 + fast_exp2(-1.44269504f * y));
+  return activation != ACTIVATION_RELU ? smooth : x < 0 ? 0 : x;
 }
 
 // Returns x * weight, or x * (weight + 1), rounded once.
@@ -57,8 +59,11 @@ __device__ __forceinline__ Pack<T> weighted(Pack<T> x, const Pack<T>& weight, bo
 template <class T, bool Aligned, int RowGroups, int TokenGroups, int Depth, int Warps>
 struct LinearBlock {
   using Row = PackedRow<T, Aligned>;
-  static constexpr int rows = 8 * RowGroups, tokens = 8 * TokenGroups, threads = 32 * Warps;
+  static constexpr int rows = 8 * RowGroups, tokens = 8 * TokenGroups;
   static constexpr int pack = Pack<T>::size, batch = Warps * Depth * 4 * pack;
+  // A thread finishes one output of `results` tokens, which are `token_step` apart.
+  static constexpr int token_step = 32 * Warps / rows;
+  static constexpr int results = (tokens + token_step - 1) / token_step;
 
   struct WarpSums {
     float products[Warps][tokens][rows + 2];
@@ -71,8 +76,11 @@ struct LinearBlock {
   RowIndex first_token = 0;
   int token_count, first_output, output_count;
   int expert = 0, width = a.width;  // if there is no such expert, they are -1 and 0
+
   Row weights[RowGroups], x[TokenGroups];  // these are the rows of the lane's quad
-  Pack<T> w[Depth][RowGroups];
+  Pack<T> loaded[Depth][RowGroups];
+  const char *out_at = nullptr, *residual_at = nullptr, *bias_at = nullptr;  // of the first result
+  T bias = {}, residuals[results] = {};
 
   __device__ __forceinline__ LinearBlock(const LinearArgs& a) : a(a) {
     int tile = blockIdx.x;
@@ -94,33 +102,37 @@ struct LinearBlock {
     else expert = -1, width = 0;
   }
 
-  __device__ __forceinline__ char* token_row(const Array& array, int token) const {
+  __device__ __forceinline__ const char* address(const Array& array, u32 token, u32 column) const {
     const i64 start = a.token_blocks > 1 ? array.offset(first_token) : 0;
-    return array.data + start + token * array.stride[0];
+    return opaque(array.data + start + token * array.stride[0] + column * array.step);
   }
 
-  __device__ __forceinline__ void locate_rows() {
+  __device__ __forceinline__ void locate_weights() {
     unrolled<RowGroups>([&](int r) {
       const bool is_gate = is_gated && r >= RowGroups / 2;
       const int output = min(8 * (is_gate ? r - RowGroups / 2 : r) + quad(), output_count - 1);
       const Array& from = is_gate ? a.gate : matrix->weight;
       weights[r] = row_of<T, Aligned>(from, RowIndex(u32(first_output + output), expert), width);
     });
+  }
+
+  __device__ __forceinline__ static int own_token(int i) {
+    return threadIdx.x / rows + i * token_step;
+  }
+  __device__ __forceinline__ static int own_output() { return threadIdx.x % rows; }
+
+  __device__ __forceinline__ void locate_tokens() {
     unrolled<TokenGroups>([&](int t) {
-      x[t] = {(char*)opaque(token_row(a.x, min(8 * t + quad(), token_count - 1))), a.x.step, width};
+      x[t] = {(char*)address(a.x, min(8 * t + quad(), token_count - 1), 0), a.x.step, width};
     });
-  }
-
-  // The whole block calls this, and one lane asks for each row.
-  __device__ __forceinline__ void prefetch_weights(int column, int count) const {
-    if (quad() % Warps == warp() && lane_in_quad() == 0)
-      unrolled<RowGroups>([&](int r) { weights[r].prefetch_to_l2(column, count); });
-  }
-
-  __device__ __forceinline__ void prefetch_norm_and_bias() const {
-    if (threadIdx.x != threads - 1) return;
-    if (is_normed && blockIdx.x == 0) row_of<T, Aligned>(a.norm, 0, width).prefetch_to_l2(0, width);
-    if (matrix->bias.data && expert >= 0) prefetch_to_l2(&matrix->bias.at<T>(expert, first_output));
+    if (is_normed && blockIdx.x == 0 && threadIdx.x == 0)
+      row_of<T, Aligned>(a.norm, 0, width).prefetch_to_l2();
+    if (own_token(0) >= token_count || own_output() >= output_count) return;
+    const u32 output = first_output + own_output(), column = matrix->out_column + output;
+    out_at = address(a.out, own_token(0), column);
+    if (a.residual.data) residual_at = address(a.residual, own_token(0), column);
+    if (matrix->bias.data && expert >= 0) bias_at = &matrix->bias.at<char>(expert, output);
+    if (bias_at) prefetch_to_l2(bias_at);
   }
 
   // Returns where a lane's load d of a batch starts. Two such loads of a quad cover a cache line.
@@ -130,22 +142,32 @@ struct LinearBlock {
 
   __device__ __forceinline__ void load_weights(int start) {
     unrolled<Depth>([&](int d) {
-      unrolled<RowGroups>([&](int r) { w[d][r] = weights[r].template load<true>(column(start, d)); });
+      unrolled<RowGroups>([&](int r) {
+        loaded[d][r] = weights[r].template load<true>(column(start, d));
+      });
     });
   }
 
-  // The whole block calls this. Each warp's sums are in shared memory after the next barrier.
+  __device__ __forceinline__ void load_addends() {
+    if (bias_at) bias = load_global((const T*)bias_at);
+    unrolled<results>([&](int i) {
+      if (residual_at && (i == 0 || own_token(i) < token_count))
+        residuals[i] = load_global((const T*)(residual_at + i * token_step * a.residual.stride[0]));
+    });
+  }
+
+  // The whole block calls this, after `load_weights(0)`. Each warp's sums are in shared memory after
+  // the next barrier.
   __device__ __forceinline__ void multiply() {
-    const Row norm = row_of<T, Aligned>(a.norm, 0, width);
+    const Row norm = row_of<T, Aligned>(a.norm, 0, is_normed ? width : 0);
     float sums[RowGroups][(TokenGroups + 1) / 2][4] = {}, squares[4] = {};
-    for (int start = 0; start < width; start += batch) {
+    for (int start = 0;; load_weights(start)) {
       Pack<T> h[Depth][TokenGroups + 1] = {}, factors[Depth];
-      if (TUNE_EARLY < 2) load_weights(start);
+      if (is_normed) unrolled<Depth>([&](int d) { factors[d] = norm.load(column(start, d)); });
       unrolled<Depth>([&](int d) {
         unrolled<TokenGroups>([&](int t) { h[d][t] = x[t].load(column(start, d)); });
       });
       if (is_normed) {
-        unrolled<Depth>([&](int d) { factors[d] = norm.load(column(start, d)); });
         unrolled<Depth>([&](int d) {
           mma(squares, h[d][0], {}, h[d][0]);
           h[d][0] = weighted(h[d][0], factors[d], a.adds_one);
@@ -154,11 +176,11 @@ struct LinearBlock {
       unrolled<Depth>([&](int d) {
         unrolled<RowGroups>([&](int r) {
           unrolled<(TokenGroups + 1) / 2>([&](int t) {
-            mma(sums[r][t], h[d][2 * t], h[d][2 * t + 1], w[d][r]);
+            mma(sums[r][t], h[d][2 * t], h[d][2 * t + 1], loaded[d][r]);
           });
         });
       });
-      if (TUNE_EARLY >= 2) load_weights(start + batch);
+      if ((start += batch) >= width) break;
     }
 
     WarpSums& found = shared<WarpSums>();
@@ -172,70 +194,45 @@ struct LinearBlock {
       found.squares[warp()][quad()] = quad() % 2 ? squares[1] : squares[0];
   }
 
-  __device__ __forceinline__ T& result_in(const Array& array, int token, int output) const {
-    return *(T*)(token_row(array, token) + (matrix->out_column + first_output + output) * array.step);
-  }
-
-  // Adds up the warps' sums for one result, and stores it.
-  __device__ __forceinline__ void finish(int token, int output) const {
+  // Adds up the warps' sums for the thread's result i, and stores it.
+  __device__ __forceinline__ void finish(int i) const {
     const WarpSums& found = shared<WarpSums>();
-    T bias = {}, residual = {};
-    if (a.residual.data) residual = result_in(a.residual, token, output);
-    if (matrix->bias.data && expert >= 0) bias = matrix->bias.at<T>(expert, first_output + output);
-    T& out = result_in(a.out, token, output);
-    float y = 0, gate = 0, squares = 0;
-    unrolled<Warps>([&](int w) {
-      y += found.products[w][token][output];
-      if (is_gated) gate += found.products[w][token][rows / 2 + output];
-      if (is_normed) squares += found.squares[w][token];
-    });
-    const float scale = is_normed && width ? rsqrtf(squares * a.inverse_width + a.eps) : 1;
+    const auto total = [&](auto of_warp) {
+      float halves[2] = {of_warp(0), of_warp(1)};
+      unrolled<Warps - 2>([&](int w) { halves[w % 2] += of_warp(w + 2); });
+      return halves[0] + halves[1];
+    };
+    const auto product = [&](int row) {
+      return total([&](int w) { return found.products[w][own_token(i)][row]; });
+    };
+    float y = product(own_output()), scale = 1;
+    if (is_normed && width) {
+      const float squares = total([&](int w) { return found.squares[w][own_token(i)]; });
+      scale = rsqrtf(squares * a.inverse_width + a.eps);
+    }
     y = y * scale + to_float(bias);
-    if (is_gated) y *= activate(a.activation, gate * scale);
-    store_float(out, y + to_float(residual));
+    if (is_gated) y *= activate(a.activation, product(rows / 2 + own_output()) * scale);
+    store_float(*(T*)(out_at + i * token_step * a.out.stride[0]), y + to_float(residuals[i]));
   }
 };
 
-#if TUNE_STAMP
-#define STAMP(i) if (threadIdx.x == 0) { u64 t; asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t) :: "memory"); ((u64*)a.stamps)[blockIdx.x * 8 + i] = t; if (i == 0) { u32 s; asm volatile("mov.u32 %0, %%smid;" : "=r"(s)); ((u64*)a.stamps)[blockIdx.x * 8 + 7] = s; } }
-#else
-#define STAMP(i)
-#endif
 template <class T, bool Aligned, int RowGroups, int TokenGroups, int Depth, int Warps, int Blocks>
 __global__ void __launch_bounds__(32 * Warps, Blocks) linear(const GRID_CONSTANT LinearArgs a) {
   using Block = LinearBlock<T, Aligned, RowGroups, TokenGroups, Depth, Warps>;
-#if TUNE_TRIGGER == 0
   let_next_kernel_start();
-#endif
-  STAMP(0);
   Block block(a);
   if (a.experts.data) await_earlier_kernels(), block.choose_expert();
-  block.locate_rows();
-  if (TUNE_EARLY % 2 && blockIdx.x < 132 * Blocks) block.prefetch_weights(TUNE_EARLY / 2 * Block::batch, a.prefetched);
-  if (TUNE_EARLY >= 2) block.load_weights(0);
-  block.prefetch_norm_and_bias();
-  const int output = threadIdx.x % Block::rows, first = threadIdx.x / Block::rows;
-  const int token_count = output < block.output_count ? block.token_count : 0;
-  const bool adds = a.residual.data && first < token_count;
-  const char* residual = adds ? opaque((char*)&block.result_in(a.residual, first, output)) : nullptr;
-  STAMP(1);
+  block.locate_weights();
+  if (a.reads_early) block.load_weights(0);
+  block.locate_tokens();
   await_earlier_kernels();
-  STAMP(2);
-#if TUNE_TRIGGER == 1
-  let_next_kernel_start();
-#endif
 
-  if (adds) prefetch(residual);
-  if (TUNE_NORM && block.is_normed && threadIdx.x * 128 / sizeof(T) < a.width) prefetch(&a.norm.at<T>(0, threadIdx.x * 128 / sizeof(T)));
+  if (!a.reads_early) block.load_weights(0);
+  if (Block::results == 1) block.load_addends();  // More would take too many registers.
   block.multiply();
-#if TUNE_TRIGGER == 2
-  let_next_kernel_start();
-#endif
-  STAMP(3);
+  if (Block::results > 1) block.load_addends();
   __syncthreads();
-  STAMP(4);
-#pragma unroll 1
-  for (int token = first; token < token_count; token += Block::threads / Block::rows)
-    block.finish(token, output);
-  STAMP(5);
+  unrolled<Block::results>([&](int i) {
+    if (block.out_at && (i == 0 || block.own_token(i) < block.token_count)) block.finish(i);
+  });
 }

@@ -86,10 +86,8 @@ struct PackedRow {
     }
   }
 
-  // Asks the L2 cache for up to `count` elements from `column` on.
-  __device__ __forceinline__ void prefetch_to_l2(int column, int count) const {
-    if (Aligned && column < width && count > 0)
-      prefetch_bytes_to_l2((const T*)data + column, min(count, width - column) * sizeof(T));
+  __device__ __forceinline__ void prefetch_to_l2() const {
+    if (Aligned && width) prefetch_bytes_to_l2(data, width * sizeof(T));
   }
 };
 

@@ -15,7 +15,7 @@ __global__ void __launch_bounds__(1024) rms_norm(const GRID_CONSTANT RmsNormArgs
   const auto weight = row_of<T, Aligned>(a.weight, 0, a.width);
   const auto residual = row_of<T, Aligned>(a.residual, row, a.residual.data ? a.width : 0);
   let_next_kernel_start();
-  if (threadIdx.x == 0 && blockIdx.x == 0) weight.prefetch_to_l2(0, a.width);
+  if (threadIdx.x == 0 && blockIdx.x == 0) weight.prefetch_to_l2();
   await_earlier_kernels();
 
   // Most rows have one pack for each thread, whose three loads are then in flight together.

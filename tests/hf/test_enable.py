@@ -31,9 +31,11 @@ def test_info(torch_device, captures):
     assert "not been called" in hf.info(enable(model)).reason
     generate(model)
     info = hf.info(model)
-    assert info == hf.Info(True, None, (), len(captures), info.bytes_held) and info.bytes_held
+    assert info == hf.Info(True, None, info.fused, len(captures), info.bytes_held)
+    assert info.bytes_held and "model.layers.1.mlp.up_proj" in info.fused
     assert str(info).startswith(
-        f"The last call replayed a CUDA graph.\nCaptures so far: {len(captures)}"
+        "The last call replayed a CUDA graph.\n"
+        f"Fused: model.layers.* (2), model.norm, lm_head.\nCaptures so far: {len(captures)}"
     )
     with pytest.warns(UserWarning, match="use_cache is off. Pass use_cache=True") as seen:
         generate(model, use_cache=False)

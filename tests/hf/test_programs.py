@@ -1,10 +1,16 @@
-"""The chat example and the generation benchmark run, on the GPU if there is one."""
+"""The chat examples and the benchmarks of generate run, on the GPU if there is one."""
 
 import io
 import runpy
 import sys
 
-from ..support.models import available, tiny, torch, transformers
+import ml_dtypes
+import numpy as np
+
+from cupydecode import SamplingParams
+
+from ..support.backends import require
+from ..support.models import available, build, tiny, torch, transformers
 from ..support.sources import ROOT
 from .compare import no_fallback
 from .test_checkpoints import CHAT
@@ -21,11 +27,64 @@ def test_chat_remembers_the_last_turn(monkeypatch, capsys):
     assert printed.count("tokens a second") == 2 and "Ottilie" in printed.split("> ")[-2]
 
 
+def test_the_numpy_llama_writes_what_transformers_does(monkeypatch, capsys):
+    questions, name, messages = ["Name a colour.", "And another?"], available(CHAT), []
+    arguments = "--model", name, "--cpu", "--temperature", "0", "--max-new-tokens", "10"
+    monkeypatch.setattr(sys, "argv", ["llama.py", *arguments])
+    monkeypatch.setattr(sys, "stdin", io.StringIO("\n".join(questions)))
+    runpy.run_path(str(ROOT / "examples/llama.py"), run_name="__main__")
+    printed = capsys.readouterr().out.split("> ")[1:]
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    for question, found in zip(questions, printed, strict=False):
+        messages.append({"role": "user", "content": question})
+        prompt = tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, return_dict=True, return_tensors="pt"
+        )
+        tokens = model.generate(**prompt, max_new_tokens=10)[0, prompt["input_ids"].shape[1] :]
+        answer = tokenizer.decode(tokens, skip_special_tokens=True)
+        assert answer and found.rpartition("\n(")[0] == answer
+        messages.append({"role": "assistant", "content": answer})
+    assert len(messages) == 4
+
+
+def test_the_cupy_llama_replays_what_transformers_writes(tmp_path):
+    require("cupy")
+    import cupy
+
+    example, model = runpy.run_path(str(ROOT / "examples/llama.py")), build("llama")
+    model.to(torch.bfloat16).save_pretrained(tmp_path)
+    generators = [
+        example["Generator"](example["Llama"](tmp_path, 32, cupy, dtype))
+        for dtype in (np.float32, ml_dtypes.bfloat16)
+    ]
+    for prompt in [5, 9, 7, 5, 9, 11], [30]:
+        ids = torch.tensor([prompt])
+        expected = model.float().generate(ids, max_length=32, eos_token_id=None)[0, len(prompt) :]
+        exact, rounded = ([*g.stream(prompt, SamplingParams(temperature=0))] for g in generators)
+        assert exact == expected.tolist() and rounded[0] == exact[0] and len(rounded) == len(exact)
+
+
+def config(kind):
+    return lambda: transformers.AutoConfig.for_model(**tiny(kind).config.to_dict())
+
+
+def test_the_benchmark_of_steps_fills_its_table(monkeypatch, capsys):
+    from benchmarks import steps
+
+    kinds = "gemma2", "qwen3_moe", "t5"
+    monkeypatch.setattr(steps, "CONFIGS", steps.CONFIGS | {kind: config(kind) for kind in kinds})
+    monkeypatch.setattr(steps, "CASES", {kind: [(2, 5)] for kind in kinds})
+    monkeypatch.setattr(steps, "NEW_TOKENS", 12)
+    monkeypatch.setattr(torch.backends.cuda, "enable_cudnn_sdp", lambda on: None)
+    monkeypatch.setattr(sys, "argv", ["steps.py"])
+    steps.main()
+    assert capsys.readouterr().out.count(", 2 x 5 | ") == len(kinds)
+
+
 def test_the_benchmark_fills_its_tables(monkeypatch, capsys):
     from benchmarks import generation
-
-    def config(kind):
-        return lambda: transformers.AutoConfig.for_model(**tiny(kind).config.to_dict())
 
     monkeypatch.setattr(generation, "SHAPES", {k: config(k) for k in ("llama", "t5", "mistral")})
     monkeypatch.setattr(generation, "FAMILIES", {"qwen3": config("qwen3")})

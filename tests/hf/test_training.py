@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import functools
 import gc
 import os
 import weakref
@@ -10,7 +11,7 @@ from unittest import mock
 import pytest
 
 from ..support import hub_kernels
-from ..support.models import HAS_HUB_KERNELS, VOCAB, build, tiny_batch, torch
+from ..support.models import HAS_HUB_KERNELS, VOCAB, build, tiny_batch, torch, transformers
 from .compare import _replay, assert_same, generate, hf, no_fallback, pool_of
 from .loaded import distance, forced_logits, plain_in_place, replayed_logits
 
@@ -217,7 +218,8 @@ def test_the_table_of_rollouts(torch_device, monkeypatch):
     from benchmarks import rollouts
 
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "head_dim": 8}
-    monkeypatch.setattr(rollouts, "SIZES", rollouts.SIZES | sizes | {"vocab_size": VOCAB})
+    config = functools.partial(transformers.Qwen3Config, **sizes, vocab_size=VOCAB)
+    monkeypatch.setitem(rollouts.LAYER_SHAPES, rollouts.SHAPE, config)
     monkeypatch.setattr(rollouts, "CASES", [(8, True)])
     monkeypatch.setattr(rollouts, "DEVICE", torch_device)
     with no_fallback():

@@ -75,6 +75,16 @@ def test_a_long_cache_is_split_among_blocks(backend, dtype, features, window):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("features", [64, 128])
+def test_more_blocks_than_run_at_once(backend, dtype, features):
+    make = Operands(backend, np.random.default_rng(0), dtype)
+    rows = 2 * getattr(backend.place, "multiprocessors", 1) + 1
+    (query, q), (keys, k), (values, v) = (make.normal(rows, 1, n, features) for n in (2, 80, 80))
+    lengths = make.rng.integers(0, 80, rows)
+    make.check(layers.attend(query, keys, values, lengths), *attended(q, k, v, lengths))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
 @pytest.mark.parametrize("room", [40, 600])
 def test_what_a_token_does_not_see_has_no_effect(backend, dtype, poison, room):

@@ -38,6 +38,7 @@ def check_product(make, leading, outputs, width, activation=None, normed=False, 
         gate=gate,
         activation=activation or "silu",
         residual=residual,
+        constant_weights=normed,
         out=residual,
     )
 
@@ -73,8 +74,9 @@ def test_each_launch_shape(backend, dtype, tokens, activation):
     """The rows are longer than a block reads at once, or there are more than fill the GPU."""
     make = Operands(backend, np.random.default_rng(tokens), dtype)
     check_product(make, [tokens], [19], 2120, activation, normed=True, extras=True)
-    many = 33 * getattr(backend.place, "multiprocessors", 1) + 3
-    check_product(make, [tokens], [many], 40, activation, normed=True, extras=True)
+    for share in 9, 17, 25, 33, 65:
+        many = share * getattr(backend.place, "multiprocessors", 1) - 3
+        check_product(make, [tokens], [many], 40, activation, normed=True, extras=True)
 
 
 def test_no_columns_give_the_bias_and_the_residual(backend):

@@ -55,6 +55,11 @@ BUDGETS = {
     "index_sample": Budget(),
     "save_output_dygraph": Budget(),
     "set_stop_value_multi_ends": Budget(),
+    "rms_norm": Budget(32, 256),
+    "linear": Budget(128, 3 * 1024),
+    "rotate_and_store": Budget(32, 256),
+    "attend": Budget(128, 17 * 1024),
+    "merge_splits": Budget(64),
 }
 
 
@@ -99,7 +104,8 @@ def test_compiles(kernel, entry, arch, budgeted):
     ptx, log = compiled(kernel, entry, arch)
     assert "warning" not in log
     if arch >= 90:  # from sm_90, a kernel starts before the one ahead of it has ended
-        first = re.search(r"griddepcontrol\.wait|\.global|\bcall\b", ptx.partition(".entry")[2])
+        body = re.sub(r".*prefetch.*", "", ptx.partition(".entry")[2])  # A prefetch reads nothing.
+        first = re.search(r"griddepcontrol\.wait|\.global|\bcall\b", body)
         assert first[0] == "griddepcontrol.wait"
     # A cluster's sends release at cluster scope, so each wait for them must acquire at that scope.
     assert ptx.count("mbarrier.try_wait") == len(re.findall(r"fence\.acquire\S*\.cluster;", ptx))

@@ -39,4 +39,5 @@ def are_heads(*tensors: Any) -> bool:
 
 @functools.cache
 def _has_tensor_cores(dtype: Any, device: Any) -> bool:
-    return device.type != "cuda" or torch.cuda.get_device_capability(device) >= _TENSOR_CORES[dtype]
+    is_cuda = device.type == "cuda"
+    return bool(not is_cuda or torch.cuda.get_device_capability(device) >= _TENSOR_CORES[dtype])

@@ -15,6 +15,7 @@ struct Dim { unsigned x; };  // launches are one-dimensional
 extern Dim threadIdx, blockIdx, blockDim, gridDim;
 
 struct alignas(8) uint2 { unsigned x, y; };
+struct alignas(8) float2 { float x, y; };
 struct alignas(16) uint4 { unsigned x, y, z, w; };
 struct alignas(16) float4 { float x, y, z, w; };
 

@@ -65,7 +65,7 @@ class SelfAttention(Piece):
         name, keys = input_name(arguments), self._cache_layer(arguments).keys
         x = probe.input_like(arguments[name])
         angles = tuple(
-            probe.random(2, *each.shape[1:]) for each in arguments["position_embeddings"]
+            probe.random(len(x), *each.shape[1:]) for each in arguments["position_embeddings"]
         )
         stand_ins = linear_stand_ins(probe, self.module, [*_first_names(self.module), "o_proj"])
         for norm_name, norm in self._head_norms().items():
@@ -82,8 +82,9 @@ class SelfAttention(Piece):
         for i, norm_name in enumerate(_HEAD_NORMS):
             if self._is_per_head(norm_name, keys):
                 heads[i] = stand_ins[norm_name](heads[i])
-        stored = x.new_empty(2, 2, keys.shape[1], x.shape[1], keys.shape[3])
-        layers.rotate_and_store(*heads, *angles if guess.rotates else (None, None), *stored, [0, 0])
+        stored = x.new_empty(2, len(x), keys.shape[1], x.shape[1], keys.shape[3])
+        given = [*heads, *(angles if guess.rotates else (None, None)), *stored, [0] * len(x)]
+        layers.rotate_and_store(*given)
         probe.require_equal(heads[0].transpose(1, 2), spy.query)
         for ours, its in zip(stored, spy.stored, strict=True):
             probe.require_equal(ours, its)
@@ -115,7 +116,7 @@ class SelfAttention(Piece):
     ) -> Any:
         module, layer = self.module, self._cache_layer(arguments)
         heads = self._split_heads(module, arguments[input_name(arguments)], norm, layer.keys)
-        norms = self._fold_head_norms(layer.keys)
+        norms = self._fold_head_norms(layer.keys) or {}
         angles = arguments["position_embeddings"] if variant.rotates else (None, None)
         query = layer.store(*heads, *angles, **norms).transpose(1, 2)
         output, _ = attention.attend(

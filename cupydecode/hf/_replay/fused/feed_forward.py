@@ -7,11 +7,10 @@ from typing import Any
 
 import torch
 
-from .... import layers
 from .. import kernel_limits
 from .piece import Arguments, Piece, input_name
 from .probe import Probe
-from .products import claim_linears, fold_norm, linear_stand_ins, project, project_and_add
+from .products import claim_linears, fold_norm, linear_stand_ins, multiply, project, project_and_add
 
 _ACTIVATIONS = {
     "silu": torch.nn.functional.silu,
@@ -28,7 +27,7 @@ def _first_names(module: Any) -> list[str]:
 class GatedMlp(Piece):
     @staticmethod
     def may_replace(module: Any) -> bool:
-        return {*_first_names(module), "down_proj"} <= module._modules.keys()
+        return {*_first_names(module), "down_proj"} <= {*module._modules}
 
     def guesses(self) -> Iterable[str]:
         return _ACTIVATIONS
@@ -51,7 +50,7 @@ def _gated_mlp(mlp: Any, activation: str, x: Any, norm: Any = None, residual: An
     # The kernel has no bias for the gate.
     if getattr(first[0], "bias", None) is None and claim_linears(x, first):
         gate, up = _as_pair([each.weight for each in first], 0)
-        inner = layers.linear(
+        inner = multiply(
             **fold_norm(x, norm), weight=up, bias=first[-1].bias, gate=gate, activation=activation
         )
     else:
@@ -83,16 +82,17 @@ class Experts(Piece):
             "down_proj": probe.random(count, 8, 6),
         }
         clone = self.probe_copy(probe, config=config, **weights)
-        # Every expert is chosen, and the tokens' sizes take turns.
-        tokens = 2 * -(-count // chosen)
-        indices = torch.arange(tokens * chosen, device="cpu").view(tokens, chosen) % count
+        sizes = (0.3, 1.5, 10.0) * -(-count // chosen)  # Every expert is chosen.
+        indices = torch.arange(len(sizes) * chosen, device="cpu").view(-1, chosen) % count
         inputs = [
-            probe.input_like(torch.empty(0, 8), sizes=(0.3, 3.0) * (tokens // 2)),
+            probe.input_like(torch.empty(0, 8), sizes),
             probe.admit(indices),
-            probe.random(tokens, chosen),
+            probe.random(*indices.shape),
         ]
         own = probe.run(clone, dict(enumerate(inputs)))
-        probe.require_equal(_experts(clone, guess, *inputs).view(2, -1), own.view(2, -1))
+        # The few numbers of one token could nearly cancel, so all tokens of one size form a row.
+        by_size = (y.view(-1, 3, 8).transpose(0, 1) for y in (_experts(clone, guess, *inputs), own))
+        probe.require_equal(*by_size)
         return guess
 
     def takes(self, arguments: Arguments) -> bool:
@@ -110,6 +110,6 @@ class Experts(Piece):
 
 def _experts(module: Any, activation: str, x: Any, indices: Any, weights: Any) -> Any:
     gate, up = module.gate_up_proj.chunk(2, 1)
-    inner = layers.linear(x[:, None], up, gate=gate, activation=activation, experts=indices)
-    outputs = layers.linear(inner, module.down_proj, experts=indices)
+    inner = multiply(x[:, None], up, gate=gate, activation=activation, experts=indices)
+    outputs = multiply(inner, module.down_proj, experts=indices)
     return (outputs * weights[..., None]).sum(1).to(x.dtype)

@@ -73,7 +73,7 @@ class Piece(abc.ABC):
 
     def variant(self, arguments: Arguments) -> Any:
         """Returns the variant that equals the module's forward on such arguments, or None."""
-        x = arguments.get(input_name(arguments))
+        x: Any = arguments.get(input_name(arguments))
         if not (kernel_limits.are_alike(x) and x.dim() > 1 and self.takes(arguments)):
             return None
         forms = {name: _form(value) for name, value in arguments.items()}
@@ -132,7 +132,7 @@ def piece_of(module: Any, kind: type[P]) -> P | None:
     return piece if isinstance(piece, kind) and is_bare(module) else None
 
 
-def _form(value: Any) -> Hashable:
+def _form(value: Any) -> Any:
     """Returns all that a probe can see of an argument, or None if it cannot follow its use."""
     if isinstance(value, VALUES):
         return type(value), value
@@ -143,7 +143,7 @@ def _form(value: Any) -> Hashable:
     return type(value) if isinstance(value, (torch.Tensor, FixedCache)) else None
 
 
-def _describe(thing: Any) -> Hashable:
+def _describe(thing: Any) -> Any:
     """Returns all that a probe can see of a module, or of one of its attributes."""
     if isinstance(thing, torch.nn.Module):
         settings = {k: v for k, v in vars(thing).items() if k not in _NOT_SETTINGS}

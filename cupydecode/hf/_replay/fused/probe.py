@@ -15,7 +15,8 @@ from torch.overrides import TorchFunctionMode
 
 # A stand-in's output depends on all of its input, but through so few numbers that it costs little.
 _RANK = 8
-_TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}
+# That of float32 must tell GELU from its approximation, which differs by about 1e-4.
+_TOLERANCES = {torch.float32: 1e-5, torch.float16: 1e-2, torch.bfloat16: 6e-2}
 SUMS = frozenset({"add", "mul", "rmul", "dropout"})
 _OTHERS = """radd sub rsub neg div truediv rdiv rtruediv pow square sqrt rsqrt reciprocal mean sum
     sigmoid tanh erf silu gelu rms_norm bmm matmul
@@ -51,7 +52,7 @@ class Probe(TorchFunctionMode):  # type: ignore[misc]
         values = torch.from_numpy(self._random.standard_normal(shape, np.float32))
         return self.admit(values.to(dtype or self.dtype))
 
-    def input_like(self, x: Any, sizes: tuple[float, ...] = (0.1, 10.0)) -> Any:
+    def input_like(self, x: Any, sizes: tuple[float, ...] = (0.1, 1.5, 20.0)) -> Any:
         """Returns a row of the shape of `x`'s rows for each of `sizes`."""
         rows = [self.random(*x.shape[1:], dtype=torch.float32) * size for size in sizes]
         return self.admit(torch.stack(rows).to(self.dtype))

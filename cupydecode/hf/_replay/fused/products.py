@@ -34,7 +34,7 @@ class Linear(Piece):
         return len(arguments) == 1 and suits(arguments[input_name(arguments)], self.module)
 
     def run(self, variant: Any, arguments: Arguments) -> Any:
-        return layers.linear(*arguments.values(), self.module.weight, self.module.bias)
+        return multiply(*arguments.values(), self.module.weight, self.module.bias)
 
 
 class NormVariant(NamedTuple):
@@ -69,6 +69,11 @@ class RmsNorm(Piece):
     def run(self, variant: NormVariant, arguments: Arguments, residual: Any = None) -> Any:
         (x,) = arguments.values()
         return layers.rms_norm(x, self.module.weight, **variant._asdict(), residual=residual)
+
+
+def multiply(*args: Any, **kwargs: Any) -> Any:
+    """A step never writes to the model's weights."""
+    return layers.linear(*args, **kwargs, constant_weights=True)
 
 
 def suits(x: Any, linear: Any) -> bool:
@@ -114,7 +119,7 @@ def project(x: Any, linears: Sequence[Any], norm: Any = None) -> Sequence[Any]:
         x = x if norm is None else norm(x)
         return [each(x) for each in linears]
     weights, biases = zip(*((each.weight, each.bias) for each in linears), strict=True)
-    joined = layers.linear(**fold_norm(x, norm), weight=weights, bias=biases)
+    joined = multiply(**fold_norm(x, norm), weight=weights, bias=biases)
     return joined.split([len(each) for each in weights], -1)  # type: ignore[no-any-return]
 
 
@@ -123,7 +128,7 @@ def project_and_add(x: Any, linear: Any, residual: Any) -> Any:
     if residual is None:
         return linear(x)
     if kernel_limits.are_alike(x, residual) and claim_linears(x, [linear]):
-        return layers.linear(x, linear.weight, linear.bias, residual=residual)
+        return multiply(x, linear.weight, linear.bias, residual=residual)
     return residual + linear(x)
 
 
