@@ -198,6 +198,7 @@ def loops(run: argparse.Namespace) -> Iterator[list[str]]:
     for name, measure in {
         "`generate`": lambda: plain,
         "`enable(graph=False)`": lambda: job.enabled(graph=False)[1],
+        "`enable(fuse=False)`": lambda: job.enabled(fuse=False)[1],
         "`enable()`": lambda: job.enabled()[1],
         "`enable(compile=True)`": lambda: job.enabled(compile=True)[1],
         '`generate(cache_implementation="static")`, compiled': lambda: static.plain(None),

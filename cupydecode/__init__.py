@@ -1,4 +1,4 @@
-"""Everything between a model's logits and its next input, as CuPy raw kernels."""
+"""A language model's decode step, from its layers to its next token, as CuPy raw kernels."""
 
 import importlib as _importlib
 from typing import TYPE_CHECKING as _TYPE_CHECKING
@@ -23,7 +23,7 @@ from ._sample.sample import sample
 from ._score import Score
 from ._score.score import score
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
 __all__ = [
     "BeamHypotheses",
