@@ -122,8 +122,9 @@ class CudaGpu(Gpu):
 
         # An error is dropped here, since the kernel's first launch raises it again.
         threads = ThreadPoolExecutor(os.cpu_count(), "cupydecode-nvrtc")
-        for each in kernels:
-            threads.submit(load, *each)
+        with contextlib.suppress(RuntimeError):  # No thread starts after the main one has ended.
+            for each in kernels:
+                threads.submit(load, *each)
         threads.shutdown(wait=False)
 
     def _launch(self, kernel: Kernel, entry: str, grid: Grid, args: bytes) -> None:

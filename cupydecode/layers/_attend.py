@@ -182,7 +182,7 @@ def _launch(constants: tuple[_Settings, variants.AttendVariant], *views: Any) ->
     arrays = dict(zip(names, views, strict=True))
     both = {"parts": None, "tokens": tokens, "splits": splits, "part_size": part_size}
     numbers = both | {
-        "window": settings.window or 0,
+        "window": min(settings.window or 0, 2**62),
         "key_heads": key_heads,
         "group": heads // key_heads,
         "room": room,

@@ -136,7 +136,7 @@ def _read_experts(experts: Any, x: View) -> View:
 def _read_matrices(
     weight: Any, bias: Any, x: View, has_experts: bool
 ) -> tuple[list[View], list[View | None]]:
-    axes = ("E", "N", x.shape[-1])[not has_experts :]
+    axes: tuple[int | str, ...] = ("E", "N", x.shape[-1]) if has_experts else ("N", x.shape[-1])
     is_tuple = isinstance(weight, tuple) and weight and len(getattr(weight[0], "shape", ())) > 1
     if not is_tuple:
         weight, bias = (weight,), (bias,)
@@ -223,7 +223,8 @@ def _launch(constants: tuple[_Settings, variants.LinearVariant], *views: Any) ->
         outputs = weight.shape[-2] if weight else 0
         fields = {"outputs": outputs, "first_tile": tiles, "out_column": columns}
         numbers |= {f"{name}.{field}": value for field, value in fields.items()}
-        tiles, columns = tiles - (-outputs // (rows // 2 if gate else rows)), columns + outputs
+        tiles += math.ceil(outputs / (rows // 2 if gate else rows))
+        columns += outputs
 
     by_token = dict(zip(("x", "experts", "residual", "out"), views, strict=False))
     instance, plan = variants.instance(x.dtype, *variant), []

@@ -15,7 +15,7 @@ struct AttendArgs {
   Array bias;          // rows are (head, token, batch row); this and the next three may be null
   Array lengths, mask, sinks;
   float* parts;  // if there are splits, this is written in place of `out`, for `merge_splits`
-  i64 window;    // 0 is none
+  i64 window;    // 0 is none; at most 2^62
   int tokens, key_heads, group;  // `group` heads share a key head
   int room, key_features, value_features;
   int query_tiles, splits, part_size;
@@ -99,11 +99,12 @@ struct AttendBlock {
                            min(a.room - start, POSITIONS) * bytes);
   }
 
-  // Any length gives numbers to which a token's can be added.
+  // Both ends are clamped to just outside the cache, so no length can overflow an int.
   __device__ __forceinline__ void read_length() {
-    const i64 length = a.lengths.data ? a.lengths.integer(row) : a.room;
-    const auto clamped = [&](i64 x) { return int(max(min(x, a.room - 1ll), -1ll - a.tokens)); };
-    begin = a.window ? clamped(max(length, -1ll) - a.window) + 1 : -a.tokens;
+    const i64 least = -1 - a.tokens;
+    const i64 length = a.lengths.data ? max(a.lengths.integer(row), least) : a.room;
+    const auto clamped = [&](i64 x) { return int(max(min(x, a.room - 1ll), least)); };
+    begin = a.window ? clamped(length - a.window) + 1 : -a.tokens;
     end = clamped(length) + 1;
   }
 

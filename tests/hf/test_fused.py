@@ -1,6 +1,7 @@
 """What `enable` runs on our kernels, and that any module which differs keeps its own forward."""
 
 import copy
+import threading
 
 import pytest
 
@@ -150,6 +151,8 @@ CHANGES = {
     "a parameter that is zero": ("mlp", lambda own, self, x: own(x) + self.shift),
     "code for one layer": ("self_attn", lambda own, self, **k: self.layer_idx == 1 and own(**k)),
     "code for one device": ("mlp", lambda own, _, x: own(x) * (1 if x.device.type else 2)),
+    "code for one batch size": ("mlp", lambda own, _, x: own(x) * (2 if len(x) == 3 else 1)),
+    "a wide soft cap": ("mlp", lambda own, _, x: torch.tanh(own(x) / 6e4) * 6e4),
     "swapped angles": ("self_attn", swapped_angles),
     "an edited mask": ("self_attn", edited_mask),
     "another eps": ("input_layernorm", lambda own, _, x: own(x * 1.05)),
@@ -192,6 +195,76 @@ def test_a_hook_inside_a_layer_still_runs(torch_device, path):
     before = replayed_logits(hf.enable(model, trust=True))
     steering.fill_(1)
     assert distance(replayed_logits(model), before) > 1e-3
+
+
+def test_modules_that_differ_in_a_buffer_are_checked_apart(torch_device):
+    class Steered(transformers.models.llama.modeling_llama.LlamaMLP):
+        def forward(self, x):
+            return super().forward(x) if self.shift is None else super().forward(x) + self.shift
+
+    model = build("llama", torch_device, from_hub=False)
+    for layer, shift in zip(model.model.layers, [None, torch.ones(32)], strict=True):
+        layer.mlp.__class__ = Steered
+        layer.mlp.register_buffer("shift", shift)
+    replayed_logits(hf.enable(model.to(torch_device), trust=True))
+    assert [f"model.layers.{i}.mlp" in hf.info(model).fused for i in (0, 1)] == [True, False]
+
+
+def test_a_module_with_its_own_call_is_called(torch_device):
+    class Doubled(torch.nn.Linear):
+        def __call__(self, x):
+            return 2 * super().__call__(x)
+
+    model = build("llama", torch_device)
+    model.model.layers[1].mlp.up_proj.__class__ = Doubled
+    replayed_logits(hf.enable(model, trust=True))
+
+
+@pytest.mark.parametrize(("kind", "path"), [("llama", "q_proj"), ("olmo2", "q_norm")])
+def test_a_tensor_that_a_hook_returns_is_not_written(torch_device, kind, path):
+    model, mean = build(kind, torch_device), torch.ones(32, device=torch_device)
+    module = model.get_submodule(f"{LAYER}.self_attn.{path}")
+    module.register_forward_hook(lambda module, inputs, output: mean.expand_as(output))
+    replayed_logits(hf.enable(model, trust=True))
+    generate(model, input_ids=torch.tensor([[5, 6]], device=torch_device), attention_mask=None)
+    assert (mean == 1).all()
+
+
+def test_cross_attention_that_is_computed_anew_runs_eagerly(torch_device):
+    def recomputing(own, self, *args, **kwargs):
+        (cache,) = (each for each in kwargs.values() if hasattr(each, "is_updated"))
+        if cache.is_updated.get(0) and cache.cross_attention_cache.layers[0].is_compileable:
+            cache.is_updated[0] = False
+        return own(*args, **kwargs)
+
+    model = build("bart", torch_device)
+    expected = generate(model)
+    changed_class(model.model.decoder.layers[0].encoder_attn, recomputing)
+    with pytest.warns(UserWarning, match="computes the keys of its cross-attention anew"):
+        assert torch.equal(generate(hf.enable(model, trust=True)), expected)
+
+
+def test_enable_starts_compiling(monkeypatch, torch_device):
+    if torch_device == "cpu":
+        pytest.skip("there is nothing to compile")
+    from cupydecode._runtime import cuda
+
+    def load(kernel, entry, context):
+        loaded[entry] = threading.current_thread().name, usual(kernel, entry, context)
+        return loaded[entry][1]
+
+    loaded, usual, model = {}, cuda._load, build("llama", torch_device, dtype=torch.float16)
+    hf._precompile.start.cache_clear()
+    monkeypatch.setattr(cuda, "_load", load)
+    hf.enable(model)
+    for each in threading.enumerate():
+        if each.name.startswith("cupydecode"):
+            each.join()
+    ahead = {entry for entry, (thread, _) in loaded.items() if thread.startswith("cupydecode")}
+    cuda._launch_config.cache_clear()
+    loaded.clear()
+    generate(model)
+    assert len(loaded) > 4 and loaded.keys() <= ahead
 
 
 def test_lora_keeps_its_own_products(torch_device):

@@ -55,13 +55,14 @@ def test_the_cupy_llama_replays_what_transformers_writes(tmp_path):
 
     example, model = runpy.run_path(str(ROOT / "examples/llama.py")), build("llama")
     model.to(torch.bfloat16).save_pretrained(tmp_path)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
     generators = [
         example["Generator"](example["Llama"](tmp_path, 32, cupy, dtype))
         for dtype in (np.float32, ml_dtypes.bfloat16)
     ]
     for prompt in [5, 9, 7, 5, 9, 11], [30]:
         ids = torch.tensor([prompt])
-        expected = model.float().generate(ids, max_length=32, eos_token_id=None)[0, len(prompt) :]
+        expected = model.generate(ids, max_length=32, eos_token_id=None)[0, len(prompt) :]
         exact, rounded = ([*g.stream(prompt, SamplingParams(temperature=0))] for g in generators)
         assert exact == expected.tolist() and rounded[0] == exact[0] and len(rounded) == len(exact)
 

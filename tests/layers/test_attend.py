@@ -105,6 +105,14 @@ def test_what_a_token_does_not_see_has_no_effect(backend, dtype, poison, room):
         assert not np.isfinite(backend.get(found)[0, 2].astype(float)).any()
 
 
+@pytest.mark.parametrize("window", [None, 1, 2, 2**63 - 1])
+def test_tokens_before_and_after_the_cache(backend, window):
+    make, lengths = Operands(backend, np.random.default_rng(0), "float32"), range(-8, 8)
+    (query, q), (keys, k), (values, v) = (make.normal(16, *s, 8) for s in [(6, 1), (1, 4), (1, 4)])
+    found = layers.attend(query, keys, values, [*lengths], window=window)
+    make.check(found, *attended(q, k, v, lengths, window=window))
+
+
 def test_wild_lengths_see_all_or_nothing(backend):
     make = Operands(backend, np.random.default_rng(0), "float32")
     (query, q), (keys, k), (values, v) = (make.normal(4, *s, 8) for s in [(2, 1), (1, 9), (1, 9)])

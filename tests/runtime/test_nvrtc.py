@@ -104,7 +104,8 @@ def test_compiles(kernel, entry, arch, budgeted):
     ptx, log = compiled(kernel, entry, arch)
     assert "warning" not in log
     if arch >= 90:  # from sm_90, a kernel starts before the one ahead of it has ended
-        body = re.sub(r".*prefetch.*", "", ptx.partition(".entry")[2])  # A prefetch reads nothing.
+        # A prefetch to the L2 cache and the conversion of an address read nothing.
+        body = re.sub(r".*(prefetch\S*\.L2|cvta\.).*", "", ptx.partition(".entry")[2])
         first = re.search(r"griddepcontrol\.wait|\.global|\bcall\b", body)
         assert first[0] == "griddepcontrol.wait"
     # A cluster's sends release at cluster scope, so each wait for them must acquire at that scope.

@@ -195,13 +195,15 @@ class _FixedLayer:
 
 class _FixedKeysLayer(_FixedLayer):
     is_initialized = True
-    indices: Any  # `update` stores the new tokens here.
+    indices: Any = None  # `update` stores the new tokens here. Cross-attention has no such place.
 
     def __init__(self, spec: LayerSpec, positions: Positions) -> None:
         super().__init__(spec, positions)
         self.group_sizes: dict[str, int] = {}  # Each stream has an entry for so many positions.
 
     def update(self, keys: Any, values: Any, *_: Any, **__: Any) -> tuple[Any, Any]:
+        if self.indices is None:
+            raise CannotReplay("a step computes the keys of its cross-attention anew")
         key, value, cached = keys.transpose(1, 2), values.transpose(1, 2), (self.keys, self.values)
         if (
             self._positions.is_fused

@@ -52,6 +52,7 @@ def copy_for_capture(model: Any, experts: str | None) -> Any:
     for module in model.modules():
         if isinstance(module, transformers.PreTrainedModel) and _has_unknown_forward(module):
             _require_use_of_copy(copies[id(module)][1])
+    copies.clear()  # It lies in a cycle with `copy_module`, and would keep the weights alive.
     return root
 
 

@@ -47,10 +47,8 @@ class ModelVersion:
                 pool.drop(version)
 
         this, owner = weakref.ref(self), weakref.ref(pool)
-        self.snapshot, self.device = (
-            ModelSnapshot(model, device, pool.settings.trust, on_free),
-            device,
-        )
+        self.snapshot = ModelSnapshot(model, device, pool.settings.trust, on_free)
+        self.device = device
         # One module of experts stands for all. It is a quantised one, if the model has any.
         experts = [each for each in model.modules() if "has_gate" in vars(each)]
         self.experts_module = max(experts, key=quantised.is_quantised, default=None)
@@ -87,7 +85,7 @@ class WorkspacePool:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.fusion: fused.Fusion | None = None  # This is that of the last workspace handed out.
+        self.fusion: fused.Fusion | None = None  # This says what the last call had fused.
         # The least recently used comes first. `drop` takes no lock, so each change must be atomic.
         self._versions = collections.OrderedDict[ModelVersion, None]()
         self.capture_count = 0

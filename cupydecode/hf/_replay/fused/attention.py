@@ -10,9 +10,9 @@ from .... import layers
 from .. import attention, kernel_limits
 from ..cache import FixedCache
 from ..cache_layers import LENGTHS
-from .piece import Arguments, Piece, input_name
+from .piece import Arguments, Piece, input_name, piece_of
 from .probe import Opaque, Probe, Unequal
-from .products import linear_stand_ins, norm_variant, project, project_and_add
+from .products import Linear, claim_norm, linear_stand_ins, project, project_and_add
 
 _HEAD_NORMS = {"q_norm": "query_norm", "k_norm": "key_norm"}  # The second is the kernel's name.
 
@@ -63,7 +63,7 @@ class SelfAttention(Piece):
         self, probe: Probe, arguments: Arguments, guess: AttentionVariant
     ) -> AttentionVariant:
         name, keys = input_name(arguments), self._cache_layer(arguments).keys
-        x = probe.input_like(arguments[name])
+        x = probe.input(*arguments[name].shape)
         angles = tuple(
             probe.random(len(x), *each.shape[1:]) for each in arguments["position_embeddings"]
         )
@@ -89,8 +89,8 @@ class SelfAttention(Piece):
         for ours, its in zip(stored, spy.stored, strict=True):
             probe.require_equal(ours, its)
         probe.require_equal(clone.o_proj(spy.output.flatten(2)), own)
-        if not (spy.bias is mask and weights is spy.options["sinks"] is None):
-            raise Unequal("its attention takes more than the mask")
+        if spy.bias is not mask or spy.options["sinks"] is not None or weights is not None:
+            raise Unequal("its attention takes more than the mask, or it returns more")
         return guess._replace(scale=spy.options["scale"], softcap=spy.options["softcap"])
 
     def takes(self, arguments: Arguments) -> bool:
@@ -147,9 +147,13 @@ class SelfAttention(Piece):
         if len(parts) == 1:
             width = key_heads * features
             parts = list(parts[0].split([parts[0].shape[-1] - 2 * width, width, width], -1))
+        is_new = bool(piece_of(getattr(module, _first_names(module)[0]), Linear))
         for i, name in enumerate(_HEAD_NORMS):
             if name in self._head_norms() and not self._is_per_head(name, keys):
+                is_new &= bool(claim_norm(getattr(module, name), parts[i]))
                 parts[i] = getattr(module, name)(parts[i])
+        if not is_new:  # The queries rotate in place, and a hook may have returned its own tensor.
+            parts[0] = parts[0].clone(memory_format=torch.contiguous_format)
         return [each.to(x.dtype).unflatten(2, (-1, features)) for each in parts]
 
     def _fold_head_norms(self, keys: Any) -> dict[str, Any] | None:
@@ -157,7 +161,8 @@ class SelfAttention(Piece):
         norms = {k: v for k, v in self._head_norms().items() if self._is_per_head(k, keys)}
         if not norms:
             return {}
-        variant, *others = {norm_variant(each, keys[:, :1, :2]) for each in norms.values()}
+        heads = keys[:, :1, :1].expand(-1, 2, 2, -1)  # Only the shape and dtype of these count.
+        variant, *others = {claim_norm(each, heads) for each in norms.values()}
         if others or not variant:
             return None
         weights = {_HEAD_NORMS[name]: norm.weight for name, norm in norms.items()}

@@ -9,7 +9,7 @@ import torch
 
 from .. import kernel_limits
 from .piece import Arguments, Piece, input_name
-from .probe import Probe
+from .probe import MAX_ROWS, Probe
 from .products import claim_linears, fold_norm, linear_stand_ins, multiply, project, project_and_add
 
 _ACTIVATIONS = {
@@ -35,7 +35,7 @@ class GatedMlp(Piece):
     def check(self, probe: Probe, arguments: Arguments, guess: str) -> str:
         names, name = [*_first_names(self.module), "down_proj"], input_name(arguments)
         clone = self.probe_copy(probe, **linear_stand_ins(probe, self.module, names))
-        x = probe.input_like(arguments[name])
+        x = probe.input(*arguments[name].shape)
         probe.require_equal(_gated_mlp(clone, guess, x), probe.run(clone, arguments | {name: x}))
         return guess
 
@@ -82,17 +82,13 @@ class Experts(Piece):
             "down_proj": probe.random(count, 8, 6),
         }
         clone = self.probe_copy(probe, config=config, **weights)
-        sizes = (0.3, 1.5, 10.0) * -(-count // chosen)  # Every expert is chosen.
-        indices = torch.arange(len(sizes) * chosen, device="cpu").view(-1, chosen) % count
-        inputs = [
-            probe.input_like(torch.empty(0, 8), sizes),
-            probe.admit(indices),
-            probe.random(*indices.shape),
-        ]
-        own = probe.run(clone, dict(enumerate(inputs)))
-        # The few numbers of one token could nearly cancel, so all tokens of one size form a row.
-        by_size = (y.view(-1, 3, 8).transpose(0, 1) for y in (_experts(clone, guess, *inputs), own))
-        probe.require_equal(*by_size)
+        x = probe.input(MAX_ROWS, 8)
+        indices = probe.admit(torch.arange(len(x) * chosen, device="cpu").view(-1, chosen) % count)
+        indices[0, 0] = count - 1
+        inputs = x, indices, probe.random(*indices.shape)
+        probe.require_equal(
+            _experts(clone, guess, *inputs), probe.run(clone, dict(enumerate(inputs)))
+        )
         return guess
 
     def takes(self, arguments: Arguments) -> bool:

@@ -9,8 +9,8 @@ from .. import kernel_limits
 from .attention import SelfAttention
 from .feed_forward import GatedMlp
 from .piece import VALUES, Arguments, Piece, as_arguments, input_name, piece_of
-from .probe import SUMS, Probe, Unequal, call
-from .products import norm_variant
+from .probe import ELEMENTWISE, Probe, Unequal, call
+from .products import claim_norm
 
 _MIXERS = "self_attn", "linear_attn"
 _INPUT, _POST_ATTENTION = "input_layernorm", "post_attention_layernorm"
@@ -36,10 +36,14 @@ class Half(NamedTuple):
     passed_on: tuple[tuple[int | str, int | str], ...] = ()
     constants: tuple[tuple[int | str, Any], ...] = ()
 
+    @property
+    def modules(self) -> tuple[str, str, str]:
+        return self.before, self.child, self.after
+
 
 class DecoderLayer(Piece):
     # With no casts or reshapes, the result is the same whatever the children return.
-    operations = SUMS
+    operations = ELEMENTWISE
 
     @staticmethod
     def may_replace(module: Any) -> bool:
@@ -55,8 +59,8 @@ class DecoderLayer(Piece):
 
     def check(self, probe: Probe, arguments: Arguments, guess: tuple[Half, Half]) -> Any:
         name, found = input_name(arguments), dict[str, Half]()
-        x = probe.input_like(arguments[name])
-        names = [each for half in guess for each in half[:3] if each]
+        x = probe.input(*arguments[name].shape)
+        names = [each for half in guess for each in half.modules if each]
         maps = {each: probe.stand_in(each, x.shape[-1], x.shape[-1]) for each in names}
 
         def child(half: Half, *args: Any, **kwargs: Any) -> Any:
@@ -70,7 +74,7 @@ class DecoderLayer(Piece):
         children = {half.child: functools.partial(child, half) for half in guess}
         own = probe.run(self.probe_copy(probe, **maps | children), arguments | {name: x})
         for half in guess:
-            steps = [maps[each] for each in (half.before, half.child, half.after) if each]
+            steps = [maps[each] for each in half.modules if each]
             x = probe.admit(x + functools.reduce(lambda h, step: step(h), steps, x))
         probe.require_equal(x, own)
         return tuple(found[half.child] for half in guess)
@@ -82,9 +86,9 @@ class DecoderLayer(Piece):
         return x
 
     def _run_half(self, half: Half, x: Any, arguments: Arguments) -> Any:
-        child, before, after = map(self.module._modules.get, half[:3])
+        before, child, after = map(self.module._modules.get, half.modules)
         h = x  # Any other norm may change the dtype, so the child must see its output.
-        if before and not norm_variant(before, x):
+        if before and not claim_norm(before, x):
             h, before = before(x), None
         given = {half.input: h} | {name: arguments[own] for name, own in half.passed_on}
         given |= dict(half.constants)
@@ -97,7 +101,7 @@ class DecoderLayer(Piece):
         else:
             output = _first(call(child, given | {half.input: before(h) if before else h}))
         is_alike = kernel_limits.are_alike(output, x) and output.shape == x.shape
-        if is_alike and (norm := norm_variant(after, output)):
+        if is_alike and (norm := claim_norm(after, output)):
             return layers.rms_norm(output, after.weight, **norm._asdict(), residual=x)
         return x + (after(output) if after else output)
 

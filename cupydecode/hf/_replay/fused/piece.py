@@ -13,10 +13,11 @@ from .. import kernel_limits
 from ..attention import REPLACEMENT
 from ..cache import FixedCache
 from ..reachable_code import GLOBAL_HOOKS, HOOKS
-from .probe import SMOOTH, Probe, Unequal
+from .probe import MAX_ROWS, SMOOTH, Probe, Unequal, probes
 
 P = TypeVar("P", bound="Piece")
 Arguments = dict[int | str, Any]  # A positional argument has its index for a name.
+_PLAIN_CALLS = {torch.nn.Module.__call__, torch.nn.Module._call_impl}
 VALUES = type(None), bool, int, float, str
 _NOT_SETTINGS = vars(torch.nn.Module()).keys() - {"training"} | {
     "layer_idx",
@@ -77,7 +78,7 @@ class Piece(abc.ABC):
         if not (kernel_limits.are_alike(x) and x.dim() > 1 and self.takes(arguments)):
             return None
         forms = {name: _form(value) for name, value in arguments.items()}
-        if (key := (x.shape[1:], *forms.items())) not in self._verdicts:
+        if (key := (min(len(x), MAX_ROWS), x.shape[1:], *forms.items())) not in self._verdicts:
             self._verdicts[key] = self._find(x.dtype, arguments) if all(forms.values()) else None
         return self._verdicts[key]
 
@@ -101,12 +102,11 @@ class Piece(abc.ABC):
         return verdicts
 
     def _find(self, dtype: Any, arguments: Arguments) -> Any:
-        """float32 shows small differences, and the model's dtype shows any code for that dtype."""
         for guess in self.guesses():
             # A forward that is not what it seemed can fail in any way.
             with contextlib.suppress(Exception), torch.autocast("cpu", enabled=False):
-                probes = (Probe(each, self.operations) for each in {torch.float32, dtype})
-                (variant,) = {self.check(probe, arguments, guess) for probe in probes}
+                each_probe = probes(dtype, self.operations)
+                (variant,) = {self.check(probe, arguments, guess) for probe in each_probe}
                 return variant
         return None
 
@@ -123,7 +123,9 @@ def is_bare(module: Any) -> bool:
     """Says whether calling the module runs nothing but its class's forward, or a piece."""
     fields = vars(module)
     has_hooks = any(GLOBAL_HOOKS) or any(map(fields.get, HOOKS))
-    return not has_hooks and ("forward" not in fields or isinstance(fields["forward"], Piece))
+    has_forward = "forward" in fields and not isinstance(fields["forward"], Piece)
+    has_call = not {type(module).__call__, type(module)._call_impl} <= _PLAIN_CALLS
+    return not (has_hooks or has_forward or has_call)
 
 
 def piece_of(module: Any, kind: type[P]) -> P | None:
@@ -147,8 +149,10 @@ def _describe(thing: Any) -> Any:
     """Returns all that a probe can see of a module, or of one of its attributes."""
     if isinstance(thing, torch.nn.Module):
         settings = {k: v for k, v in vars(thing).items() if k not in _NOT_SETTINGS}
-        weights = [(k, v is None or v.shape) for k, v in thing._parameters.items()]
-        return type(thing), is_bare(thing), *weights, _describe(settings | thing._modules)
+        tensors = [
+            (k, v is None or v.shape) for k, v in (thing._parameters | thing._buffers).items()
+        ]
+        return type(thing), is_bare(thing), *tensors, _describe(settings | thing._modules)
     if isinstance(thing, dict):
         return tuple((name, _describe(each)) for name, each in thing.items())
     return (type(thing), thing) if isinstance(thing, VALUES) else id(thing)

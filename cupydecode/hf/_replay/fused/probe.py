@@ -6,6 +6,7 @@ tensors. Random stand-ins replace the weights, so training the real ones changes
 """
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -15,15 +16,16 @@ from torch.overrides import TorchFunctionMode
 
 # A stand-in's output depends on all of its input, but through so few numbers that it costs little.
 _RANK = 8
+MAX_ROWS = 64  # A larger batch is probed with this many of its rows, or fewer if they are long.
 # That of float32 must tell GELU from its approximation, which differs by about 1e-4.
 _TOLERANCES = {torch.float32: 1e-5, torch.float16: 1e-2, torch.bfloat16: 6e-2}
-SUMS = frozenset({"add", "mul", "rmul", "dropout"})
+ELEMENTWISE = frozenset({"add", "mul", "rmul", "dropout"})
 _OTHERS = """radd sub rsub neg div truediv rdiv rtruediv pow square sqrt rsqrt reciprocal mean sum
     sigmoid tanh erf silu gelu rms_norm bmm matmul
     view reshape flatten unflatten transpose permute unsqueeze squeeze expand contiguous
     getitem chunk split split_with_sizes cat stack repeat_interleave clone
     to float type_as dtype shape size dim ndim requires_grad"""
-SMOOTH = SUMS | {*_OTHERS.split()}
+SMOOTH = ELEMENTWISE | {*_OTHERS.split()}
 
 
 class Unequal(Exception):
@@ -42,20 +44,20 @@ class Opaque:
 class Probe(TorchFunctionMode):  # type: ignore[misc]
     """Makes tensors of `dtype`, and runs a forward that may use those and no others."""
 
-    def __init__(self, dtype: Any, operations: frozenset[str]) -> None:
+    def __init__(self, dtype: Any, size: float, operations: frozenset[str]) -> None:
+        """`size` is the standard deviation of the module's input."""
         super().__init__()
-        self.dtype, self._operations = dtype, operations
+        self.dtype, self._size, self._operations = dtype, size, operations
         self._known: dict[int, Any] = {}
         self._random = np.random.default_rng(0)  # torch's own generator must not move.
 
-    def random(self, *shape: int, dtype: Any = None) -> Any:
-        values = torch.from_numpy(self._random.standard_normal(shape, np.float32))
-        return self.admit(values.to(dtype or self.dtype))
+    def random(self, *shape: int, size: float = 1.0) -> Any:
+        values = torch.from_numpy(self._random.standard_normal(shape, np.float32) * size)
+        return self.admit(values.to(self.dtype))
 
-    def input_like(self, x: Any, sizes: tuple[float, ...] = (0.1, 1.5, 20.0)) -> Any:
-        """Returns a row of the shape of `x`'s rows for each of `sizes`."""
-        rows = [self.random(*x.shape[1:], dtype=torch.float32) * size for size in sizes]
-        return self.admit(torch.stack(rows).to(self.dtype))
+    def input(self, rows: int, *shape: int) -> Any:
+        most = max(MAX_ROWS // math.prod(shape[:-1]), 3)
+        return self.random(min(rows, most), *shape, size=self._size)
 
     def admit(self, tensor: Any) -> Any:
         self._known[id(tensor)] = tensor
@@ -82,12 +84,10 @@ class Probe(TorchFunctionMode):  # type: ignore[misc]
             return call(functools.partial(type(clone).forward, clone), arguments)
 
     def require_equal(self, found: Any, expected: Any) -> None:
-        """Compares row by row, so that a row of small numbers counts as much as any other."""
         if (found.shape, found.dtype) != (expected.shape, expected.dtype):
             raise Unequal("its result has another shape or dtype")
-        found, expected = (each.float().reshape(len(each), -1) for each in (found, expected))
-        error = (found - expected).norm(dim=1) / expected.norm(dim=1)
-        if not (error < _TOLERANCES[self.dtype]).all():
+        error = (found.float() - expected.float()).norm() / expected.float().norm()
+        if not error < _TOLERANCES[self.dtype]:
             raise Unequal("its result has other values")
 
     def __torch_function__(
@@ -105,6 +105,14 @@ class Probe(TorchFunctionMode):  # type: ignore[misc]
         for each in tensors_in(result):
             self.admit(each)
         return result
+
+
+def probes(dtype: Any, operations: frozenset[str]) -> Iterator[Probe]:
+    """Small inputs show a norm's eps, middling ones an activation, and large ones a soft cap."""
+    for size in (1.5, 1e-3, 1e4):
+        yield Probe(torch.float32, size, operations)
+    if dtype != torch.float32:  # This one shows any cast, and any code for the model's dtype.
+        yield Probe(dtype, 1.5, operations)
 
 
 def call(function: Any, arguments: Mapping[int | str, Any]) -> Any:

@@ -55,8 +55,7 @@ class RmsNorm(Piece):
 
     def check(self, probe: Probe, arguments: Arguments, guess: NormVariant) -> NormVariant:
         name, weight = input_name(arguments), probe.random(len(self.module.weight))
-        # In the first row, eps counts as much as the input does.
-        x = probe.input_like(arguments[name], sizes=(max(guess.eps, 1e-8) ** 0.5, 1.0, 100.0))
+        x = probe.input(*arguments[name].shape)
         own = probe.run(self.probe_copy(probe, weight=weight), {name: x})
         probe.require_equal(layers.rms_norm(x, weight, **guess._asdict()), own)
         return guess
@@ -66,9 +65,9 @@ class RmsNorm(Piece):
         is_alone = len(arguments) == 1
         return is_alone and kernel_limits.are_alike(x, weight) and x.shape[-1:] == weight.shape
 
-    def run(self, variant: NormVariant, arguments: Arguments, residual: Any = None) -> Any:
+    def run(self, variant: NormVariant, arguments: Arguments) -> Any:
         (x,) = arguments.values()
-        return layers.rms_norm(x, self.module.weight, **variant._asdict(), residual=residual)
+        return layers.rms_norm(x, self.module.weight, **variant._asdict())
 
 
 def multiply(*args: Any, **kwargs: Any) -> Any:
@@ -96,7 +95,7 @@ def claim_linears(x: Any, linears: Sequence[Any]) -> bool:
     return True
 
 
-def norm_variant(norm: Any, x: Any) -> NormVariant | None:
+def claim_norm(norm: Any, x: Any) -> NormVariant | None:
     """If a kernel can do the module's work on `x`, notes that it will, and returns how."""
     piece = piece_of(norm, RmsNorm)
     if piece and (variant := piece.variant({0: x})):
@@ -107,7 +106,7 @@ def norm_variant(norm: Any, x: Any) -> NormVariant | None:
 
 def fold_norm(x: Any, norm: Any) -> dict[str, Any]:
     """Returns the arguments with which `layers.linear` multiplies `norm(x)`, or else `x`."""
-    if variant := norm_variant(norm, x):
+    if variant := claim_norm(norm, x):
         return {"x": x, "norm": norm.weight, "eps": variant.eps, "norm_offset": variant.offset}
     assert norm is None, "the caller applies a norm that the kernel cannot"
     return {"x": x}
