@@ -147,7 +147,6 @@ def report(names: list[str], baseline: dict[str, float]) -> None:
     print(f"{machine}, {rate / 1e9:,.0f} GB/s, transformers {tf.__version__}. Microseconds.\n")
     print("| Shape, rows x prompt | `generate` | Baseline | `fuse=False` | Enabled | Limit |")
     print(f"{'|---' * 6}|")
-    torch.backends.cuda.enable_cudnn_sdp(False)  # It plans anew for each of plain generate's steps.
     for name, *case in each_case(names):
         times = [
             step_micros(*case, PLAIN_TOKENS),
@@ -172,6 +171,7 @@ def main() -> None:
     run = parser.parse_args()
     tf.logging.set_verbosity_error()
     tf.logging.disable_progress_bar()
+    torch.backends.cuda.enable_cudnn_sdp(False)  # It plans anew for each of plain generate's steps.
     if run.only_time:
         sys.path.insert(0, run.only_time)
         print(json.dumps({name: enabled_micros(*case) for name, *case in each_case(run.shapes)}))

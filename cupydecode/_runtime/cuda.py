@@ -4,7 +4,6 @@ import abc
 import contextlib
 import ctypes
 import functools
-import os
 import struct
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -30,6 +29,9 @@ _ATTRIBUTES = {
     size: ctypes.create_string_buffer(struct.pack("QI60xQ3I52x", 6, 1, 4, size, 1, 1))
     for size in (1, 2, 4, 8)
 }
+_COMPILING_THREADS = (
+    4  # The sampler alone takes longer than all the layers take on the other three.
+)
 _INVALID_CLUSTER_SIZE = 912
 _RELAXED_CAPTURE = 2
 _HOST_TO_DEVICE = 1
@@ -121,7 +123,7 @@ class CudaGpu(Gpu):
                 _load_once(kernel, kernel.entries[instance], self._primary)
 
         # An error is dropped here, since the kernel's first launch raises it again.
-        threads = ThreadPoolExecutor(os.cpu_count(), "cupydecode-nvrtc")
+        threads = ThreadPoolExecutor(_COMPILING_THREADS, "cupydecode-nvrtc")
         with contextlib.suppress(RuntimeError):  # No thread starts after the main one has ended.
             for each in kernels:
                 threads.submit(load, *each)

@@ -29,10 +29,10 @@ class AttendVariant(NamedTuple):
 
 FEW_TOKENS = 8
 _FOR_FEW_TOKENS = [
-    LinearVariant(True, row_groups=1, token_groups=1, depth=8, warps=8, blocks=2),
+    LinearVariant(True, row_groups=2, token_groups=1, depth=4, warps=16, blocks=1),
     LinearVariant(True, row_groups=1, token_groups=1, depth=4, warps=8, blocks=3),
     LinearVariant(True, row_groups=2, token_groups=1, depth=4, warps=8, blocks=2),
-    LinearVariant(True, row_groups=2, token_groups=1, depth=2, warps=8, blocks=4),
+    LinearVariant(True, row_groups=2, token_groups=1, depth=2, warps=4, blocks=8),
 ]
 _FOR_MANY_TOKENS = [
     LinearVariant(True, row_groups=2, token_groups=4, depth=4, warps=8, blocks=1),

@@ -56,7 +56,7 @@ BUDGETS = {
     "save_output_dygraph": Budget(),
     "set_stop_value_multi_ends": Budget(),
     "rms_norm": Budget(32, 256),
-    "linear": Budget(128, 3 * 1024),
+    "linear": Budget(128, 10 * 1024),
     "rotate_and_store": Budget(32, 256),
     "attend": Budget(128, 17 * 1024),
     "merge_splits": Budget(64),
