@@ -211,8 +211,8 @@ __device__ __forceinline__ void prefetch_bytes_to_l2(const void* address, unsign
 #endif
 }
 
-// Reads global memory if `is_wanted`, and otherwise leaves `words` as they are. It has no branch, so
-// many such loads can be in flight. With `Once`, the bytes take no room in the L1 cache.
+// Reads global memory if `is_wanted`, and otherwise leaves `words` as they are. It has no branch,
+// so many such loads can be in flight. With `Once`, the bytes take no room in the L1 cache.
 #if __CUDA_ARCH__ >= 750
 #define CUPYDECODE_WHOLE_LINE ".L2::128B"
 #else

@@ -1,8 +1,8 @@
 // Attention of a few new tokens over a cache, which reads each key and value once.
 //
-// A block takes up to 8 queries that share a key head. Its warps take tiles of 16 positions in turn,
-// each with an online softmax of its own, and the block then merges their parts. If there are too
-// few blocks to fill the GPU, several share the tiles, and `merge_splits` merges those.
+// A block takes up to 8 queries that share a key head. Its warps take tiles of 16 positions in
+// turn, each with an online softmax of its own, and the block then merges their parts. If there are
+// too few blocks to fill the GPU, several share the tiles, and `merge_splits` merges those.
 //
 // A tile is two products on the tensor cores. Queries times keys leaves a query's scores in its
 // quad, four in each lane. That is how the next product, values^T times weights^T, takes them.
@@ -42,15 +42,15 @@ struct AttendBlock {
     int token;
   };
 
-  // A warp's online softmax. Quad g has the peak and the total of query g. In `sums`, lane t of quad
-  // g has queries 2t and 2t + 1, for the features that quad g loads.
+  // A warp's online softmax. Quad g has the peak and the total of query g. In `sums`, lane t of
+  // quad g has queries 2t and 2t + 1, for the features that quad g loads.
   struct WarpSoftmax {
     float peak = LOWEST_SCORE, total = 0, sums[Features / 16][4] = {};
   };
 
   const AttendArgs& a;
   u32 split, key_head, row;
-  int first_query, query_count;  // among the key head's queries, which go by token and then by head
+  int first_query, query_count;  // among the key head's queries, by token and then by head
   int first_token, last_token;
   const char *keys, *values;  // the key head's
   int begin, end;  // token 0 sees the positions between these, and token j sees j further
@@ -66,7 +66,8 @@ struct AttendBlock {
     values = opaque(a.values.data + a.values.offset(RowIndex(0, key_head, row)));
   }
 
-  // Returns the head, token and batch row of the block's query i, or of its last if there are fewer.
+  // Returns the head, token and batch row of the block's query i, or of its last if there are
+  // fewer.
   __device__ __forceinline__ RowIndex index_of(int i) const {
     const u32 index = first_query + min(i, query_count - 1);
     return RowIndex(key_head * a.group + index % a.group, index / a.group, row);
@@ -89,7 +90,8 @@ struct AttendBlock {
   __device__ __forceinline__ int first_tile() const { return (split * Warps + warp()) * POSITIONS; }
   __device__ __forceinline__ int tile_stride() const { return a.splits * Warps * POSITIONS; }
 
-  // The whole warp calls this. It asks the L2 cache for its first two tiles, if they are contiguous.
+  // The whole warp calls this. It asks the L2 cache for its first two tiles, if they are
+  // contiguous.
   __device__ __forceinline__ void prefetch_tiles() const {
     const int start = first_tile() + lane() / 2 * tile_stride(), is_value = lane() % 2;
     const int bytes = (is_value ? a.value_features : a.key_features) * sizeof(T);
@@ -113,12 +115,13 @@ struct AttendBlock {
     return start + i / 2 * 8 + 2 * lane_in_quad() + i % 2;
   }
 
-  // The whole warp calls this. It takes the lane's four scores of a tile, which are -inf if they are
-  // not seen, and its packs of those positions' values.
+  // The whole warp calls this. It takes the lane's four scores of a tile, which are -inf if they
+  // are not seen, and its packs of those positions' values.
   __device__ __forceinline__ static void add_tile(WarpSoftmax& softmax, const float (&scores)[4],
                                                   const Pack<T> (&v)[4][value_packs]) {
     const float top = fmaxf(fmaxf(scores[0], scores[1]), fmaxf(scores[2], scores[3]));
-    const float peak = fmaxf(quad_max(top), softmax.peak), fade = softmax_weight(softmax.peak, peak);
+    const float peak = fmaxf(quad_max(top), softmax.peak);
+    const float fade = softmax_weight(softmax.peak, peak);
     float weights[4];
     softmax.peak = peak, softmax.total *= fade;
     unrolled<4>([&](int i) { softmax.total += weights[i] = softmax_weight(scores[i], peak); });
@@ -142,14 +145,16 @@ struct AttendBlock {
     });
   }
 
-  // The whole warp calls this, to go through its tiles. `Careful` is for a warp whose quads all have
-  // the same query, and zeroes the values that it does not see.
+  // The whole warp calls this, to go through its tiles. `Careful` is for a warp whose quads all
+  // have the same query, and zeroes the values that it does not see.
   template <bool Careful>
-  __device__ __forceinline__ WarpSoftmax scan(const Query& query, const Pack<T> (&q)[key_packs]) const {
+  __device__ __forceinline__ WarpSoftmax scan(const Query& query,
+                                              const Pack<T> (&q)[key_packs]) const {
     const int stop = min(end + last_token, a.room);
     const int seen_begin = begin + query.token, seen_end = min(end + query.token, a.room);
     WarpSoftmax softmax;
-    for (int start = max(begin + first_token, 0) + first_tile(); start < stop; start += tile_stride()) {
+    for (int start = max(begin + first_token, 0) + first_tile(); start < stop;
+         start += tile_stride()) {
       // A position past the last reads the last one again.
       const auto inside = [&](int i) { return u32(min(position(start, i), stop - 1)); };
       Pack<T> k[2][key_packs], v[4][value_packs];
@@ -173,7 +178,9 @@ struct AttendBlock {
       if (has_registers_for_both) load_values();
       u32 bias[4] = {}, flags[4] = {1, 1, 1, 1};
       if (a.bias.data)
-        unrolled<4>([&](int i) { bias[i] = load_float_bits(a.bias, query.bias + inside(i) * a.bias.step); });
+        unrolled<4>([&](int i) {
+          bias[i] = load_float_bits(a.bias, query.bias + inside(i) * a.bias.step);
+        });
       if (a.mask.data) unrolled<4>([&](int i) { flags[i] = a.mask.at<u8>(row, inside(i)); });
 
       float dots[2][4] = {}, scores[4];
@@ -196,11 +203,14 @@ struct AttendBlock {
   }
 
   __device__ __forceinline__ static void load_query(const Query& query, Pack<T> (&q)[key_packs]) {
-    unrolled<key_packs>([&](int p) { q[p] = query.features.load((4 * p + lane_in_quad()) * pack); });
+    unrolled<key_packs>([&](int p) {
+      q[p] = query.features.load((4 * p + lane_in_quad()) * pack);
+    });
   }
 
   // The whole warp calls this. It writes the parts of the queries from `first` up to `stop`.
-  __device__ __forceinline__ static void store_parts(const WarpSoftmax& softmax, int first, int stop) {
+  __device__ __forceinline__ static void store_parts(const WarpSoftmax& softmax, int first,
+                                                     int stop) {
     auto& parts = shared<WarpParts>().of[warp()];
     const float total = quad_sum(softmax.total);
     if (quad() >= first && quad() < stop && lane_in_quad() == 0)
@@ -210,13 +220,14 @@ struct AttendBlock {
       if (query < first || query >= stop) return;
       unrolled<Features / 16>([&](int j) {
         const int feature = (2 * j / pack * 8 + quad()) * pack + 2 * j % pack;
-        *(float2*)&parts[query][PART_HEADER + feature] = {softmax.sums[j][e], softmax.sums[j][2 + e]};
+        *(float2*)&parts[query][PART_HEADER + feature] = {softmax.sums[j][e],
+                                                          softmax.sums[j][2 + e]};
       });
     });
   }
 
-  // The whole warp calls this. A value that is not finite spoils the sums of every query, even under
-  // a weight of 0. So the warp then goes through its tiles again, for one query at a time.
+  // The whole warp calls this. A value that is not finite spoils the sums of every query, even
+  // under a weight of 0. So the warp then goes through its tiles again, for one query at a time.
   __device__ __forceinline__ void attend_in_warp(const Query& mine) {
     Pack<T> q[key_packs];
     load_query(mine, q);

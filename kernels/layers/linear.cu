@@ -2,8 +2,8 @@
 // residual after it.
 //
 // The time goes into reading the weights, so they go straight from memory to the tensor cores. A
-// block takes a few rows of a matrix, and its warps share out the columns. An RMS norm's scale is one
-// number for each token, so it is applied after the product.
+// block takes a few rows of a matrix, and its warps share out the columns. An RMS norm's scale is
+// one number for each token, so it is applied after the product.
 //
 // A small product takes about as long as one warp needs for its instructions. So all addresses are
 // worked out while the kernel ahead still runs.
@@ -156,8 +156,8 @@ struct LinearBlock {
     });
   }
 
-  // The whole block calls this, after `load_weights(0)`. Each warp's sums are in shared memory after
-  // the next barrier.
+  // The whole block calls this, after `load_weights(0)`. Each warp's sums are in shared memory
+  // after the next barrier.
   __device__ __forceinline__ void multiply() {
     const Row norm = row_of<T, Aligned>(a.norm, 0, is_normed ? width : 0);
     float sums[RowGroups][(TokenGroups + 1) / 2][4] = {}, squares[4] = {};

@@ -47,7 +47,8 @@ __device__ __forceinline__ void mma_by_shuffles(float (&c)[4], const u32 (&a)[4]
 }
 
 // Tensor cores read only a float's first 11 significant bits. So each float is split in two, and
-// three products give about 21 bits. They are added to `c` outside the tensor cores, which truncate.
+// three products give about 21 bits. They are added to `c` outside the tensor cores, which
+// truncate.
 template <class T>
 __device__ __forceinline__ void mma_in_halves(float (&c)[4], const u32 (&a)[4], const u32 (&b)[2]) {
   const auto low = [](u32 word) {

@@ -11,7 +11,8 @@ struct RmsNormArgs {
 template <class T, bool Aligned>
 __global__ void __launch_bounds__(1024) rms_norm(const GRID_CONSTANT RmsNormArgs a) {
   const RowIndex row = row_index_of(a.shape, blockIdx.x);
-  const auto x = row_of<T, Aligned>(a.x, row, a.width), out = row_of<T, Aligned>(a.out, row, a.width);
+  const auto x = row_of<T, Aligned>(a.x, row, a.width);
+  const auto out = row_of<T, Aligned>(a.out, row, a.width);
   const auto weight = row_of<T, Aligned>(a.weight, 0, a.width);
   const auto residual = row_of<T, Aligned>(a.residual, row, a.residual.data ? a.width : 0);
   let_next_kernel_start();

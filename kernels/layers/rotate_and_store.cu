@@ -1,7 +1,8 @@
-// Normalises and rotates the heads of the queries and keys, and writes keys and values to the cache.
+// Normalises and rotates the heads of the queries and keys, and writes keys and values to the
+// cache.
 //
-// A block takes one head of one token: a query's, a key's or a value's. A thread takes two features,
-// which are the two that rotate into each other. So it can write a query in place.
+// A block takes one head of one token: a query's, a key's or a value's. A thread takes two
+// features, which are the two that rotate into each other. So it can write a query in place.
 #include "layers/pack.cuh"
 
 // Where one kind of head is read and written.

@@ -19,11 +19,8 @@ P = TypeVar("P", bound="Piece")
 Arguments = dict[int | str, Any]  # A positional argument has its index for a name.
 _PLAIN_CALLS = {torch.nn.Module.__call__, torch.nn.Module._call_impl}
 VALUES = type(None), bool, int, float, str
-_NOT_SETTINGS = vars(torch.nn.Module()).keys() - {"training"} | {
-    "layer_idx",
-    "forward",
-    REPLACEMENT,
-}
+# A probe hides the layer's index, so that layers which are otherwise alike can share a verdict.
+_NOT_SETTINGS = {*vars(torch.nn.Module()), "layer_idx", "forward", REPLACEMENT} - {"training"}
 
 
 class Fusion:
