@@ -17,7 +17,7 @@ import ml_dtypes
 import numpy as np
 from huggingface_hub import snapshot_download
 from safetensors.numpy import load_file
-from tokenizers import Tokenizer, decoders
+from tokenizers import Tokenizer
 
 import cupydecode as cd
 from cupydecode import layers
@@ -124,6 +124,8 @@ def main() -> None:
 
         model = Llama(folder, 2048, cupy, ml_dtypes.bfloat16)
     tokenizer, generator = Tokenizer.from_file(str(folder / "tokenizer.json")), Generator(model)
+    if hasattr(tokenizer, "compile"):  # tokenizers 1.0 needs this, and transformers installs 0.23.
+        tokenizer = tokenizer.compile()
     settings = {"temperature": options.temperature, "max_new_tokens": options.max_new_tokens}
     params = cd.SamplingParams(**settings, top_p=0.9, end_ids=model.config["eos_token_id"])
 
@@ -133,13 +135,15 @@ def main() -> None:
         prompt = tokenizer.encode(f"{conversation}<|im_start|>assistant\n").ids
         if len(prompt) >= model.room:
             raise SystemExit(f"The conversation has outgrown the cache's {model.room} positions.")
-        text = decoders.DecodeStream(skip_special_tokens=True)
-        tokens, start = [], time.perf_counter()
+        tokens, shown, start = [], "", time.perf_counter()
         for token in generator.stream(prompt, params):
             tokens.append(token)
-            print(text.step(tokenizer, token) or "", end="", flush=True)
+            # A character can take several tokens, and reads as U+FFFD until it is whole.
+            text = tokenizer.decode(tokens, skip_special_tokens=True).rstrip("\ufffd")
+            print(text[len(shown) :], end="", flush=True)
+            shown = text
         print(f"\n({len(tokens) / (time.perf_counter() - start):.0f} tokens a second)\n")
-        conversation += turn("assistant", tokenizer.decode(tokens))
+        conversation += turn("assistant", shown)
 
 
 if __name__ == "__main__":
