@@ -34,6 +34,7 @@ CASES = {
     "Qwen3.5 0.8B": [(1, 128)],
     "Qwen3 30B-A3B": [(1, 128)],
 }
+NO_BASELINE = "Qwen3.5 0.8B", "Qwen3 30B-A3B"  # An older checkout may have no graph for these.
 NEW_TOKENS, PLAIN_TOKENS = 48, 16
 EXAMPLE = Path(__file__).parents[1] / "examples" / "llama.py"
 
@@ -52,10 +53,8 @@ class Clock:
 
 
 def step_micros(model: Any, rows: int, length: int, count: int = 0) -> float:
-    counts, clock = (
-        dict.fromkeys(("min_new_tokens", "max_new_tokens"), count or NEW_TOKENS),
-        Clock(),
-    )
+    counts = dict.fromkeys(("min_new_tokens", "max_new_tokens"), count or NEW_TOKENS)
+    clock = Clock()
     # Whisper's own generate takes no streamer.
     tf.GenerationMixin.generate(model, **prompts(model, rows, length), **counts, streamer=clock)
     return statistics.median(b - a for a, b in itertools.pairwise(clock.times[5:])) * 1e6
@@ -176,8 +175,7 @@ def main() -> None:
         sys.path.insert(0, run.only_time)
         print(json.dumps({name: enabled_micros(*case) for name, *case in each_case(run.shapes)}))
     else:
-        # An older checkout may have no graph for the last two shapes.
-        older = [name for name in run.shapes if name not in [*CASES][-2:]]
+        older = [name for name in run.shapes if name not in NO_BASELINE]
         report(run.shapes, time_baseline(run.baseline, older) if run.baseline and older else {})
 
 

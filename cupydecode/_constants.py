@@ -23,6 +23,9 @@ MAX_LAYER_AXIS = 2**28  # This limits each axis of an array that `layers` takes.
 MAX_MARK_COUNT = 12  # A token's count in the output fits in its 4-bit mark up to this.
 MAX_UNRESOLVED_ROWS = 2048  # A longer slot map is checked for repeats by a kernel of its own.
 IN_FLIGHT = 4  # A thread of a copying kernel starts this many accesses before it waits for any.
+ATTEND_QUERIES = 8  # A block of `attend` takes this many queries,
+ATTEND_TILE = 16  # and each of its warps this many positions at once.
+PART_HEADER = 4  # A part in kernels/layers/partial_softmax.cuh starts with this many floats.
 
 # Changing any number from here on changes which token a seed draws. The first three say how a row's
 # ids are grouped, as the picture in kernels/row/shares.cuh shows.

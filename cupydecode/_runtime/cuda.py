@@ -29,9 +29,8 @@ _ATTRIBUTES = {
     size: ctypes.create_string_buffer(struct.pack("QI60xQ3I52x", 6, 1, 4, size, 1, 1))
     for size in (1, 2, 4, 8)
 }
-_COMPILING_THREADS = (
-    4  # The sampler alone takes longer than all the layers take on the other three.
-)
+# The sampler takes longer on one of these than all the layers take on the other three.
+_COMPILING_THREADS = 4
 _INVALID_CLUSTER_SIZE = 912
 _RELAXED_CAPTURE = 2
 _HOST_TO_DEVICE = 1

@@ -6,16 +6,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._arguments.checks import integer, on_same_device, require_no_overlap
-from .._constants import MAX_LAYER_AXIS
+from .._constants import ATTEND_QUERIES, ATTEND_TILE, MAX_LAYER_AXIS, PART_HEADER
 from .._params.readers import FLOAT32_TINY
 from .._runtime import Grid, Kernel, Plan, View, planned, untraced
 from ..reference import layers as reference
 from . import _operands as operands
 from . import _variants as variants
 
-_QUERIES, _POSITIONS = 8, 16  # A block takes so many queries, and a warp so many positions at once.
 _MAX_SPLITS = 64
-_PART_HEADER = 4  # kernels/layers/partial_softmax.cuh describes a part.
 _ROUNDS_UNSPLIT = 2  # A warp is quicker through so many tiles than a second launch would be.
 
 KERNEL = Kernel(
@@ -160,16 +158,16 @@ def _queue(settings: _Settings, *arrays: Any) -> None:
     if operands.is_aligned(query, keys, values):
         variant = variants.for_attend(multiprocessors, max(keys.shape[3], values.shape[3]), blocks)
     # If the GPU has room for more blocks, several share each query's keys.
-    rounds, parts = -(-room // (_POSITIONS * variant.warps)), None
+    rounds, parts = -(-room // (ATTEND_TILE * variant.warps)), None
     splits = min(multiprocessors * variant.blocks // blocks, rounds, _MAX_SPLITS)
     if splits > 1 and rounds > _ROUNDS_UNSPLIT:
-        shape = *out.shape[:3], splits, _PART_HEADER + -(-out.shape[3] // 4) * 4
+        shape = *out.shape[:3], splits, PART_HEADER + -(-out.shape[3] // 4) * 4
         parts = query.place.new_array(shape, "float32", "parts")
     _launch((settings, variant), *arrays, parts)
 
 
 def _count_query_tiles(query: View, keys: View) -> int:
-    return -(-query.shape[1] * query.shape[2] // (keys.shape[1] * _QUERIES))
+    return -(-query.shape[1] * query.shape[2] // (keys.shape[1] * ATTEND_QUERIES))
 
 
 @planned

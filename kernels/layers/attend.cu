@@ -22,7 +22,7 @@ struct AttendArgs {
   float scale, softcap;  // a soft cap of 0 is none; `scale` is already divided by any other
 };
 
-constexpr int QUERIES = 8, POSITIONS = 16;
+static_assert(ATTEND_QUERIES == 8 && ATTEND_TILE == 16, "the products have these shapes");
 
 // A block's work. Heads are padded with zeros to `Features`.
 template <class T, bool Aligned, int Features, int Warps>
@@ -32,7 +32,7 @@ struct AttendBlock {
   static constexpr int key_packs = Features / (4 * pack), value_packs = Features / (8 * pack);
 
   struct WarpParts {
-    alignas(16) float of[Warps][QUERIES][PART_HEADER + Features];
+    alignas(16) float of[Warps][ATTEND_QUERIES][PART_HEADER + Features];
   };
 
   // The query that a lane's quad works on.
@@ -57,11 +57,11 @@ struct AttendBlock {
 
   __device__ __forceinline__ AttendBlock(const AttendArgs& a) : a(a) {
     u32 rest = blockIdx.x;
-    first_query = rest % a.query_tiles * QUERIES, rest /= a.query_tiles;
+    first_query = rest % a.query_tiles * ATTEND_QUERIES, rest /= a.query_tiles;
     split = rest % a.splits, rest /= a.splits;
     key_head = rest % a.key_heads, row = rest / a.key_heads;
-    query_count = min(a.group * a.tokens - first_query, QUERIES);
-    first_token = index_of(0).middle, last_token = index_of(QUERIES).middle;
+    query_count = min(a.group * a.tokens - first_query, ATTEND_QUERIES);
+    first_token = index_of(0).middle, last_token = index_of(ATTEND_QUERIES).middle;
     keys = opaque(a.keys.data + a.keys.offset(RowIndex(0, key_head, row)));
     values = opaque(a.values.data + a.values.offset(RowIndex(0, key_head, row)));
   }
@@ -87,8 +87,10 @@ struct AttendBlock {
     return opaque((char*)(a.parts + (index * a.splits + split) * a.part_size));
   }
 
-  __device__ __forceinline__ int first_tile() const { return (split * Warps + warp()) * POSITIONS; }
-  __device__ __forceinline__ int tile_stride() const { return a.splits * Warps * POSITIONS; }
+  __device__ __forceinline__ int first_tile() const {
+    return (split * Warps + warp()) * ATTEND_TILE;
+  }
+  __device__ __forceinline__ int tile_stride() const { return a.splits * Warps * ATTEND_TILE; }
 
   // The whole warp calls this. It asks the L2 cache for its first two tiles, if they are
   // contiguous.
@@ -98,7 +100,7 @@ struct AttendBlock {
     const bool is_dense = (is_value ? a.values.stride[0] : a.keys.stride[0]) == bytes;
     if (Aligned && lane() < 4 && start < a.room && is_dense)
       prefetch_bytes_to_l2((is_value ? values : keys) + i64(start) * bytes,
-                           min(a.room - start, POSITIONS) * bytes);
+                           min(a.room - start, ATTEND_TILE) * bytes);
   }
 
   // Both ends are clamped to just outside the cache, so no length can overflow an int.

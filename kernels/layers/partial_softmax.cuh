@@ -6,7 +6,6 @@
 #include "layers/pack.cuh"
 
 constexpr float LOWEST_SCORE = -3.40282347e38f;  // the peak of a part that saw no key
-constexpr int PART_HEADER = 4;
 
 __device__ __forceinline__ float softmax_weight(float score, float peak) {
   return fast_exp2((score - peak) * 1.44269504f);

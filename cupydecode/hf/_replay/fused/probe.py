@@ -93,7 +93,7 @@ class Probe(TorchFunctionMode):  # type: ignore[misc]
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        tensors = [*tensors_in([args, kwargs])]
+        tensors = _tensors_in([args, kwargs])
         if any(id(each) not in self._known for each in tensors):
             raise Unequal("it reads another tensor")
         is_getter = function.__name__ == "__get__"
@@ -102,7 +102,7 @@ class Probe(TorchFunctionMode):  # type: ignore[misc]
         if not (name in self._operations or (on_indices and self._operations is SMOOTH)):
             raise Unequal(f"it uses {name}")
         result = function(*args, **kwargs or {})
-        for each in tensors_in(result):
+        for each in _tensors_in(result):
             self.admit(each)
         return result
 
@@ -121,12 +121,8 @@ def call(function: Any, arguments: Mapping[int | str, Any]) -> Any:
     return function(*[value for name, value in arguments.items() if name not in named], **named)
 
 
-def tensors_in(value: Any) -> Iterator[Any]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, (list, tuple, dict)):
-        for each in value.values() if isinstance(value, dict) else value:
-            yield from tensors_in(each)
+def _tensors_in(value: Any) -> list[Any]:
+    return [each for each in torch.utils._pytree.tree_leaves(value) if torch.is_tensor(each)]
 
 
 @functools.lru_cache(maxsize=32)
