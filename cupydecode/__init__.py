@@ -14,6 +14,8 @@ from ._blocks.save_output_dygraph import save_output_dygraph
 from ._blocks.set_stop_value_multi_ends import set_stop_value_multi_ends
 from ._constants import Status
 from ._decoder import Completion, Decoder, DecoderState, Update
+from ._decoder.token_bytes import TokenBytes
+from ._grammar import Grammar
 from ._params import BeamParams, SamplingParams
 from ._pickles import register_moved_modules as _register_moved_modules
 from ._runtime.capture import capture
@@ -33,11 +35,13 @@ __all__ = [
     "Completion",
     "Decoder",
     "DecoderState",
+    "Grammar",
     "Hypothesis",
     "Sample",
     "SamplingParams",
     "Score",
     "Status",
+    "TokenBytes",
     "TokenTrie",
     "Update",
     "attention_padding_mask",
@@ -60,10 +64,11 @@ if _TYPE_CHECKING:
     from . import distributed as distributed
     from . import hf as hf
     from . import plot as plot
+    from . import testing as testing
 else:
 
     def __getattr__(name: str) -> object:
-        # These import torch, transformers and matplotlib, which are optional and slow to load.
-        if name in ("distributed", "hf", "plot"):
+        # These need torch, transformers, matplotlib or hypothesis, which are optional and slow.
+        if name in ("distributed", "hf", "plot", "testing"):
             return _importlib.import_module(f".{name}", __name__)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -14,12 +14,15 @@ MAX_BIASED_IDS = 1024
 MAX_TEMPERATURE = 1e38  # Higher ones count as this, whose reciprocal is still a normal float32.
 MAX_PHRASE_IDS = 1024  # This limits a request's longer bad words, and its stop sequences, in total.
 MAX_STOP_BYTES = 1024  # One warp holds a bit for each byte of a request's stop strings.
-MAX_THINKING_IDS = 64  # This limits `thinking_start` and `thinking_end`.
+MAX_THINKING_IDS = 64  # This limits `thinking_start`, and all of `thinking_end` in total.
+MAX_WRAP_UP_IDS = 256
+MAX_CHARACTER_WAIT = 8  # A thinking budget waits this many ids at most for a character to end.
 MAX_DRAFTS = 64
 MAX_MATCH = 128  # `lookup` compares at most this many ids.
 MAX_HEAD_FEATURES = 256
 MAX_LAYER_AXIS = 2**28  # This limits each axis of an array that `layers` takes.
 
+FOREVER = 2 * MAX_LENGTH  # This is more tokens than any request generates.
 MAX_MARK_COUNT = 12  # A token's count in the output fits in its 4-bit mark up to this.
 MAX_UNRESOLVED_ROWS = 2048  # A longer slot map is checked for repeats by a kernel of its own.
 IN_FLIGHT = 4  # A thread of a copying kernel starts this many accesses before it waits for any.
@@ -43,6 +46,8 @@ class Status(enum.IntEnum):
     NAN_LOGITS = 1
     NO_CANDIDATE = 2
     BAD_PARAMETER = 3
+    GRAMMAR_FAILED = 4
+    STALE_MASK = 5
 
 
 class Finish(enum.IntEnum):
@@ -55,6 +60,7 @@ class Finish(enum.IntEnum):
     LENGTH = 4
     ERROR = 5
     CANCELLED = 6
+    COMPLETE = 7  # Nothing can follow in its grammar. Users see this as a stop.
 
 
 class Logprobs(enum.IntEnum):

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from .._params import SamplingParams
 from .._requests.requests import Request
 from ..reference.noise import new_seed
+from .token_bytes import TokenTable
 
 
 class Config(NamedTuple):
@@ -14,7 +15,7 @@ class Config(NamedTuple):
     top_count: int
     pad_id: int
     max_drafts: int
-    token_bytes: list[bytes] | None
+    token_bytes: TokenTable | None
 
 
 def seed_of(request: Request[SamplingParams]) -> int:

@@ -1,21 +1,28 @@
 """The whole decode step for a batch of requests that come and go."""
 
+import functools
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .._arguments.checks import integer, integers, per_row, require_no_overlap, to_device
 from .._constants import MAX_DRAFTS, MAX_MATCH, MAX_TOP_LOGPROBS, Status
+from .._grammar import Vocabulary, vocabulary_of
 from .._params import SamplingParams
-from .._requests.requests import Requests
+from .._requests.requests import Request, Requests
 from .._requests.slots import RequestSlots, out_pair
 from .._runtime import Place, View, compilable, untraced
+from ..reference.thinking import Thinking
 from .config import Config
 from .drafts import draft_rows, offsets_for, verify_logits
 from .gpu import GpuDecoder
+from .grammars import matcher_for
 from .host import HostDecoder
+from .masks import MaskLoader
 from .results import REASONS, Completion, DecoderState, Update, top_logprob_dicts
-from .text import Detokenizer, token_table
+from .text import detokenizer
+from .token_bytes import token_table
 from .updates import Checkpoint, Updates
 
 
@@ -38,7 +45,7 @@ class Decoder(RequestSlots[SamplingParams]):
         What a slot yields when it is not running.
     token_bytes : list of bytes, optional
         Each id's text in UTF-8, as `hf.token_bytes` gives it; ids past the list's end have none.
-        Needed for `stop_strings`, and for `text` in results.
+        Needed for `stop_strings` and `grammar`, and for `text` in results.
     max_drafts : int
         The most drafts a row, up to 64, that `verify` and `draft` take.
     like : array, optional
@@ -59,6 +66,7 @@ class Decoder(RequestSlots[SamplingParams]):
     """
 
     _engine: GpuDecoder | HostDecoder
+    _masks: MaskLoader | None
     _defaults = SamplingParams()
 
     @untraced
@@ -92,6 +100,8 @@ class Decoder(RequestSlots[SamplingParams]):
         self._engine = (GpuDecoder if self._place.on_gpu else HostDecoder)(
             self._arrays, self._config
         )
+        # The host engine makes each of a grammar's masks just when it needs it.
+        self._masks = self._engine.masks if isinstance(self._engine, GpuDecoder) else None
 
     @property
     def state(self) -> DecoderState:
@@ -164,13 +174,16 @@ class Decoder(RequestSlots[SamplingParams]):
         """
         source = self._logits(logits)
         rows = source.shape[0]
-        slots = self._slot_map(slots, rows, source.place)
+        slot_map = self._slot_map(slots, rows, source.place)
         if bitmask is not None:
             bitmask = self._bitmask(bitmask, source)
         tokens = self._result(out, "out", (rows,), source.place, source, bitmask)
         self._place.mark_modified(self._public_arrays)
         bitmask = bitmask and self._for_engine(bitmask, source)
-        self._engine.step(source, slots, bitmask, tokens)
+        masks = self._load_masks(source.place, slots)
+        self._engine.step(source, slot_map, bitmask, tokens)
+        if masks:
+            masks.note_call(source.place)
         return tokens.array
 
     @compilable
@@ -216,15 +229,15 @@ class Decoder(RequestSlots[SamplingParams]):
         source = verify_logits(logits, self._vocab_size, ragged=offsets is not None)
         self._check_device(source)
         place = source.place
-        drafts = draft_rows(drafts, None if offsets is not None else source.shape[0], self._config)
-        rows, n = drafts.shape
+        given = draft_rows(drafts, None if offsets is not None else source.shape[0], self._config)
+        rows, n = given.shape
         if offsets is not None:
             offsets = to_device(place, offsets_for(offsets, rows, n, source.shape[0]))
         elif source.shape[1] != n + 1:
             raise ValueError(
                 f"logits must have {n + 1} positions for {n} drafts, got {source.shape[1]}"
             )
-        drafts, slots = to_device(place, drafts), self._slot_map(slots, rows, place, "drafts")
+        drafts, slot_map = to_device(place, given), self._slot_map(slots, rows, place, "drafts")
         if bitmask is not None:
             bitmask = self._bitmask(bitmask, source)
         first, second = (None, None) if out is None else out_pair(out, "tokens, counts")
@@ -233,7 +246,10 @@ class Decoder(RequestSlots[SamplingParams]):
         counts = self._result(second, "out[1]", (rows,), place, tokens, *read, dtype="int32")
         self._place.mark_modified(self._public_arrays)
         bitmask = bitmask and self._for_engine(bitmask, source)
-        self._engine.verify(source, drafts, slots, offsets, bitmask, tokens, counts)
+        masks = self._load_masks(place, slots, given)
+        self._engine.verify(source, drafts, slot_map, offsets, bitmask, tokens, counts)
+        if masks:
+            masks.note_call(place)
         return tokens.array, counts.array
 
     @untraced
@@ -265,14 +281,16 @@ class Decoder(RequestSlots[SamplingParams]):
         """
         source = self._logits(logits)
         rows, place = source.shape[0], source.place
-        if drafts is not None:
-            drafts = to_device(place, draft_rows(drafts, rows, self._config))
-        slots = self._slot_map(slots, rows, place)
+        given = None if drafts is None else draft_rows(drafts, rows, self._config)
+        drafts, slot_map = given and to_device(place, given), self._slot_map(slots, rows, place)
         if bitmask is not None:
             bitmask = self._bitmask(bitmask, source)
         tokens = self._result(out, "out", (rows,), place, source, drafts, bitmask)
         bitmask = bitmask and self._for_engine(bitmask, source)
-        self._engine.draft(source, drafts, slots, bitmask, tokens)
+        masks = self._load_masks(place, slots, given)
+        self._engine.draft(source, drafts, slot_map, bitmask, tokens)
+        if masks:
+            masks.note_call(place)
         return tokens.array
 
     @untraced
@@ -306,7 +324,31 @@ class Decoder(RequestSlots[SamplingParams]):
         rows = slots.shape[0] if slots else self._batch_size
         drafts = self._result(out, "out", (rows, n), self._place)
         self._engine.lookup(min_match, max_match, slots, drafts)
+        if self._masks and self._masks.requests and not self._place.capturing():
+            self._masks.note_lookup(drafts)
         return drafts.array
+
+    @untraced
+    def prepare_masks(self, drafts: Any = None, *, slots: Any = None) -> None:
+        """Make the grammars' masks for the next replay of a captured `step` or `verify`.
+
+        It waits for the step before, but not for a forward pass that was queued after that. A call
+        that is not captured makes its own masks. Without a running grammar, this does nothing.
+
+        Parameters
+        ----------
+        drafts : integer [rows, n], optional
+            What `verify` will get. A GPU array is read back, which waits for all that is queued,
+            unless it is the result of a `lookup` that was not captured.
+        slots : integer [rows], optional
+            As in `step`. The default is every slot.
+        """
+        self._place.refuse_capture("prepare_masks runs on the host")
+        given = None if drafts is None else draft_rows(drafts, None, self._config)
+        self._checked_slots(slots, given.shape[0] if given else None, "drafts")
+        if self._masks:
+            self._masks.expects_replays = True
+            self._load_masks(self._place, slots, given)
 
     def poll(self, *, wait: bool = False) -> list[Update]:
         """Report what is new, for each slot that has new tokens or has just ended.
@@ -343,7 +385,7 @@ class Decoder(RequestSlots[SamplingParams]):
             if self._config.top_count:
                 names = "top_tokens", "top_logprobs"
                 top = top_logprob_dicts(*(self._read(name, slot, steps) for name in names))
-        text = None if table is None else Detokenizer(table, request.params).decode(tokens, finish)
+        text = None if table is None else detokenizer(table, request).decode(tokens, finish)
         return Completion(tokens, REASONS[finish], Status(status), logprobs, top, text)
 
     def __repr__(self) -> str:
@@ -366,9 +408,34 @@ class Decoder(RequestSlots[SamplingParams]):
 
     def _params(self, params: Any) -> SamplingParams:
         checked = super()._params(params)
-        if checked.stop_strings and self._config.token_bytes is None:
-            raise ValueError("stop_strings needs a Decoder that was built with token_bytes")
+        if (checked.stop_strings or checked.grammar) and self._config.token_bytes is None:
+            name = "grammar" if checked.grammar else "stop_strings"
+            raise ValueError(f"{name} needs a Decoder that was built with token_bytes")
         return checked
+
+    def _prepare(self, request: Request[SamplingParams], prompt: NDArray[Any]) -> None:
+        params, table = request.params, self._config.token_bytes
+        if params.thinking_start and params._needs_markers:
+            pieces = table.with_special if table else ()
+            request.thinking = Thinking.after_prompt(prompt, params, pieces)
+        if params.grammar:
+            output = request.output.tolist()
+            request.matcher = matcher_for(params, self._vocabulary, request.thinking, output)
+
+    @functools.cached_property
+    def _vocabulary(self) -> Vocabulary:
+        assert self._config.token_bytes is not None
+        return vocabulary_of(tuple(self._config.token_bytes.plain))
+
+    def _load_masks(
+        self, place: Place, slots: Any, drafts: View | None = None
+    ) -> MaskLoader | None:
+        """Queues the masks that a call needs. Returns their loader, or None if it needs none."""
+        masks = self._masks
+        if not (masks and masks.requests) or place.capturing():
+            return None
+        masks.load(place, None if slots is None else integers(slots, "slots"), drafts)
+        return masks
 
     def _start_checked(self, requests: Requests[SamplingParams]) -> None:
         super()._start_checked(requests)
@@ -397,6 +464,10 @@ class Decoder(RequestSlots[SamplingParams]):
     def _slot_map(
         self, slots: Any, rows: int | None, place: Place, source: str = "logits"
     ) -> View | None:
+        named = self._checked_slots(slots, rows, source)
+        return named and to_device(place, named)
+
+    def _checked_slots(self, slots: Any, rows: int | None, source: str) -> View | None:
         if slots is None:
             if rows is not None and rows != self._batch_size:
                 raise ValueError(
@@ -416,4 +487,4 @@ class Decoder(RequestSlots[SamplingParams]):
                 raise IndexError(f"slots has {used[-1]}, but batch_size is {self._batch_size}")
             if (repeats := used[1:][used[1:] == used[:-1]]).size:
                 raise ValueError(f"slots has {repeats[0]} twice; a slot takes one row a step")
-        return to_device(place, named)
+        return named

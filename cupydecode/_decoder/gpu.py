@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 
 from .._constants import (
+    FOREVER,
     LOGPROB_MODES,
-    MAX_LENGTH,
     MAX_MARK_COUNT,
     MAX_PHRASE_IDS,
     MAX_THINKING_IDS,
     MAX_UNRESOLVED_ROWS,
+    MAX_WRAP_UP_IDS,
 )
 from .._params import SamplingParams
 from .._requests.gpu import (
@@ -34,14 +35,18 @@ from .._runtime import (
     Plan,
     Template,
     View,
+    layout_of,
     pack,
     pack_array,
     planned,
 )
 from .._runtime.scan import LOGIT_TYPES, count_mask_words, scan_grid
+from ..reference.thinking import Thinking
 from .config import Config, seed_of
+from .masks import MaskLoader
 from .reporter import AsyncReporter
 from .text import AUTOMATON_BYTES, cached_stop_strings, output_bytes
+from .token_bytes import TokenTable
 
 _START = Kernel("decoder/start.cu", "decoder_start")
 _STEP = Kernel("decoder/step.cu", "decoder_step", LOGIT_TYPES)
@@ -52,6 +57,7 @@ _LOOKUP = Kernel("decoder/lookup.cu", "lookup")
 
 _RECORDS = "logprobs", "top_tokens", "top_logprobs"
 _PENDING = -1
+_THINKING_IDS = 2 * MAX_THINKING_IDS + MAX_WRAP_UP_IDS
 
 
 class GpuDecoder:
@@ -62,6 +68,8 @@ class GpuDecoder:
         self._memory = memory = DeviceMemory(arrays["finish"].place)
         slots, vocab_size, max_length = config[:3]
         self._claims = memory.numbers(slots, "int32")
+        has_text, positions = config.token_bytes is not None, config.max_drafts + 1
+        receipts = memory.zeros(slots, "uint64") if has_text else None
         self._state = state = pack(
             "DecoderState",
             store=rule_store(
@@ -69,10 +77,15 @@ class GpuDecoder:
             ),
             requests=memory.structs(slots, "Request"),
             stop_sequences=memory.numbers(slots * MAX_PHRASE_IDS, "int32"),
-            thinking_markers=memory.numbers(slots * 2 * MAX_THINKING_IDS, "int32"),
-            automata=memory.numbers(slots * AUTOMATON_BYTES, "uint8")
-            if config.token_bytes is not None
-            else None,
+            thinking_markers=memory.numbers(slots * _THINKING_IDS, "int32"),
+            automata=memory.numbers(slots * AUTOMATON_BYTES, "uint8") if has_text else None,
+            grammars=pack(
+                "GrammarStore",
+                loaded=memory.structs(slots, "LoadedMasks") if has_text else None,
+                positions=memory.structs(slots * positions, "MaskPosition") if has_text else None,
+                receipts=receipts,
+                position_count=positions,
+            ),
             text=_token_bytes(memory, config.token_bytes),
             records=pack("LogprobArrays", **{name: arrays[name] for name in _RECORDS}),
             batch_size=slots,
@@ -84,6 +97,7 @@ class GpuDecoder:
         )
         self._scratch = _scratch(memory, config)
         self._start = StartKernel(_START, memory.place, state)
+        self.masks = MaskLoader(state, self._scratch, receipts, vocab_size)
 
     @functools.cached_property
     def reporter(self) -> AsyncReporter:
@@ -96,7 +110,7 @@ class GpuDecoder:
         templates: dict[tuple[int, int], Template | None] = {}
         for request in requests.each:
             key = id(request.params), request.prompt_length
-            if len(request.output) or key not in templates:
+            if len(request.output) or request.thinking or key not in templates:
                 templates.setdefault(key)
                 upload.headers.append(self._header(upload, request).data)
             else:
@@ -105,9 +119,12 @@ class GpuDecoder:
                     template.fill((request.slot, request.first, seed_of(request)))
                 )
         self._start(upload, requests.ids)
+        for request in requests.each:
+            self.masks.start(request)
 
     def cancel(self, slot: int) -> None:
         cancel(self._arrays["finish"], self._arrays["running"], False, slot)
+        self.masks.requests.pop(slot, None)
 
     def step(self, logits: View, slots: View | None, bitmask: View | None, out: View) -> None:
         slots = slots and self._safe_slot_map(slots, out)
@@ -142,13 +159,18 @@ class GpuDecoder:
         params, output = request.params, request.output
         automaton: list[int] = []
         counts: list[int] = []
-        if params.stop_strings:
-            text = output_bytes(self._config.token_bytes or (), output.tolist(), params.end_ids)
+        thinking = request.thinking and request.thinking.after(*output.tolist())
+        if params.stop_strings and (table := self._config.token_bytes):
+            hidden = max(thinking.stops_from - request.prompt_length, 0) if thinking else 0
+            text = output_bytes(table.with_special, output[hidden:].tolist(), params.end_ids)
             automaton = cached_stop_strings(params.stop_strings).automaton(text)
         if len(output) and (params.frequency_penalty or params.presence_penalty):
             counts = np.concatenate(np.unique(output, return_counts=True)).tolist()
-        stops, budget = params.stop_sequences, params.thinking_budget
-        markers = ((), ()) if budget is None else (params.thinking_start, params.thinking_end)
+        stops = params.stop_sequences
+        markers: tuple[Any, ...] = (), (), ()
+        if thinking:
+            closers = flatten_sequences(params._closers)
+            markers = params.thinking_start, closers, params.thinking_wrap_up
         return pack(
             "DecoderHeader",
             vars(params),  # A field that is named after a parameter gets its value from here.
@@ -159,7 +181,8 @@ class GpuDecoder:
             seed=seed_of(request),
             top_k=params.top_k if 0 < params.top_k <= self._config.vocab_size else 0,
             logprobs=LOGPROB_MODES[params.logprobs],
-            thinking_budget=min(budget or 0, MAX_LENGTH),
+            thinking=_thinking(thinking) if thinking else _no_thinking(),
+            has_grammar=params.grammar is not None,
         )
 
     def _template(self, upload: RequestUpload, request: Request[SamplingParams]) -> Template:
@@ -188,9 +211,30 @@ def _most_large_counts(length: int) -> int:
     return length // (MAX_MARK_COUNT + 1)
 
 
-def _token_bytes(memory: DeviceMemory, table: list[bytes] | None) -> Packed:
-    if table is None:
+def _thinking(thinking: Thinking) -> Packed:
+    params, budget = thinking.params, thinking.params.thinking_budget
+    return pack(
+        "Thinking",
+        state=pack("ThinkingState", thinking._asdict()),
+        budget=FOREVER if budget is None else min(budget, FOREVER),
+        opener_count=len(params.thinking_start),
+        wrap_up_count=len(params.thinking_wrap_up),
+        closers_count=sum(map(len, params._closers)),
+        first_closer_count=len(params._closers[0]),
+        opens_until=thinking.opens_until,
+        hides_stops=not params.stop_in_thinking,
+    )
+
+
+@functools.cache
+def _no_thinking() -> Packed:
+    return Packed("Thinking", bytes(layout_of("Thinking").size))
+
+
+def _token_bytes(memory: DeviceMemory, given: TokenTable | None) -> Packed:
+    if given is None:
         return pack("TokenBytes", starts=None, bytes=None)
+    table = given.with_special
     starts = np.cumsum([0, *map(len, table)], dtype=np.int32)
     data = np.frombuffer(b"".join(table), np.uint8)
     upload = memory.place.upload

@@ -1,5 +1,6 @@
 """`Decoder` on the CPU: runs `reference.decoder`, and keeps the arrays that users read."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,12 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._constants import Finish, Status
+from .._grammar import Matcher, fill_masks, mask_words
 from .._params import SamplingParams
 from .._requests.interrupts import rerun_if_interrupted
 from .._requests.requests import Requests
 from .._runtime import View
-from ..reference.decoder import Mask, Request
-from ..reference.logits import Row, as_float32
+from ..reference.decoder import GrammarMask, Mask, Request
+from ..reference.logits import Row, allowed, as_float32
 from ..reference.sampling import RowSample
 from .config import Config, seed_of
 from .results import Report
@@ -37,7 +39,16 @@ class HostDecoder:
             a["logprobs"][slot, : len(output)] = np.nan if params.logprobs else 0
             a["last_tokens"][slot] = (output or prompt or [config.pad_id])[-1]
             self._requests[slot] = Request(
-                prompt, output, params, seed_of(given), given.max_new, config.token_bytes or ()
+                prompt,
+                output,
+                params,
+                seed_of(given),
+                given.max_new,
+                token_bytes=config.token_bytes.with_special if config.token_bytes else (),
+                thinking=given.thinking and given.thinking.after(*output),
+                grammar=functools.partial(_grammar_mask, given.matcher, config.vocab_size)
+                if given.matcher
+                else None,
             )
             self._set_finish(slot, Finish.RUNNING)
 
@@ -122,7 +133,7 @@ class HostDecoder:
             tokens[...], counts[...] = self._config.pad_id, 0
             for row, slot, steps in found:
                 for drawn, request, finish in steps:
-                    if not drawn.status:
+                    if drawn.token >= 0:
                         self._append(slot, drawn, request)
                         tokens[row, counts[row]] = drawn.token
                         counts[row] += 1
@@ -144,3 +155,9 @@ class HostDecoder:
         a = self._arrays
         a["running"][slot], a["status"][slot] = finish == Finish.RUNNING, status
         a["finish"][slot] = finish  # Set last, so that an interrupted `cancel` can be repeated.
+
+
+def _grammar_mask(matcher: Matcher, vocab_size: int, output: list[int]) -> GrammarMask:
+    matcher.follow(output)
+    fill_masks([(matcher, 0)], words := np.empty((1, mask_words(vocab_size)), np.int32))
+    return GrammarMask(allowed(words[0], vocab_size), bool(words[0, -4]))

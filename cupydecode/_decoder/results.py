@@ -10,6 +10,7 @@ from .._constants import Finish, Status
 from .._requests.slots import abridged
 
 REASONS = [None if finish <= Finish.RUNNING else finish.name.lower() for finish in Finish]
+REASONS[Finish.COMPLETE] = "stop"
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Completion:
     finish_reason : {None, "end", "stop", "length", "error", "cancelled"}
         None while the request is running.
     status : Status
-        What was wrong with the logits, after "error".
+        What was wrong with the logits or the grammar, after "error".
     logprobs : list of float, or None
         One for each token, if the request asked for them.
     top_logprobs : list of {id: float}, or None

@@ -2,7 +2,7 @@
 
 import codecs
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,25 +10,11 @@ from numpy.typing import NDArray
 
 from .._constants import MAX_STOP_BYTES, Finish
 from .._params import SamplingParams
+from .._requests.requests import Request
+from ..reference.thinking import Thinking
+from .token_bytes import TokenTable
 
 AUTOMATON_BYTES = 11 * MAX_STOP_BYTES // 8
-_MOST_BYTES = 2**31 - 1
-
-
-def token_table(token_bytes: Any, vocab_size: int) -> list[bytes]:
-    """The `token_bytes` argument, with exactly one entry for each id."""
-    if not isinstance(token_bytes, Iterable) or isinstance(token_bytes, (str, bytes, Mapping)):
-        raise TypeError(
-            "token_bytes must be a list with a bytes for each id, as cupydecode.hf.token_bytes "
-            f"makes from a tokenizer; got {type(token_bytes).__name__}"
-        )
-    table = list(token_bytes)[:vocab_size]
-    for token, piece in enumerate(table):
-        if not isinstance(piece, (bytes, bytearray)):
-            raise TypeError(f"token_bytes[{token}] must be bytes, got {type(piece).__name__}")
-    if (size := sum(map(len, table))) > _MOST_BYTES:
-        raise ValueError(f"token_bytes may hold {_MOST_BYTES} bytes in all, got {size}")
-    return [*map(bytes, table), *[b""] * (vocab_size - len(table))]
 
 
 def output_bytes(table: Sequence[bytes], tokens: list[int], end_ids: Sequence[int]) -> bytes:
@@ -89,32 +75,76 @@ cached_stop_strings = functools.lru_cache(maxsize=256)(StopStrings)
 
 
 class Detokenizer:
-    """Turns one request's tokens into text, holding back what the next ones may change."""
+    """Turns one request's tokens into text, holding back the bytes of an unfinished character."""
 
-    __slots__ = ("_end_ids", "_stops", "_table", "held")
+    __slots__ = ("_end_ids", "_shown", "held")
 
-    def __init__(self, table: Sequence[bytes], params: SamplingParams) -> None:
-        self._table, self._end_ids = table, params.end_ids
-        self._stops = cached_stop_strings(params.stop_strings) if params.stop_strings else None
-        self.held = b""
+    def __init__(self, table: TokenTable, params: SamplingParams) -> None:
+        self._shown = table.plain if params.skip_special_tokens else table.with_special
+        self._end_ids = params.end_ids
+        self.held: Any = b""  # This is all of its state, and is immutable.
 
     def decode(self, tokens: list[int], finish: int) -> str:
         """The text that is final after these tokens. `finish` is the request's state after them."""
-        data, stops = self.held, self._stops
+        data = self.held + self._bytes(tokens)
+        text, used = codecs.utf_8_decode(data, "replace", finish != _RUNNING)
+        self.held = data[used:]
+        return text
+
+    def _bytes(self, tokens: list[int]) -> bytes:
         if len(tokens) == 1 and tokens[0] not in self._end_ids:  # Most polls bring one token.
-            data += self._table[tokens[0]]
-        else:
-            data += output_bytes(self._table, tokens, self._end_ids)
-        if finish == _RUNNING:
-            settled = data
-            if stops and data and data[-1] in stops.inner_bytes:
-                settled = data[: len(data) - stops.partial_match_length(data)]
-            text, used = codecs.utf_8_decode(settled, "replace")
-            self.held = data[used:]
-            return text
-        if finish == Finish.STOP and stops:
-            data = stops.cut_at_stop(data, len(self._table[tokens[-1]]))
-        return data.decode(errors="replace")
+            return self._shown[tokens[0]]
+        return output_bytes(self._shown, tokens, self._end_ids)
 
 
-_RUNNING = Finish.RUNNING.value  # Looking up an enum's member is slow.
+class StoppingDetokenizer(Detokenizer):
+    """Also holds back what may become a stop string, and cuts the text before one.
+
+    Stop strings match special tokens that the text may not show. So it keeps the `recent` tokens,
+    which a match may have begun in, to tell how much of the text that match covers.
+    """
+
+    __slots__ = ("_matched", "_stops")
+
+    def __init__(self, table: TokenTable, params: SamplingParams, thinking: Thinking | None):
+        super().__init__(table, params)
+        self._matched, self._stops = table.with_special, cached_stop_strings(params.stop_strings)
+        self.held = b"", [], None if params.stop_in_thinking else thinking
+
+    def decode(self, tokens: list[int], finish: int) -> str:
+        data, recent, thinking = self.held
+        data, recent, stops = data + self._bytes(tokens), recent + tokens, self._stops
+        if thinking:
+            thinking = thinking.after(*tokens)
+            recent = recent[max(len(recent) - (thinking.length - thinking.stops_from), 0) :]
+        tail, count = output_bytes(self._matched, recent, self._end_ids), 0
+        if finish == _RUNNING and tail and tail[-1] in stops.inner_bytes:
+            count = stops.partial_match_length(tail)
+        elif finish == _STOP:
+            count = len(tail) - len(stops.cut_at_stop(tail, len(self._matched[tokens[-1]])))
+        recent, count = self._last_bytes(recent, count) if count else ([], 0)
+        text, used = codecs.utf_8_decode(data[: len(data) - count], "replace", finish != _RUNNING)
+        self.held = data[used:], recent, thinking
+        return text
+
+    def _last_bytes(self, tokens: list[int], count: int) -> tuple[list[int], int]:
+        """The tokens that hold the last `count` matched bytes, and how many of those are shown."""
+        found, shown = [], 0
+        for token in reversed(tokens):
+            if count <= 0:
+                break
+            if self._matched[token] and token not in self._end_ids:
+                found.append(token)
+                shown += min(len(self._shown[token]), count)
+                count -= len(self._matched[token])
+        return found[::-1], shown
+
+
+def detokenizer(table: TokenTable, request: Request[SamplingParams]) -> Detokenizer:
+    params = request.params
+    if params.stop_strings:
+        return StoppingDetokenizer(table, params, request.thinking)
+    return Detokenizer(table, params)
+
+
+_RUNNING, _STOP = Finish.RUNNING.value, Finish.STOP.value  # Looking up an enum's member is slow.

@@ -1,6 +1,5 @@
 """`Decoder.poll`: how far each request has been reported, and what is new as `Update`s."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +12,8 @@ from .._runtime import untraced
 from .host import HostDecoder
 from .reporter import AsyncReporter
 from .results import REASONS, Report, Update, top_logprob_dicts
-from .text import Detokenizer
+from .text import Detokenizer, detokenizer
+from .token_bytes import TokenTable
 
 NO_MORE = -1  # The cursor of a slot that has nothing left to report.
 _REASONS, _STATUSES = np.array(REASONS, object), np.array(list(Status), object)
@@ -24,13 +24,13 @@ class Checkpoint(NamedTuple):
 
     cursors: NDArray[np.int32]
     texts: list[Detokenizer]  # Those of the requests in the report.
-    held: list[bytes]  # The bytes that each of them held back.
+    held: list[Any]  # What each of them held back.
 
 
 class Updates:
     """A slot's cursor counts the tokens of its request that `poll` has returned."""
 
-    def __init__(self, slots: int, token_bytes: Sequence[bytes] | None) -> None:
+    def __init__(self, slots: int, token_bytes: TokenTable | None) -> None:
         self._token_bytes = token_bytes
         self._cursors = np.full(slots, NO_MORE, np.int32)
         self._stale = np.zeros(slots, bool)  # Whether the unread report is outdated for a slot.
@@ -98,7 +98,8 @@ class Updates:
             Checkpoint(self._cursors.copy(), readers, [each.held for each in readers])
         )
         if readers:
-            texts = list(map(Detokenizer.decode, readers, tokens, finishes.tolist()))
+            parts = zip(readers, tokens, finishes.tolist(), strict=True)
+            texts = [reader.decode(new, finish) for reader, new, finish in parts]
         self._cursors[changed] = np.where(ended[changed], NO_MORE, self._cursors[changed] + counts)
         endings = _REASONS[finishes].tolist(), _STATUSES[outcomes // 256].tolist()
         return list(map(Update, slots, tokens, logprobs, tops, texts, *endings))
@@ -106,7 +107,7 @@ class Updates:
     def _new_text(self, slot: int) -> Detokenizer:
         request = self.requests[slot]
         assert request is not None and self._token_bytes is not None
-        text = Detokenizer(self._token_bytes, request.params)
+        text = detokenizer(self._token_bytes, request)
         if len(request.output):
             text.decode(request.output.tolist(), Finish.RUNNING)
         self._texts[slot] = text  # Stored last, so that Ctrl-C cannot leave one without the output.

@@ -16,6 +16,9 @@ _NAMES = {
     "use allowed_ids": ["allowed_token_ids"],
     "use bad_words": ["bad_words_ids", "bad_token_ids", "bad", "suppress_tokens"],
     "use logit_bias": ["sequence_bias", "embedding_bias"],
+    "use grammar=Grammar.json(schema) of SamplingParams": [
+        *("response_format", "structured_outputs", "guided_decoding", "guided_json", "json_schema")
+    ],
     "use forced_tokens": ["forced_bos_token_id", "forced_eos_token_id"],
     "use thinking_budget of SamplingParams": ["thinking_token_budget"],
     'use logprobs="raw" or "filtered" of SamplingParams': ["logprobs_mode"],

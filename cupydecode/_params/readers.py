@@ -22,7 +22,9 @@ from .._constants import (
     MAX_STOP_BYTES,
     MAX_THINKING_IDS,
     MAX_VOCAB,
+    MAX_WRAP_UP_IDS,
 )
+from .._grammar import Grammar
 
 Reader = Callable[[Any, str], Any]
 Sequences = tuple[tuple[int, ...], ...]
@@ -112,6 +114,37 @@ def thinking_marker(value: Any, name: str) -> tuple[int, ...]:
     ids = _ids(_as_list(value, name), name)
     _at_most(len(ids), MAX_THINKING_IDS, name)
     return ids
+
+
+def closers(value: Any, name: str) -> tuple[int, ...] | Sequences:
+    """One marker is kept as its ids, and several as a tuple of such."""
+    if sum(size > 1 for size in getattr(value, "shape", ())) > 1:
+        value = value.tolist()
+    if not any(map(np.ndim, items := _as_list(value, name))):
+        return thinking_marker(items, name)
+    markers = _sequences([_as_list(each, name) for each in items], name)
+    _at_most(sum(map(len, markers)), MAX_THINKING_IDS, name)
+    return markers if len(markers) > 1 else markers[0]
+
+
+def as_sequences(markers: Any) -> Sequences:
+    """What `closers` returns, always as a tuple of markers."""
+    return tuple([markers] if markers and isinstance(markers[0], int) else markers)
+
+
+def wrap_up(value: Any, name: str) -> tuple[int, ...]:
+    ids = _ids(_as_list(value, name), name)
+    _at_most(len(ids), MAX_WRAP_UP_IDS, name)
+    return ids
+
+
+def grammar(value: Any, name: str) -> Grammar:
+    if not isinstance(value, Grammar):
+        raise TypeError(
+            f"{name} must be a Grammar, such as Grammar.json(schema) or Grammar.regex(pattern); "
+            f"got {type(value).__name__}"
+        )
+    return value
 
 
 def stop_sequences(value: Any, name: str) -> Sequences:

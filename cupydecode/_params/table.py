@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
 from .._constants import MAX_LENGTH
+from .._grammar import Grammar
 from . import readers as read
 from .foreign_names import explain_foreign_names
 from .readers import FLOAT32_MAX, FLOAT32_TINY, Number
@@ -130,10 +131,19 @@ class SamplingParams(Params):
     stop_strings : str or several
         The request ends with the token that completes one in the generated text. Up to 1,024 bytes
         in all. The decoder needs `token_bytes`.
-    thinking_budget : int, optional
-        Once this many ids follow an unclosed `thinking_start`, `thinking_end` is forced.
+    skip_special_tokens : bool
+        Whether `text` leaves out special tokens. Stop strings match their text in either case.
+    grammar : Grammar, optional
+        The output's text follows it, after any block of thinking. The decoder needs `token_bytes`.
     thinking_start, thinking_end : int or ids
-        What opens and closes a block of thinking, in the prompt or the output. Up to 64 ids each.
+        What opens and closes a block of thinking, in the prompt or the output. `thinking_end` may
+        list several sequences, any of which closes it. Up to 64 ids each, in all.
+    thinking_budget : int, optional
+        Once an open block has this many ids, `thinking_wrap_up` and the first closer are forced.
+    thinking_wrap_up : int or ids
+        Up to 256 ids, such as those of "Time to answer."
+    stop_in_thinking : bool
+        If false, stop strings and stop sequences ignore what is inside a block.
     logprobs : {None, "raw", "filtered"}
         Record log-probabilities: the model's own, or those of the distribution drawn from. False
         is None, and True is "raw".
@@ -156,17 +166,36 @@ class SamplingParams(Params):
     stop_strings: Sequence[str] = _row((), read.stop_strings)
     thinking_budget: int | None = _row(None, Number(int, 0, sys.maxsize))
     thinking_start: Sequence[int] = _row((), read.thinking_marker, iter)
-    thinking_end: Sequence[int] = _row((), read.thinking_marker, iter)
+    thinking_end: Any = _row((), read.closers, lambda ids: _IN_SEQUENCES(read.as_sequences(ids)))
+    thinking_wrap_up: Sequence[int] = _row((), read.wrap_up, iter)
+    stop_in_thinking: bool = _row(True, read.choice(True, False))
+    skip_special_tokens: bool = _row(True, read.choice(True, False))
+    grammar: Grammar | None = _row(None, read.grammar)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.thinking_budget is None:
+        if not (user := self._needs_markers):
             return
-        short, long = sorted([self.thinking_start, self.thinking_end], key=len)
-        if not short:
-            raise ValueError("thinking_budget needs both thinking_start and thinking_end")
-        if any(long[first : first + len(short)] == short for first in range(len(long))):
-            raise ValueError("neither of thinking_start and thinking_end may hold the other")
+        if not (self.thinking_start and self.thinking_end):
+            raise ValueError(f"{user} needs both thinking_start and thinking_end")
+        for closer in self._closers:
+            short, long = sorted([self.thinking_start, closer], key=len)
+            if any(long[first : first + len(short)] == short for first in range(len(long))):
+                raise ValueError("neither of thinking_start and thinking_end may hold the other")
+
+    @property
+    def _needs_markers(self) -> str:
+        """Names a setting that depends on blocks of thinking. It is empty if none does."""
+        if self.thinking_budget is not None:
+            return "thinking_budget"
+        if not self.stop_in_thinking:
+            return "stop_in_thinking=False"
+        has_marker = self.grammar and (self.thinking_start or self.thinking_end)
+        return "a grammar after thinking" if has_marker else ""
+
+    @property
+    def _closers(self) -> read.Sequences:
+        return read.as_sequences(self.thinking_end)
 
 
 @explain_foreign_names

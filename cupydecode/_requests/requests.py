@@ -8,7 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._arguments.checks import integers
+from .._grammar import Matcher
 from .._params.table import P
+from ..reference.thinking import Thinking
 
 _NO_IDS = np.empty(0, np.int32)
 _EXACT_IN_INT64 = frozenset(np.dtype(code) for code in ("i1", "i2", "i4", "i8", "u1", "u2", "u4"))
@@ -24,6 +26,8 @@ class Request(Generic[P]):
     prompt_length: int
     output: NDArray[Any]
     seed: int | None = None  # If given, it replaces the seed of `params`.
+    thinking: Thinking | None = None  # This is the state after the prompt.
+    matcher: Matcher | None = None  # It has followed `output`.
 
 
 @dataclass(slots=True)

@@ -161,6 +161,7 @@ class RequestSlots(Generic[P]):
                 length, generated = len(prompt), len(output)
                 max_new = self._max_new(length, generated, params)
                 requests.append(Request(slot, params, max_new, first, length, output))
+                self._prepare(requests[-1], prompt)
                 prompts.append(prompt)
                 rows += (prompt, output) if generated else (prompt,)
                 first += length + generated
@@ -176,6 +177,9 @@ class RequestSlots(Generic[P]):
             requests[index].seed = seed
         self._place.mark_modified(self._public_arrays)
         rerun_if_interrupted(lambda: self._start_checked(Requests(requests, ids)))
+
+    def _prepare(self, request: Request[P], prompt: NDArray[Any]) -> None:
+        """Makes any further checks, and completes the request, before a slot has changed."""
 
     def _start_checked(self, requests: Requests[P]) -> None:
         self._engine.start(requests)

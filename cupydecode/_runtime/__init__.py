@@ -1,7 +1,7 @@
 """Array views, kernel loading and launching, for CuPy, torch and NumPy alike."""
 
 from .arrays import common_place, place_like, view
-from .kernel import ClusterRefused, Gpu, Grid, Instance, Kernel, Launch
+from .kernel import ClusterRefused, Event, Gpu, Grid, Instance, Kernel, Launch
 from .plans import PLANS, Plan, plan_rows, planned
 from .references import arrays_in, names_in
 from .row_axes import Numbering, row_batches
@@ -14,6 +14,7 @@ __all__ = [
     "ROW_AXES",
     "WORDS",
     "ClusterRefused",
+    "Event",
     "Gpu",
     "Grid",
     "Instance",

@@ -14,7 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import graphs
-from .driver import INSTALL, check, cupy, driver
+from .driver import INSTALL, check, cupy, driver, relaxed_capture
+from .events import CudaEvent, CudaSideStream
 from .kernel import ClusterRefused, Gpu, Grid, Instance, Kernel
 from .numpy_arrays import dtype_name
 from .references import CAPTURED
@@ -32,7 +33,6 @@ _ATTRIBUTES = {
 # The sampler takes longer on one of these than all the layers take on the other three.
 _COMPILING_THREADS = 4
 _INVALID_CLUSTER_SIZE = 912
-_RELAXED_CAPTURE = 2
 _HOST_TO_DEVICE = 1
 _MOST_ASYNC_BYTES = 2**16  # Up to this size, CUDA copies from pageable memory without waiting.
 
@@ -110,6 +110,12 @@ class CudaGpu(Gpu):
         memory = self.in_context(cupy.cuda.alloc_pinned_memory, 4 * count)
         return np.frombuffer(memory, np.int32, count)
 
+    def event(self) -> CudaEvent:
+        return self.in_context(CudaEvent, self.stream())
+
+    def side_stream(self) -> CudaSideStream:
+        return CudaSideStream(self.new_stream(), self.in_context)
+
     def run(self, kernel: Kernel, entry: str, grid: Grid, args: bytes) -> None:
         if _current_context() == self._primary:  # This usual case saves the time of a call.
             self._launch(kernel, entry, grid, args)
@@ -181,17 +187,6 @@ def _raise_no_usable_gpu(error: Exception) -> NoReturn:
     raise RuntimeError(
         f"CuPy found no usable GPU ({error}): install or update the NVIDIA driver."
     ) from error
-
-
-@contextlib.contextmanager
-def relaxed_capture() -> Iterator[None]:
-    """Lets this thread call cudaMalloc, which a strict graph capture forbids."""
-    mode = ctypes.byref(ctypes.c_int(_RELAXED_CAPTURE))
-    check(driver().cuThreadExchangeStreamCaptureMode(mode))
-    try:
-        yield
-    finally:
-        check(driver().cuThreadExchangeStreamCaptureMode(mode))
 
 
 @contextlib.contextmanager

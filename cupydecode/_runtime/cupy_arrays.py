@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 from numpy.typing import NDArray
 
 from . import graphs
-from .cuda import CudaGpu, current_device, relaxed_capture
-from .driver import cupy
+from .cuda import CudaGpu, current_device
+from .driver import cupy, relaxed_capture
 from .numpy_arrays import NUMPY, dtype_name
 from .references import arrays_in
 from .views import Shape, View

@@ -1,11 +1,14 @@
 """CuPy, and the calls of CUDA's driver that CuPy does not wrap."""
 
+import contextlib
 import ctypes
 import functools
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 INSTALL = "install cupydecode's cuda12 extra, or cuda13 if your other packages use CUDA 13"
+_RELAXED_CAPTURE = 2
 
 try:
     import cupy as cupy
@@ -22,3 +25,14 @@ def check(code: int) -> None:
 def driver() -> Any:
     """Its functions declare no argument types, so a handle must be passed as a `c_void_p`."""
     return ctypes.CDLL("nvcuda" if sys.platform == "win32" else "libcuda.so.1")
+
+
+@contextlib.contextmanager
+def relaxed_capture() -> Iterator[None]:
+    """Lets this thread call cudaMalloc, which a strict graph capture forbids."""
+    mode = ctypes.byref(ctypes.c_int(_RELAXED_CAPTURE))
+    check(driver().cuThreadExchangeStreamCaptureMode(mode))
+    try:
+        yield
+    finally:
+        check(driver().cuThreadExchangeStreamCaptureMode(mode))

@@ -7,7 +7,7 @@ import functools
 import hashlib
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from .._constants import MACROS
 from .sources import DIRECTORY, source_with_headers
 from .structs import Packed, StructLayout, Template, layout_of, pack
-from .views import Place
+from .views import Place, View
 
 _MAX_BLOCKS = 2**31 - 1
 
@@ -29,6 +29,19 @@ class Grid(NamedTuple):
 
 class ClusterRefused(Exception):
     """The stream runs on a partition of the card that has no room for such a cluster."""
+
+
+class Event(Protocol):
+    """Is done once all that was queued before it is."""
+
+    def is_done(self) -> bool: ...
+
+    def wait(self) -> None: ...
+
+
+class SideStream(Protocol):
+    def read(self, array: View) -> NDArray[Any]:
+        """Copies a contiguous array to the host as it is now, without waiting for queued work."""
 
 
 class Gpu(Place):
@@ -51,6 +64,13 @@ class Gpu(Place):
     @abc.abstractmethod
     def pinned(self, count: int) -> NDArray[np.int32]:
         """New host memory, which kernels can read and write at the same address."""
+
+    @abc.abstractmethod
+    def event(self) -> Event:
+        """Records an event on the current stream."""
+
+    @abc.abstractmethod
+    def side_stream(self) -> SideStream: ...
 
 
 class Kernel:

@@ -3,10 +3,11 @@
 try:
     from ._decode import decode
     from ._enable import Info, disable, enable, info
+    from ._grammar_processor import GrammarProcessor
     from ._token_bytes import token_bytes
 except ModuleNotFoundError as error:
     raise ImportError(
         f"cupydecode.hf needs {error.name}: install cupydecode's hf extra."
     ) from error
 
-__all__ = ["Info", "decode", "disable", "enable", "info", "token_bytes"]
+__all__ = ["GrammarProcessor", "Info", "decode", "disable", "enable", "info", "token_bytes"]

@@ -9,6 +9,7 @@ from typing import Any
 
 from .._constants import MAX_DRAFTS
 from . import _loop, _precompile
+from ._grammar_processor import GrammarProcessor
 from ._replay import LEAVE_OUT, NO_MEMORY, NO_REMEDY, CannotReplay, cudnn, eligibility, trust
 from ._replay.cache_layers import cache_length, split_cache, states_of
 from ._replay.call import CACHE, GenerateCall
@@ -105,7 +106,13 @@ class Dispatcher:
             return eager
         if not (pool.can_capture(device) or drafts):  # Drafts need a GraphRunner even on the CPU.
             return eager
-        plan = StepPlan(drafts, rules.min_steps, rules.input_pad_id, call.user_code(rules.in_torch))
+        plan = StepPlan(
+            drafts,
+            rules.min_steps,
+            sampler_settings=(rules.input_pad_id, rules.grammar_tokens),
+            captures_verify=not rules.grammar_tokens,
+            user_code=call.user_code(p for p in rules.in_torch if type(p) is not GrammarProcessor),
+        )
         return GraphRunner(pool, call, eager, plan, self._set_reason, on_fallback)
 
     def _set_reason(self, reason: str | None) -> None:

@@ -92,6 +92,7 @@ def _decode_tokens(
         has_sampled = not (rules.needs_scores or outputs.keeps_any or step + 1 == rules.masked_step)
         tokens, order = strategy.next_inputs()
         if not (lookup and runner.speculate(lookup.draft, lookup.verify)):
+            has_sampled &= not rules.grammar_tokens  # The host makes its masks during the step.
             runner.step(tokens, order, strategy.sample if has_sampled else None)
 
         if runs_ahead and all_ended():

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 import transformers
 
+from ._grammar_processor import GrammarProcessor
 from ._replay.cache_layers import is_supported, split_cache, states_of
 from ._replay.call import CACHE, GenerateCall
 from ._replay.pool import any_held, release_all
@@ -23,7 +24,7 @@ from ._replay.runner import EagerRunner
 # Arguments of these types cannot see a call's steps, as a streamer, a processor or a cache can.
 _PASSIVE = (
     *(type(None), int, float, str, range, np.generic, np.ndarray, torch.Tensor),
-    *(transformers.GenerationConfig, transformers.PreTrainedTokenizerBase),
+    *(transformers.GenerationConfig, transformers.PreTrainedTokenizerBase, GrammarProcessor),
 )
 
 

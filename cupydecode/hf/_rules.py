@@ -12,6 +12,7 @@ import torch
 import transformers as tf
 
 from .._params import BeamParams, SamplingParams
+from ._grammar_processor import GrammarProcessor, Tokens
 from ._replay.call import GenerateCall, id_list, is_stock
 
 _BIAS = "sequence_bias length_1_bias multi_token_biases prepared_bias_variables"
@@ -30,6 +31,7 @@ _KNOWN = {
     tf.ForcedEOSTokenLogitsProcessor: (3, "max_length eos_token_id"),
     tf.SuppressTokensLogitsProcessor: (4, "suppress_tokens"),
     tf.SuppressTokensAtBeginLogitsProcessor: (4, "begin_suppress_tokens begin_index"),
+    GrammarProcessor: (4, "_fields _tokens _calls"),
     tf.TemperatureLogitsWarper: (5, "temperature"),
     tf.TopKLogitsWarper: (6, f"top_k {_FILTER}"),
     tf.TopPLogitsWarper: (7, f"top_p {_FILTER}"),
@@ -67,6 +69,10 @@ class Rules:
             taken = self._translate([] if call.wants("scores") else processors, prompts)
         except (TypeError, ValueError):  # Only torch takes this value, or it is past a limit.
             taken = self._translate([], prompts)
+        if self.grammar_tokens and taken < len(processors):
+            # Only the processor itself can allow an end id again that an earlier one has banned.
+            after = [*map(type, reversed(processors))].index(GrammarProcessor)
+            taken = self._translate(processors[len(processors) - after :], prompts)
         self.in_torch = tf.LogitsProcessorList(processors[: len(processors) - taken])
         self.needs_scores = bool(self.in_torch) or call.wants("scores")
         if self.needs_scores and call.num_beams > 1:
@@ -94,6 +100,7 @@ class Rules:
         """Takes processors from the end of the list, and returns how many."""
         self.prompts, self.masked_step = prompts, -1
         self._fields: dict[str, Any] = {}
+        self.grammar_tokens: Tokens | None = None  # This is set if the decoder has a grammar.
         self._masked: list[int] = []
         self._suppressed: list[int] = []
         taken: list[type] = []
@@ -155,6 +162,8 @@ class Rules:
                 return {}
             case tf.LogitNormalization:
                 return {"normalize": "after"} if self._call.num_beams > 1 else {}
+            case kind if kind is GrammarProcessor:
+                return self._grammar(processor)
             case kind if kind.__name__.endswith("Warper"):
                 # The temperature and the filters have the names of our own parameters.
                 fields = dict(vars(processor))
@@ -163,6 +172,13 @@ class Rules:
                 return fields if is_default and self._call.config.do_sample else None
         return None
 
+    def _grammar(self, processor: Any) -> dict[str, Any] | None:
+        own_end_ids = self._in_vocabulary(id_list(self._call.config.eos_token_id))
+        if self._call.num_beams > 1 or not own_end_ids or {*own_end_ids} != {*self.end_ids}:
+            return None
+        self.grammar_tokens = processor._tokens
+        return dict(processor._fields)
+
     def _penalty(self, processor: Any) -> dict[str, Any] | None:
         ignored = np.array(id_list(processor.prompt_ignore_length) or [0])
         if ignored.any():
@@ -170,6 +186,7 @@ class Rules:
             bans_read_prompt = "no_repeat_ngram_size" in self._fields or any(
                 len(word) > 1 for word in self._fields.get("bad_words", [])
             )
+            bans_read_prompt |= bool(self._fields.get("thinking_start"))
             fits = len(ignored) in (1, len(self.prompts)) and ignored.max() <= self.prompt_length
             if bans_read_prompt or not fits:
                 return None
@@ -196,6 +213,8 @@ class Rules:
         step = position - self.prompt_length
         if not 0 <= step < self.max_new_tokens:
             return {}
+        if self.grammar_tokens:
+            return None
         # transformers suppresses after it forces, whereas in the kernels a forced token wins.
         if len(ids) != 1 or ids[0] in self._suppressed + self._masked * (step == self.masked_step):
             return None

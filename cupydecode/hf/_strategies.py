@@ -144,14 +144,16 @@ class SamplingStrategy(Strategy):
         """Starts every row after its `outputs`, in a decoder for `room` new ids or all of them."""
         rules, rows = self._rules, self._rows
 
-        def make(length: int) -> tuple[Decoder, Any, int]:
+        def make(length: int) -> tuple[Decoder, Any, Any, int]:
             sizes = {"vocab_size": rules.vocab_size, "max_length": length}
             sizes |= {"max_drafts": self._drafts, "pad_id": rules.input_pad_id}
-            decoder = Decoder(rows, **sizes, like=rules.like)
-            return decoder, rules.like.new_zeros(rows, dtype=torch.int64), length
+            token_bytes = rules.grammar_tokens.bytes if rules.grammar_tokens else None
+            decoder = Decoder(rows, **sizes, token_bytes=token_bytes, like=rules.like)
+            tokens = rules.like.new_zeros(rows, dtype=torch.int64)
+            return decoder, tokens, tokens.new_empty((rows, self._drafts)), length
 
         wanted = rules.prompt_length + min(room, rules.max_new_tokens)
-        self._decoder, self.tokens, length = self._allocate(make, wanted)
+        self._decoder, self.tokens, self._drafted, length = self._allocate(make, wanted)
         self._room, self._state = length - rules.prompt_length, self._decoder.state
         self._decoder._start_all(rules.prompts[self._sources], rules.params, self._seeds, outputs)
 
@@ -176,12 +178,22 @@ class LookupStrategy(SamplingStrategy):
 
     def draft(self) -> Any:
         """Returns each row's last token, followed by its drafts."""
-        drafts = self._decoder.lookup(self._drafts, min_match=1)
-        return torch.cat([self._state.last_tokens[:, None], drafts], dim=1)
+        if not self._rules.grammar_tokens:
+            self._look_up()
+        return torch.cat([self._state.last_tokens[:, None], self._drafted], dim=1)
 
-    def verify(self, logits: Any, ids: Any) -> Any:
+    def verify(self, logits: Any) -> Any:
         """Samples from the logits of `draft`'s ids, and returns how many tokens each row gains."""
-        return self._decoder.verify(logits, ids[:, 1:])[1]
+        return self._decoder.verify(logits, self._drafted)[1]
+
+    def next_inputs(self) -> tuple[Any, None]:
+        inputs = super().next_inputs()
+        if self._rules.grammar_tokens:  # The host reads the drafts while the graph runs.
+            self._look_up()
+        return inputs
+
+    def _look_up(self) -> None:
+        self._decoder.lookup(self._drafts, min_match=1, out=self._drafted)
 
     def progress(self, scores: Any) -> list[Any]:
         return [self._state.running, self._state.lengths]

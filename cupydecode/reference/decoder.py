@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,8 +17,16 @@ from .logits import Row, best_first, log_softmax
 from .noise import Noise
 from .penalties import ends_with, penalized, permitted, suffix_match_lengths
 from .sampling import RowSample, sample_row
+from .thinking import Thinking
 
 Mask = NDArray[Any] | None
+
+
+class GrammarMask(NamedTuple):
+    """What a grammar allows after some output. One that has failed allows nothing."""
+
+    tokens: NDArray[np.bool_]
+    may_end: bool
 
 
 @dataclass(frozen=True)
@@ -31,44 +39,49 @@ class Request:
     seed: int
     max_new: int
     token_bytes: Sequence[bytes]
+    thinking: Thinking | None  # This is the state after `output`.
+    grammar: Callable[[list[int]], GrammarMask] | None
 
     def draw(self, logits: Row, mask: Mask, top_logprobs: int) -> RowSample:
-        params, output, history = self.params, self.output, self.prompt + self.output
+        """If the grammar is complete and there is no end id, the status is OK and the token -1."""
+        params, allowed = self.params, self.grammar(self.output) if self.grammar else None
+        if allowed and not allowed.tokens.any() and not (allowed.may_end and params.end_ids):
+            return RowSample(Status.OK if allowed.may_end else Status.GRAMMAR_FAILED)
         if (token := self.forced()) is not None:
             return _forced_sample(logits, token, params.logprobs, top_logprobs)
+        scores = self._edited(logits, mask, allowed)
+        filters, noise = Filters.of(params), Noise(self.seed, step=len(self.output))
+        return sample_row(logits, scores, filters, noise, params.logprobs, top_logprobs)
+
+    def _edited(self, logits: Row, mask: Mask, grammar: GrammarMask | None) -> Row:
+        params, output, history = self.params, self.output, self.prompt + self.output
         scores = penalized(
             logits, params, history, output, params.frequency_penalty, params.presence_penalty
         )
-        scores[~permitted(len(scores), params, history, mask)] = -np.inf
-        if len(output) < params.min_new_tokens:
-            scores[list(params.end_ids)] = -np.inf
-        filters, noise = Filters.of(params), Noise(self.seed, step=len(output))
-        return sample_row(logits, scores, filters, noise, params.logprobs, top_logprobs)
+        passes = grammar.tokens.copy() if grammar else np.ones(len(scores), bool)
+        may_end = len(output) >= params.min_new_tokens or not passes.any()
+        passes[list(params.end_ids)] = may_end and (not grammar or grammar.may_end)
+        scores[~(passes & permitted(len(scores), params, history, mask))] = -np.inf
+        return scores
 
     def forced(self) -> int | None:
         """The next token, if it does not depend on the logits."""
-        params, history = self.params, self.prompt + self.output
-        if (token := params.forced_tokens.get(len(self.output))) is not None:
-            return token
-        if params.thinking_budget is None:
-            return None
-        closer = params.thinking_end
-        opened = _after_last(history, params.thinking_start)
-        if opened <= _after_last(history, closer) or len(history) - opened < params.thinking_budget:
-            return None
-        # The model may have begun to close the block itself.
-        return closer[max(n for n in range(len(closer)) if ends_with(history, closer[:n]))]
+        token = self.params.forced_tokens.get(len(self.output))
+        return self.thinking.forced() if token is None and self.thinking else token
 
     def extended(self, token: int) -> Request:
-        return dataclasses.replace(self, output=[*self.output, token])
+        thinking = self.thinking and self.thinking.after(token)
+        return dataclasses.replace(self, output=[*self.output, token], thinking=thinking)
 
     def finish(self) -> Finish:
         """Whether the newest token ends the request, and why."""
         params, output = self.params, self.output
         if output[-1] in params.end_ids:
             return Finish.END
-        stopped = any(ends_with(output, stop) for stop in params.stop_sequences)
-        if (stopped or self._completes_string()) and len(output) >= params.min_new_tokens:
+        hidden = self.thinking.stops_from - len(self.prompt) if self.thinking else 0
+        seen = output[max(hidden, 0) :]
+        stopped = any(ends_with(seen, stop) for stop in params.stop_sequences)
+        if (stopped or self._completes_string(seen)) and len(output) >= params.min_new_tokens:
             return Finish.STOP
         return Finish.LENGTH if len(output) == self.max_new else Finish.RUNNING
 
@@ -79,9 +92,10 @@ class Request:
         request = self
         for (logits, mask), draft in zip(rows, [*drafts, -1], strict=False):
             drawn = request.draw(logits, mask, top_logprobs)
-            if not drawn.status:
+            finish = Finish.ERROR if drawn.status else Finish.COMPLETE
+            if drawn.token >= 0:
                 request = request.extended(drawn.token)
-            finish = Finish.ERROR if drawn.status else request.finish()
+                finish = request.finish()
             yield drawn, request, finish
             if finish != Finish.RUNNING or drawn.token != draft:
                 return
@@ -110,22 +124,15 @@ class Request:
         ids = history[max(matches)[2] :][:count] if matches else []
         return ids[: next((i for i, token in enumerate(ids) if not 0 <= token < vocab_size), count)]
 
-    def _completes_string(self) -> bool:
-        if not self.params.stop_strings:
+    def _completes_string(self, ids: list[int]) -> bool:
+        if not (self.params.stop_strings and ids):
             return False
-        pieces = [self.token_bytes[each] for each in self.output if each not in self.params.end_ids]
+        pieces = [self.token_bytes[each] for each in ids if each not in self.params.end_ids]
         text = b"".join(pieces)
         stops = [string.encode() for string in self.params.stop_strings]
         return any(
             stop in text[-(len(pieces[-1]) + len(stop) - 1) :] for stop in stops if pieces[-1]
         )
-
-
-def _after_last(ids: list[int], phrase: Sequence[int]) -> int:
-    """The index after the last occurrence of `phrase`, or 0."""
-    wanted = list(phrase)
-    ends = range(len(ids), len(wanted) - 1, -1)
-    return next((end for end in ends if ids[end - len(wanted) : end] == wanted), 0)
 
 
 def _forced_sample(logits: Row, token: int, logprobs: str | None, top_logprobs: int) -> RowSample:

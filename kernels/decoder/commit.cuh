@@ -1,13 +1,13 @@
 // The second half of a decode step, which appends the block's PendingTokens to the slot's output
 // and checks whether they end the request.
 #pragma once
-#include "decoder/snapshot.cuh"
+#include "decoder/grammar.cuh"
 
 // The state of matching stop sequences, stop strings and thinking markers, after some of the
 // pending tokens. Only a request with `has_matchers` has any of those.
 struct MatchState {
   u32 strings;  // this lane's part of the Automaton's state
-  int opened_at;
+  ThinkingState thinking;
   bool stopped;
 };
 
@@ -17,16 +17,16 @@ struct StopResult {
   MatchState match_state;
 };
 
-// Says whether the history ends with a stop sequence. A stop sequence cannot begin in the prompt.
-// The whole warp calls this.
-__device__ __forceinline__ bool ends_with_stop(const DecoderState& s, const History& history) {
+// Says whether the history ends with a stop sequence that begins at index `first` or later. The
+// whole warp calls this.
+__device__ __forceinline__ bool ends_with_stop(const DecoderState& s, const History& history,
+                                               int first) {
   const RequestSnapshot& snapshot = shared<RequestSnapshot>();
   const Phrases stops{s.stops_of(snapshot.slot)};
-  const int generated = history.size() - snapshot.request.rules.prompt_length;
   bool found = false;
 #pragma unroll 1
   for (int i = lane(); i < snapshot.request.stop_count; i += 32)
-    if (const PhraseId id = stops.at(i); id.last() && id.before() < generated)
+    if (const PhraseId id = stops.at(i); id.last() && id.before() < history.size() - first)
       found |= history.ends_with(stops, i + 1, id.before() + 1);
   return __ballot_sync(~0u, found);
 }
@@ -37,17 +37,21 @@ __device__ __noinline__ MatchState watch_token(const DecoderState& s, MatchState
   const RequestSnapshot& snapshot = shared<RequestSnapshot>();
   const Request& request = snapshot.request;
   const History history = history_with(s, n);
-  match_state.stopped = request.stop_count && ends_with_stop(s, history);
+  int first = request.rules.prompt_length;  // no stop may begin before this index
+  if (request.thinking.opener_count) {
+    const ThinkingState thinking = match_state.thinking = snapshot.thinking_rules(s).after(
+        n == 1 ? request.thinking.state : match_state.thinking, history, s.text, s.vocab_size);
+    if (request.thinking.hides_stops)
+      first = max(first, thinking.opened_at ? history.size() : thinking.closed_at);
+  }
+  match_state.stopped = request.stop_count && ends_with_stop(s, history, first);
   if (request.has_strings) {
     const Automaton& automaton = s.automata[snapshot.slot];
     const u32 state = n == 1 ? automaton.state[lane()] : match_state.strings;
-    const StringMatch match = match_token(automaton, state, s.text, history.appended[n - 1]);
+    StringMatch match{};
+    if (first < history.size())
+      match = match_token(automaton, state, s.text, history.appended[n - 1]);
     match_state.strings = match.state, match_state.stopped |= match.completed;
-  }
-  if (Thinking thinking = request.thinking; thinking.opener_count) {
-    if (n > 1) thinking.opened_at = match_state.opened_at;
-    match_state.opened_at =
-        ThinkingMarkers{s.markers_of(snapshot.slot)}.opened_at(thinking, history);
   }
   match_state.stopped &= snapshot.generated + n >= request.rules.min_new;
   return match_state;
@@ -75,17 +79,33 @@ __device__ __forceinline__ StopResult check_stops(const DecoderState& s,
   return stop;
 }
 
+// The part of `store_stop_result` for a request with `has_matchers`. Returns the Status that is
+// left to store.
+__device__ __noinline__ int store_matches(const DecoderState& s, StopResult stop, int status) {
+  const RequestSnapshot& snapshot = shared<RequestSnapshot>();
+  const int slot = snapshot.slot;
+  if (stop.count && snapshot.request.has_strings)
+    s.automata[slot].state[lane()] = stop.match_state.strings;
+  if (lane()) return status;
+  if (stop.count) s.requests[slot].thinking.state = stop.match_state.thinking;
+  if (!snapshot.request.has_grammar) return status;
+  if (status == NOT_REACHED) status = STATUS_OK;
+  const bool ended = stop.finish != FINISH_RUNNING || status != STATUS_OK;
+  if (stop.count || ended)
+    write_receipt(s, slot, s.grammars.loaded[slot].ticket, ended, stop.count,
+                  stop.count ? shared<PendingTokens>().tokens[stop.count - 1] : 0);
+  if (status != GRAMMAR_COMPLETE) return status;
+  s.running[slot] = false, s.finish[slot] = FINISH_COMPLETE;
+  return STATUS_OK;
+}
+
 // Stores a StopResult in the slot. `status` is that of the row of logits that follows the counted
 // tokens. The warp that called `check_stops` calls this.
 __device__ __forceinline__ void store_stop_result(const DecoderState& s,
                                                   const RequestSnapshot& snapshot,
                                                   const StopResult& stop, int status) {
   const int slot = snapshot.slot;
-  if (snapshot.request.has_matchers & (stop.count > 0)) {
-    if (shared<RequestSnapshot>().request.has_strings)
-      s.automata[slot].state[lane()] = stop.match_state.strings;
-    if (lane() == 0) s.requests[slot].thinking.opened_at = stop.match_state.opened_at;
-  }
+  if (snapshot.request.has_matchers) status = store_matches(s, stop, status);
   const bool ended = stop.finish != FINISH_RUNNING;
   if ((lane() > 0) | !(ended | (status != STATUS_OK))) return;
   s.running[slot] = false, s.finish[slot] = ended ? stop.finish : FINISH_ERROR;

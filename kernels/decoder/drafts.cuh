@@ -5,7 +5,7 @@
 #include "decoder/commit.cuh"
 
 // A position's outcome is its token, PENDING, SKIPPED, or `FAILED - status` if its draw failed.
-constexpr int PENDING = -1, SKIPPED = -2, FAILED = -3;
+constexpr int PENDING = -1, SKIPPED = -2;
 
 // What `draw_ahead` leaves for `accept`, for each slot and each of its `positions`.
 struct VerifyScratch {
@@ -13,6 +13,12 @@ struct VerifyScratch {
   LogprobArrays records;
   u32* allowed;  // a bitmap of allowed ids for each position but the first
   int positions;
+
+  // Returns a position's bitmap of allowed ids. The first position has the slot's own.
+  __device__ TokenBitmap bans(const RowRules& row_rules, int position) const {
+    if (!position) return row_rules.allowed();
+    return row_rules.bitmap(allowed, row_rules.slot * (positions - 1) + position - 1);
+  }
 };
 
 struct VerifyArgs {

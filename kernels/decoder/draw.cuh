@@ -1,22 +1,24 @@
 // The first half of a decode step, which changes no state. It samples from a row whose penalties
 // and bans are applied as it is loaded.
 #pragma once
-#include "decoder/snapshot.cuh"
+#include "decoder/grammar.cuh"
 #include "sampling/sampler.cuh"
 
-// Returns the token that is forced after the first `drafted` pending tokens, or -1.
+// Returns the snapshot's `forced` for the token after the first `drafted` pending tokens.
 __device__ __forceinline__ int forced_token(const DecoderState& s, int drafted) {
   const RequestSnapshot& snapshot = shared<RequestSnapshot>();
+  if (snapshot.request.has_grammar)
+    if (const int status = grammar_status(s, drafted)) return FAILED - status;
   if (const int token = snapshot.row_rules(s).forced(snapshot.generated + drafted); token >= 0)
     return token;
-  Thinking thinking = snapshot.request.thinking;
-  if (!thinking.opener_count) return -1;
-  const ThinkingMarkers thinking_markers{s.markers_of(snapshot.slot)};
+  if (!snapshot.request.thinking.opener_count) return UNFORCED;
+  const ThinkingRules thinking = snapshot.thinking_rules(s);
+  ThinkingState state = snapshot.request.thinking.state;
 #pragma unroll 1
   for (int n = 1; n <= drafted; ++n)
-    thinking.opened_at = thinking_markers.opened_at(thinking, history_with(s, n));
-  const u32 token = thinking_markers.forced(thinking, history_with(s, drafted));
-  return token < s.vocab_size ? int(token) : -1;
+    state = thinking.after(state, history_with(s, n), s.text, s.vocab_size);
+  const u32 token = thinking.forced(state, history_with(s, drafted));
+  return token < s.vocab_size ? int(token) : UNFORCED;
 }
 
 // Stores `forced_token` in the snapshot. If a token is forced, the snapshot becomes that of a
@@ -25,7 +27,7 @@ __device__ __forceinline__ int forced_token(const DecoderState& s, int drafted) 
 __device__ __noinline__ void find_forced(const DecoderState& s, int drafted) {
   RequestSnapshot& snapshot = shared<RequestSnapshot>();
   __syncthreads();
-  if (threadIdx.x == 0 && (snapshot.forced = forced_token(s, drafted)) >= 0) {
+  if (threadIdx.x == 0 && (snapshot.forced = forced_token(s, drafted)) != UNFORCED) {
     snapshot.request.filters = Filters::normalised(/*temperature=*/0, /*top_k=*/0, /*top_p=*/1,
                                                    /*min_p=*/0, /*vocab_size=*/1);
     snapshot.request.peaks_are_upper_bounds = false;
@@ -39,8 +41,7 @@ __device__ __forceinline__ RequestSnapshot snapshot_after(const DecoderState& s,
   const RequestSnapshot snapshot = shared<RequestSnapshot>();
   const Request& request = snapshot.request;
   const bool may_force = snapshot.generated + drafted < request.rules.forced_until;
-  if (!((may_force | (request.thinking.opener_count > 0)) & (snapshot.tokens_left() > drafted)))
-    return snapshot;
+  if (!((may_force | request.is_guided) & (snapshot.tokens_left() > drafted))) return snapshot;
   find_forced(s, drafted);
   return shared<RequestSnapshot>();
 }
@@ -55,7 +56,7 @@ __device__ __forceinline__ bool scan_request(const DecoderState& s, const Reques
   const Request& request = snapshot.request;
   const Rules& rules = request.rules;
   const int step = snapshot.generated + drafted, logprobs = request.logprobs;
-  const bool unforced = snapshot.forced < 0;
+  const bool unforced = snapshot.forced == UNFORCED;
   const bool peaks_are_upper_bounds = request.peaks_are_upper_bounds;
   const bool bans = (mask.count >= 0) | rules.has_temporary_bans(step) | rules.has_permanent_bans;
   const bool edit_scan = unforced & (bans | (rules.marked & !peaks_are_upper_bounds));
@@ -88,7 +89,9 @@ template <class R>
 __device__ __noinline__ DrawResult take_forced(Cluster cluster) {
   cluster.await_summary();
   const SampleJob& job = shared<SampleJob>();
-  const Key key = make_key(to_ordered(0), shared<RequestSnapshot>().forced);
+  const int forced = shared<RequestSnapshot>().forced;
+  if (forced < 0) return {};
+  const Key key = make_key(to_ordered(0), forced);
   const bool raw = job.logprobs == LOGPROBS_RAW;
   if (raw && job.top_logprobs && row_peak(shared<ScanSummary>().raw_tiles) > ORDERED_NEG_INF) {
     recompute_peaks<R>(to_ordered(INF) + 1);  // drops NaN, which is no error here
@@ -108,9 +111,15 @@ template <class R>
 __device__ __forceinline__ DrawResult draw_token(const DecoderState& s, Cluster cluster) {
   const RequestSnapshot snapshot = shared<RequestSnapshot>();
   snapshot.row_rules(s).prefetch_state();
-  const DrawResult drawn = snapshot.forced >= 0 ? take_forced<R>(cluster) : sample_row<R>(cluster);
+  const DrawResult drawn =
+      snapshot.forced != UNFORCED ? take_forced<R>(cluster) : sample_row<R>(cluster);
   // If the cluster's blocks saw different requests, the token may be any number, so it is checked.
   return {(drawn.key < MIN_FINITE_KEY) | (u32(drawn.token()) < s.vocab_size) ? drawn.key : 0};
+}
+
+// Returns the Status of a draw, or the code that took its place.
+__device__ __forceinline__ int status_of(const RequestSnapshot& snapshot, DrawResult drawn) {
+  return snapshot.forced < UNFORCED ? FAILED - snapshot.forced : drawn.status();
 }
 
 // Writes the logprobs that the request asks for, after a draw that succeeded. The whole block calls

@@ -42,10 +42,8 @@ struct DraftPosition {
     return slot * scratch.positions + position;
   }
 
-  // Returns the position's bitmap of allowed ids. A row's first position has none of its own.
   __device__ TokenBitmap bans(const VerifyArgs& args, const RequestSnapshot& snapshot) const {
-    const int index = scratch_index(args.scratch, snapshot.slot) - snapshot.slot - 1;
-    return snapshot.row_rules(args.state).bitmap(args.scratch.allowed, index);
+    return args.scratch.bans(snapshot.row_rules(args.state), position);
   }
 
   __device__ void store_outcome(const VerifyArgs& args, int slot, int outcome) const {
@@ -95,7 +93,7 @@ template <class R>
 __device__ __forceinline__ void store_draw(const VerifyArgs& args, DrawResult drawn) {
   const RequestSnapshot snapshot = shared<RequestSnapshot>();
   const DraftPosition at = shared<DraftPosition>();
-  const int status = drawn.status();
+  const int status = status_of(snapshot, drawn);
   if (threadIdx.x == 32)
     at.store_outcome(args, snapshot.slot, status ? FAILED - status : drawn.token());
   if (!args.drafting & !status)
@@ -117,7 +115,7 @@ __global__ void __launch_bounds__(512, 2) draw_ahead(const GRID_CONSTANT VerifyA
 
   const RequestSnapshot snapshot = snapshot_after(s, shared<DraftPosition>().position);
   const DraftPosition at = shared<DraftPosition>();
-  const bool own_bans = (at.position > 0) & snapshot.request.rules.bans_by_history();
+  const bool own_bans = (at.position > 0) & snapshot.request.rules.bans_by_position();
   const Bitmask mask = row_mask(args.bitmask, args.mask_words, at.index());
   if (scan_request<DraftEdits>(s, snapshot, at.position, at.logits<T>(args), mask,
                                own_bans ? at.bans(args, snapshot).words : nullptr, cluster))

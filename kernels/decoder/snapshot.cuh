@@ -7,10 +7,12 @@
 #pragma once
 #include "decoder/state.cuh"
 
+constexpr int UNFORCED = -1, FAILED = -3;
+
 struct alignas(16) RequestSnapshot {
   Request request;
   int slot, generated, finish;
-  int forced;  // the token that is forced next, or -1
+  int forced;  // the token that is forced next, UNFORCED, or `FAILED - status` if none can follow
 
   // Returns how many more tokens the request may generate, which is 0 or less unless it is running.
   __device__ int tokens_left() const {
@@ -25,6 +27,10 @@ struct alignas(16) RequestSnapshot {
 
   __device__ RowRules row_rules(const DecoderState& s) const {
     return {.rules = request.rules, .store = s.store, .slot = slot, .row = slot};
+  }
+
+  __device__ ThinkingRules thinking_rules(const DecoderState& s) const {
+    return {request.thinking, s.markers_of(slot)};
   }
 };
 
@@ -60,7 +66,7 @@ __device__ __forceinline__ void load_snapshot(const DecoderState& s, int slot) {
   const int generated = s.lengths[from], finish = s.finish[from];
   snapshot.slot = from, snapshot.generated = generated;
   snapshot.finish = slot < 0 ? FINISH_IDLE : finish;
-  snapshot.forced = -1;
+  snapshot.forced = UNFORCED;
 }
 
 // Returns the request's history followed by the first `count` pending tokens.

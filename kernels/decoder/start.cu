@@ -4,14 +4,16 @@
 #include "rules/request_header.cuh"
 
 // A Decoder request's header. `own_lists_offset` is the offset of its own lists: the stop
-// sequences, the Automaton, the thinking opener and closer, and the output's distinct ids with
-// their counts.
+// sequences, the Automaton, the thinking's opener, closers and wrap-up, and the output's distinct
+// ids with their counts.
 struct DecoderHeader {
   RequestHeader common;
   i64 own_lists_offset;
   u64 seed;
   double temperature, top_p, min_p;
-  int top_k, logprobs, thinking_budget;
+  int top_k, logprobs;
+  Thinking thinking;
+  bool has_grammar;
 };
 
 struct DecoderStartArgs {
@@ -45,16 +47,19 @@ __global__ void __launch_bounds__(512, 2)
   const int slot = a.slot;
   ListReader lists{args.upload.lists + header.own_lists_offset};
   const IntList stops = lists.next(), automaton = lists.next();
-  const IntList opener = lists.next(), closer = lists.next(), counts = lists.next();
+  const IntList opener = lists.next(), closers = lists.next(), wrap_up = lists.next();
+  const IntList counts = lists.next();
 
   write_output(s, slot, {args.upload.ids + a.ids_offset + a.prompt_length, a.generated},
                header.logprobs);
   stops.copy_to(s.stops_of(slot));
   automaton.copy_to(s.automata + slot);
   opener.copy_to(s.markers_of(slot));
-  closer.copy_to(s.markers_of(slot) + MAX_THINKING_IDS);
+  closers.copy_to(s.markers_of(slot) + MAX_THINKING_IDS);
+  wrap_up.copy_to(s.markers_of(slot) + 2 * MAX_THINKING_IDS);
 
-  const Rules rules = load_rules(s.store, args.upload, a);
+  Rules rules = load_rules(s.store, args.upload, a);
+  if (header.has_grammar) rules.bans_until = BY_GRAMMAR;
   const RowRules row_rules{.rules = rules, .store = s.store, .slot = slot, .row = slot};
   const History history{.stored = row_rules.ids(), .stored_count = a.prompt_length + a.generated};
   if (rules.marked) {
@@ -64,30 +69,27 @@ __global__ void __launch_bounds__(512, 2)
         [&](int id, int times) { row_rules.penalties({}, nullptr).add_count(id, times); });
   }
   if (rules.has_temporary_bans(a.generated)) row_rules.write_bans(history, row_rules.allowed());
-  Thinking thinking{.budget = header.thinking_budget,
-                    .opener_count = opener.count,
-                    .closer_count = closer.count,
-                    .opened_at = 0};
-  if (opener.count) {
-    const int opened = after_last(history, opener.values, opener.count);
-    if (opened > after_last(history, closer.values, closer.count)) thinking.opened_at = opened;
-  }
 
   if (threadIdx.x) return;
   const Filters filters = Filters::normalised(header.temperature, header.top_k, header.top_p,
                                               header.min_p, s.vocab_size);
-  const bool has_strings = automaton.count, has_matchers = stops.count || has_strings || opener.count;
+  const bool has_strings = automaton.count, has_grammar = header.has_grammar;
+  const bool has_budget = opener.count && header.thinking.budget < FOREVER;
+  const bool has_matchers = stops.count || has_strings || opener.count || has_grammar;
   const bool peaks_are_upper_bounds =
       rules.marked && !rules.penalty_values.may_raise_logits && filters.uses_short_list();
   s.requests[slot] = {.seed = header.seed,
                       .rules = rules,
                       .filters = filters,
-                      .thinking = thinking,
+                      .thinking = header.thinking,
                       .logprobs = header.logprobs,
                       .stop_count = stops.count,
                       .has_strings = has_strings,
+                      .has_grammar = has_grammar,
                       .has_matchers = has_matchers,
+                      .is_guided = has_budget || has_grammar,
                       .peaks_are_upper_bounds = peaks_are_upper_bounds};
+  if (has_grammar) s.grammars.loaded[slot] = {.generated = -1};
   s.lengths[slot] = a.generated;
   s.last_tokens[slot] = history.size() ? history[history.size() - 1] : s.pad_id;
   s.running[slot] = true, s.finish[slot] = FINISH_RUNNING, s.status[slot] = STATUS_OK;

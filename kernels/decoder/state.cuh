@@ -13,9 +13,10 @@ struct Request {
   Thinking thinking;
   int logprobs;
   int stop_count;  // the number of ids in the slot's stop sequences
-  bool has_strings;
+  bool has_strings, has_grammar;
   // These follow from the fields above, and save a step the time to work them out.
-  bool has_matchers;  // whether there are stop sequences, stop strings or a thinking budget
+  bool has_matchers;  // whether it has stop sequences, stop strings, thinking or a grammar
+  bool is_guided;     // whether it has a thinking budget or a grammar
   bool peaks_are_upper_bounds;  // see SampleJob
 };
 
@@ -26,6 +27,31 @@ struct LogprobArrays {
   float* top_logprobs;
 };
 
+// Says for which tokens the bitmaps of a slot with a grammar were made.
+struct LoadedMasks {
+  int generated;  // the length of the output then, or -1 if there are none
+  int count;      // how many positions have one
+  u32 ticket;
+  int is_guess;  // whether the host only guessed the drafts
+};
+
+struct MaskPosition {
+  int draft;  // the token before this position
+  int status;
+};
+
+// What decoder/grammar.cuh keeps for each slot. The pointers are null without token bytes.
+struct GrammarStore {
+  LoadedMasks* loaded;
+  MaskPosition* positions;
+  u64* receipts;
+  int position_count;
+
+  __device__ MaskPosition* positions_of(i64 slot) const {
+    return positions + slot * position_count;
+  }
+};
+
 struct DecoderState {
   RuleStore store;
   Request* requests;
@@ -33,6 +59,7 @@ struct DecoderState {
   int* thinking_markers;
   Automaton* automata;  // null if the Decoder has no token bytes
   TokenBytes text;
+  GrammarStore grammars;
   i64* tokens;
   LogprobArrays records;
   int* lengths;
@@ -43,7 +70,5 @@ struct DecoderState {
   int batch_size, vocab_size, max_length, top_count, pad_id;
 
   __device__ int* stops_of(i64 slot) const { return stop_sequences + slot * MAX_PHRASE_IDS; }
-  __device__ int* markers_of(i64 slot) const {
-    return thinking_markers + slot * 2 * MAX_THINKING_IDS;
-  }
+  __device__ int* markers_of(i64 slot) const { return thinking_markers + slot * THINKING_IDS; }
 };

@@ -16,7 +16,7 @@ __device__ __forceinline__ void commit_draw(const DecoderStepArgs& args, int row
                                             DrawResult drawn) {
   const DecoderState& s = args.state;
   const RequestSnapshot snapshot = shared<RequestSnapshot>();
-  const int status = drawn.status();
+  const int status = status_of(snapshot, drawn);
   if (threadIdx.x == 0) shared<PendingTokens>().tokens[0] = drawn.token();
   __syncthreads();  // the marks and bans are about to change
   if (threadIdx.x == 64) args.out.at<i64>(row) = status ? s.pad_id : drawn.token();

@@ -4,7 +4,7 @@
 #include "rules/bans.cuh"
 #include "rules/penalties.cuh"
 
-constexpr int FOREVER = 2 * MAX_LENGTH;  // more tokens than any request generates
+constexpr int BY_GRAMMAR = FOREVER + 1;  // as `bans_until`: decoder/load_masks.cu writes the bans
 
 // A request's settings for those rules. A request that starts on another stream can leave a step
 // with fields of two requests, so any mix of their fields must be safe to use.
@@ -20,6 +20,7 @@ struct Rules {
   bool has_permanent_bans;      // whether some ids are banned for the whole request
 
   __device__ bool bans_by_history() const { return bans_until == FOREVER; }
+  __device__ bool bans_by_position() const { return bans_until >= FOREVER; }
   __device__ bool has_temporary_bans(int generated) const { return generated < bans_until; }
 };
 

@@ -1,48 +1,86 @@
-// The thinking budget. A block of thinking starts with an opener and ends with a closer, each a
-// sequence of ids. Once an open block has used up its budget, the closer is forced.
+// Blocks of thinking, as cupydecode/reference/thinking.py defines them. A block starts with an
+// opener and ends with a closer, each a sequence of ids. Once an open block has used up its budget,
+// the wrap-up and then the first closer are forced.
 #pragma once
 #include "rules/history.cuh"
+#include "rules/stop_strings.cuh"
 
-struct Thinking {
-  int budget;
-  int opener_count, closer_count;  // their lengths in ids, or 0 without a budget
-  int opened_at;  // the index just after the open block's opener, or 0 if no block is open
+// These are indices into the history, or 0 for none.
+struct ThinkingState {
+  int opened_at;   // where the open block's opener ends
+  int closing_at;  // where the forced wrap-up ends, and the closer starts
+  int closed_at;   // where the last generated closer ends
 };
 
-// A slot's opener and closer. The closer starts at index MAX_THINKING_IDS.
-struct ThinkingMarkers {
+struct Thinking {
+  ThinkingState state;
+  int budget;
+  int opener_count;  // its length in ids, or 0 if the request ignores blocks
+  int wrap_up_count, closers_count, first_closer_count;
+  int opens_until;  // an opener that ends later is ordinary text
+  int hides_stops;  // whether stops ignore what is inside a block
+};
+
+constexpr int THINKING_IDS = 2 * MAX_THINKING_IDS + MAX_WRAP_UP_IDS;  // a slot has this many
+
+// Says whether the history's bytes end with part of a UTF-8 character.
+__device__ __forceinline__ bool is_inside_character(const History& history, TokenBytes text,
+                                                    u32 vocab_size) {
+  int trailing = 0;
+#pragma unroll 1
+  for (int i = history.size() - 1; text.starts && i >= 0 && trailing < 3; --i) {
+    const u32 token = history[i];
+    if (token >= vocab_size || text.starts[token] == text.starts[token + 1]) break;
+#pragma unroll 1
+    for (int at = text.starts[token + 1] - 1; at >= text.starts[token]; --at, ++trailing)
+      if (const u32 byte = text.bytes[at]; byte >> 6 != 2)
+        return trailing < (byte >= 0xc0) + (byte >= 0xe0) + (byte >= 0xf0);
+  }
+  return false;
+}
+
+// A request's Thinking, with the ids of its markers.
+struct ThinkingRules {
+  const Thinking& thinking;
   const int* ids;
 
   __device__ const int* opener() const { return ids; }
-  __device__ const int* closer() const { return ids + MAX_THINKING_IDS; }
+  __device__ Phrases closers() const { return {ids + MAX_THINKING_IDS}; }
+  __device__ const int* wrap_up() const { return ids + 2 * MAX_THINKING_IDS; }
 
-  // Returns the new `opened_at`, for a history that has grown by one id since `thinking` was
-  // updated.
-  __device__ int opened_at(const Thinking& thinking, const History& history) const {
-    if (history.ends_with(opener(), thinking.opener_count, thinking.opener_count))
-      return history.size();
-    const bool closed = history.ends_with(closer(), thinking.closer_count, thinking.closer_count);
-    return closed ? 0 : thinking.opened_at;
+  // Returns the state for a history that has grown by one id since `state`.
+  __device__ ThinkingState after(ThinkingState state, const History& history, TokenBytes text,
+                                 u32 vocab_size) const {
+    const int size = history.size();
+    if (state.opened_at) {
+#pragma unroll 1
+      for (int i = 0; i < thinking.closers_count; ++i)
+        if (const PhraseId id = closers().at(i);
+            id.last() && id.before() <= i && history.ends_with(closers(), i + 1, id.before() + 1))
+          return {.closed_at = size};
+    } else if (size <= thinking.opens_until &&
+               history.ends_with(opener(), thinking.opener_count, thinking.opener_count)) {
+      state.opened_at = size;
+    }
+    const int over = size - state.opened_at - thinking.budget;
+    if (!state.opened_at || state.closing_at || over < 0) return state;
+    if (over >= MAX_CHARACTER_WAIT || !is_inside_character(history, text, vocab_size))
+      state.closing_at = size + (begun(history) ? 0 : thinking.wrap_up_count);
+    return state;
   }
 
-  // Returns the token that the budget forces next, or -1. The model may have begun the closer
-  // itself.
-  __device__ int forced(const Thinking& thinking, const History& history) const {
-    if (!thinking.opened_at || history.size() - thinking.opened_at < thinking.budget) return -1;
-    int begun = max(thinking.closer_count - 1, 0);
+  // Returns the token that the budget forces next, or -1.
+  __device__ int forced(const ThinkingState& state, const History& history) const {
+    if (!state.closing_at) return -1;
+    const int left = state.closing_at - history.size();
+    return left > 0 ? wrap_up()[max(thinking.wrap_up_count - left, 0)] : closers()[begun(history)];
+  }
+
+  // Returns how many of the first closer's ids, short of all, the history ends with.
+  __device__ int begun(const History& history) const {
+    int count = max(thinking.first_closer_count - 1, 0);
 #pragma unroll 1
-    while (!history.ends_with(closer(), begun, begun)) --begun;
-    return closer()[begun];
+    while (!history.ends_with(closers(), count, count)) --count;
+    return count;
   }
 };
-
-// Returns the index just after the last occurrence of a marker in the history's stored ids, or 0 if
-// there is none. The whole block calls this.
-__device__ __forceinline__ int after_last(const History& history, const int* marker, int count) {
-  u32 end = 0;
-  history.for_each_index_of(marker[count - 1], [&](int i) {
-    if (History{.stored = history.stored, .stored_count = i + 1}.ends_with(marker, count, count))
-      end = max(end, u32(i + 1));
-  });
-  return block_max(end);
-}

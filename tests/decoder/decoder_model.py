@@ -6,7 +6,10 @@ the token is one that the brute-force `definition` keeps.
 """
 
 import codecs
+import collections
 import dataclasses
+import json
+import re
 from types import SimpleNamespace
 
 import numpy as np
@@ -31,42 +34,110 @@ class Request:
     top_logprobs: list
     finish_reason: str | None = None
     status: Status = Status.OK
+    has_no_last_token: bool = False
     listed_as_finished: bool = True  # `cancel` clears this.
 
 
-def forced_token(params, prompt, output):
-    """The token that `forced_tokens` or the thinking budget dictates, or None."""
-    if len(output) in params.forced_tokens:
-        return params.forced_tokens[len(output)]
-    if params.thinking_budget is None:
-        return None
-    history, ids_in_block = prompt + output, None  # It is None while no block is open.
-    for end in range(1, len(history) + 1):
-        if ends_with(history[:end], params.thinking_end):
-            ids_in_block = None
-        elif ends_with(history[:end], params.thinking_start):
+def is_inside_character(ids, token_bytes):
+    data = b""
+    for token in ids:
+        data = data + token_bytes[token] if token_bytes.get(token) else b""
+    unfinished = rb"([\xc0-\xdf]|[\xe0-\xef][\x80-\xbf]?|[\xf0-\xff][\x80-\xbf]{0,2})\Z"
+    return bool(re.search(unfinished, data))
+
+
+def follow_thinking(params, prompt, output, token_bytes):
+    """The token that the budget forces or None, and the part of the output that stops can see.
+
+    The third result is the part that the grammar sees, which is None inside a block. The fourth
+    is the id with which the model may still open a block before the grammar's text, if any.
+    """
+    opener, closers = list(params.thinking_start), params.thinking_end
+    if not opener:
+        return None, output, output, None
+    closers = closers if isinstance(closers[0], tuple) else [closers]
+    history, first = prompt + output, closers[0]
+    ids_in_block = wrap_up = None  # These are None outside a block, and until the budget is spent.
+    answer_start = len(prompt)
+    rest_of_opener = next(
+        opener[n:] for n in reversed(range(len(opener))) if ends_with(prompt, opener[:n])
+    )
+    for end in range(len(history) + 1):
+        so_far, in_prompt = history[:end], end <= len(prompt)
+        may_open = in_prompt or ids_in_block is None
+        if params.grammar and not in_prompt:
+            may_open &= so_far[len(prompt) :] == rest_of_opener
+        if ids_in_block is not None and any(ends_with(so_far, each) for each in closers):
+            ids_in_block, wrap_up, answer_start = None, None, max(end, len(prompt))
+        elif may_open and ends_with(so_far, opener):
             ids_in_block = 0
         elif ids_in_block is not None:
-            ids_in_block += 1
-    if ids_in_block is None or ids_in_block < params.thinking_budget:
-        return None
-    for begun in reversed(range(len(params.thinking_end))):
-        if ends_with(history, params.thinking_end[:begun]):
-            return params.thinking_end[begun]
+            ids_in_block, wrap_up = ids_in_block + 1, wrap_up and wrap_up[1:]
+        if end == len(prompt) and ids_in_block is not None:
+            rest_of_opener = []
+        begun = max(n for n in range(len(first)) if ends_with(so_far, first[:n]))
+        if (
+            end >= len(prompt)
+            and wrap_up is None
+            and None not in (ids_in_block, params.thinking_budget)
+        ):
+            over = ids_in_block - params.thinking_budget
+            if over >= 8 or (over >= 0 and not is_inside_character(so_far, token_bytes)):
+                wrap_up = [] if begun else list(params.thinking_wrap_up)
+    forced = None if wrap_up is None else [*wrap_up, first[begun]][0]
+    answer = history[answer_start:] if ids_in_block is None else None
+    opening = rest_of_opener[len(output) :] if rest_of_opener[: len(output)] == output else []
+    seen = output if params.stop_in_thinking else answer or []
+    return forced, seen, answer, (opening or [None])[0]
 
 
-def draw(params, prompt, output, logits, bitmask):
-    """The status, the next token, and every token's logprob in the mode that `params` asks for."""
+def grammar_allows(params, prompt, output, token_bytes, vocab_size):
+    """Which ids may follow as text, and whether the text may end. The grammar is a choice."""
+    _, _, answer, opening = follow_thinking(params, prompt, output, token_bytes)
+    if answer is None:
+        return np.ones(vocab_size, bool), False
+    # A special token's text is no part of the answer's.
+    pieces = collections.defaultdict(bytes, token_bytes | dict.fromkeys(token_bytes.special, b""))
+    options = [each.encode() for each in json.loads(params.grammar.source)]
+    if not all(pieces[token] and token not in params.end_ids for token in answer):
+        options = []
+    text = b"".join(pieces[token] for token in answer)
+    fits = {p: p and any(o.startswith(text + p) for o in options) for p in {b"", *pieces.values()}}
+    allowed = np.array([bool(fits[pieces[token]]) for token in range(vocab_size)])
+    if opening is not None:
+        allowed[opening] = True
+    return allowed, text in options
+
+
+class Pieces(dict):
+    """Each id's bytes, with those of the `special` tokens."""
+
+    def __init__(self, token_bytes):
+        self.special = getattr(token_bytes, "special", {})
+        super().__init__(dict(enumerate(token_bytes)) | self.special)
+
+
+def draw(params, prompt, output, logits, bitmask, token_bytes):
+    """The status, the next token, and every token's logprob in the mode that `params` asks for.
+
+    With status OK and no token, the grammar is complete.
+    """
+    allowed, may_end = np.ones(len(logits), bool), True
+    if params.grammar:
+        allowed, may_end = grammar_allows(params, prompt, output, token_bytes, len(logits))
+        if not allowed.any() and not (may_end and params.end_ids):
+            return Status.OK if may_end else Status.GRAMMAR_FAILED, None, None
+    is_too_short = len(output) < params.min_new_tokens and allowed.any()
+    allowed[list(params.end_ids)] = may_end and not is_too_short
     logits, history = logits.astype(np.float32), prompt + output
-    token = forced_token(params, prompt, output)
+    by_budget = follow_thinking(params, prompt, output, token_bytes)[0]
+    token = params.forced_tokens.get(len(output), by_budget)
     if token is None:
         scores = after_bias_and_repetition_penalty(logits, params, history)
         frequency, presence = np.float32([params.frequency_penalty, params.presence_penalty])
         for seen in set(output):
             scores[seen] -= frequency * np.float32(output.count(seen)) + presence
-        scores[banned_tokens(len(logits), params, history, bitmask)] = -np.inf
-        if len(output) < params.min_new_tokens:
-            scores[list(params.end_ids)] = -np.inf
+        scores[banned_tokens(len(logits), params, history, bitmask) | ~allowed] = -np.inf
         if np.isnan(scores).any():
             return Status.NAN_LOGITS, None, None
         if scores.max() == -np.inf:
@@ -92,7 +163,7 @@ class DecoderModel:
     def __init__(self, batch_size, *, vocab_size, max_length, top_logprobs, pad_id, token_bytes):
         self.batch_size, self.vocab_size, self.max_length = batch_size, vocab_size, max_length
         self.top_count, self.pad_id = top_logprobs, pad_id
-        self.token_bytes = dict(enumerate(token_bytes))
+        self.token_bytes = Pieces(token_bytes)
         self.requests = {}
 
     def start(self, slot, prompt, params, output_ids=()):
@@ -142,8 +213,9 @@ class DecoderModel:
                     break
             else:
                 mask = None if bitmask is None else bitmask[row]
-                status, token, _ = draw(request.params, request.prompt, output, logits[row], mask)
-                tokens[row] = -1 if status else token
+                arguments = request.params, request.prompt, output, logits[row], mask
+                token = draw(*arguments, self.token_bytes)[1]
+                tokens[row] = -1 if token is None else token
         return tokens
 
     def lookup(self, n, slots, min_match, max_match):
@@ -202,9 +274,12 @@ class DecoderModel:
     def _step(self, request, logits, bitmask):
         """Appends a token and returns it, or fails the request and returns None."""
         params = request.params
-        request.status, token, logs = draw(params, request.prompt, request.output, logits, bitmask)
-        if request.status:
-            request.finish_reason = "error"
+        request.status, token, logs = draw(
+            params, request.prompt, request.output, logits, bitmask, self.token_bytes
+        )
+        if token is None:
+            request.finish_reason = "error" if request.status else "stop"
+            request.has_no_last_token = True
             return None
         best = np.argsort(-logs, kind="stable")[: self.top_count]
         request.output.append(token)
@@ -217,8 +292,9 @@ class DecoderModel:
         params = request.params
         if output[-1] in params.end_ids:
             return "end"
-        stops = any(ends_with(output, sequence) for sequence in params.stop_sequences)
-        stops |= self._stop_string_start(params, output) is not None
+        seen = follow_thinking(params, request.prompt, output, self.token_bytes)[1]
+        stops = any(ends_with(seen, sequence) for sequence in params.stop_sequences)
+        stops |= self._stop_string_start(params, seen) is not None
         if stops and len(output) >= params.min_new_tokens:
             return "stop"
         full = len(request.prompt) + len(output) == self.max_length
@@ -237,14 +313,18 @@ class DecoderModel:
         return None
 
     def _text(self, request):
-        params = request.params
-        data = self._bytes(params, request.output)
-        if request.finish_reason == "stop":
-            data = data[: self._stop_string_start(params, request.output)]
-        if request.finish_reason:
-            return data.decode(errors="replace")
-        # A running request holds back what may yet become a stop string or a whole character.
-        stops = [each.encode() for each in params.stop_strings]
-        held = [n for stop in stops for n in range(len(stop)) if data.endswith(stop[:n])]
-        settled = data[: len(data) - max(held, default=0)]
-        return codecs.getincrementaldecoder("utf-8")("replace").decode(settled)
+        params, output = request.params, request.output
+        seen = follow_thinking(params, request.prompt, output, self.token_bytes)[1]
+        matched, cut = self._bytes(params, seen), 0  # `cut` counts the bytes to drop from the end.
+        if request.finish_reason == "stop" and not request.has_no_last_token:
+            cut = len(matched) - len(matched[: self._stop_string_start(params, seen)])
+        elif not request.finish_reason:
+            # A running request holds back what may yet become a stop string.
+            stops = [each.encode() for each in params.stop_strings]
+            held = [n for stop in stops for n in range(len(stop)) if matched.endswith(stop[:n])]
+            cut = max(held, default=0)
+        hidden = self.token_bytes.special if params.skip_special_tokens else ()
+        owned = [(token, byte) for token in output for byte in self._bytes(params, [token])]
+        data = bytes(byte for token, byte in owned[: len(owned) - cut] if token not in hidden)
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        return decoder.decode(data, final=bool(request.finish_reason))

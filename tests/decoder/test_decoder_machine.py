@@ -5,6 +5,7 @@ The oracle for the kernels is the NumPy backend. NumPy arrays and torch's CPU te
 """
 
 import dataclasses
+import importlib.util
 
 import numpy as np
 from hypothesis import settings
@@ -17,7 +18,7 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from cupydecode import Decoder, SamplingParams
+from cupydecode import Decoder, Grammar, SamplingParams, TokenBytes
 
 from ..support.decoding import (
     DTYPES,
@@ -34,12 +35,15 @@ from ..support.decoding import (
 from ..support.logits import pack_mask
 from .decoder_model import DecoderModel
 
-TOKEN_BYTES = [b"a", b"b\xc3", b"\xa9", b"", b"ab", b"\xa9a"]  # c3 a9 is "é" in UTF-8.
+# c3 a9 is "é" in UTF-8. In half the runs, the token without bytes is special, with the text "ba".
+TOKEN_BYTES = [b"a", b"b\xc3", b"\xa9", b"", b"ab", b"\xa9a"]
+CHOICES = [["aab", "abéa", "abab", "bé"], ["", "a", "aaaaaa", "ababbéabéa"], ["abaabbéaabab"]]
+HAS_GRAMMARS = importlib.util.find_spec("llguidance") is not None
 MAX_DRAFTS = 4
 
 
 @st.composite
-def sampling_params(draw, ids):
+def sampling_params(draw, ids, with_grammars):
     optional = shared_params(ids) | {
         "temperature": st.sampled_from([0, 0.6, 1.4]),
         "top_k": st.sampled_from([-1, 1, 3, 50, 300, 2**31]),
@@ -50,6 +54,7 @@ def sampling_params(draw, ids):
         "presence_penalty": st.sampled_from([-0.7, 0.9]),
         "stop_sequences": phrases(ids),
         "stop_strings": st.lists(st.text("abé", min_size=2, max_size=4), max_size=3),
+        "skip_special_tokens": st.booleans(),
     }
     required = {
         "seed": st.integers(-(2**63), 2**64 - 1),
@@ -59,8 +64,13 @@ def sampling_params(draw, ids):
     if draw(st.booleans()):
         first, second = draw(st.lists(ids, min_size=2, max_size=2, unique=True))
         markers = [([first], [second]), ([first], [second] * 2), ([first] * 2, [second, first])]
+        markers += [([first, first], [[second, second], [second, first]])]
         fields["thinking_start"], fields["thinking_end"] = draw(st.sampled_from(markers))
-        fields["thinking_budget"] = draw(st.integers(0, 4))
+        fields["thinking_budget"] = draw(st.integers(0, 4) | st.none())
+        fields["thinking_wrap_up"] = draw(st.lists(ids, max_size=2))
+        fields["stop_in_thinking"] = draw(st.booleans())
+    if (options := draw(st.sampled_from([None] * 4 + CHOICES))) and with_grammars:
+        fields["grammar"] = Grammar.choice(options)
     return SamplingParams(**fields)
 
 
@@ -95,7 +105,10 @@ class DecoderMachine(RuleBasedStateMachine):
         self.ids, self.pad_id, self.served = frequent_ids(self.rng, size), pad_id, {}
         pieces = dict(zip(self.ids, TOKEN_BYTES, strict=False))
         options = {"vocab_size": size, "max_length": 32, "top_logprobs": top, "pad_id": pad_id}
-        options["token_bytes"] = [pieces.get(token, b"b") for token in range(size - 1)]
+        options["token_bytes"] = TokenBytes(
+            [pieces.get(token, b"b") for token in range(size - 1)],
+            special=dict.fromkeys(self.ids[3 : 3 + seed % 2], b"ba"),
+        )
         self.plain = Decoder(slots, like=self.backend.like, **options)
         self.actual = Decoder(slots, like=self.backend.like, max_drafts=MAX_DRAFTS, **options)
         if self.backend.runs_kernels:
@@ -108,7 +121,7 @@ class DecoderMachine(RuleBasedStateMachine):
         ids = st.sampled_from(self.ids)
         for slot in slots:
             prompt = data.draw(prompts(ids, self.size, 20))
-            self.served[slot] = ServedRequest(prompt, data.draw(sampling_params(ids)))
+            self.served[slot] = ServedRequest(prompt, data.draw(sampling_params(ids, HAS_GRAMMARS)))
             self.plain.start(slot, prompt, self.served[slot].params)
         new = [self.served[slot] for slot in slots]
         for decoder in (self.actual, self.expected):
@@ -116,9 +129,13 @@ class DecoderMachine(RuleBasedStateMachine):
 
     def resume(self, slot):
         old, so_far = self.served[slot], self.actual.result(slot)
+        try:
+            self.actual.start(slot, old.prompt, old.params, output_ids=so_far.tokens)
+        except ValueError as error:  # Only a forced token can break a grammar.
+            assert "the grammar does not allow" in str(error) and old.params.forced_tokens
+            return
+        self.expected.start(slot, old.prompt, old.params, output_ids=so_far.tokens)
         self.served[slot] = ServedRequest(old.prompt, old.params, so_far.tokens, so_far.text)
-        for decoder in (self.actual, self.expected):
-            decoder.start(slot, old.prompt, old.params, output_ids=so_far.tokens)
 
     @rule(
         data=st.data(),

@@ -24,6 +24,7 @@ KERNEL_LAYERS = [
 PYTHON_LAYERS = [
     "_constants",
     "_runtime",
+    "_grammar",
     "_params",
     "reference",
     "_arguments",
@@ -31,7 +32,7 @@ PYTHON_LAYERS = [
     "_sample _score _decoder _beam_search _blocks layers",
     "_shards",
     "_torch _pickles",
-    "hf plot distributed __main__",
+    "hf plot distributed testing __main__",
 ]
 
 

@@ -107,7 +107,10 @@ def test_a_pool_can_be_stored_wherever_it_is(backend):
 
 
 def test_every_class_is_stored_and_names_only_the_public_module():
-    new = objects.version_2()
+    new = objects.version_2() | {"TokenBytes": cd.TokenBytes([b"", b"a"], {0: b"<s>"})}
+    new["Grammar"] = cd.Grammar.__new__(cd.Grammar)  # Building one needs llguidance.
+    vars(new["Grammar"]).update(kind="regex", source="a", lenient=False)
+    assert pickle.loads(pickle.dumps(new["TokenBytes"])).special == {0: b"<s>"}
     classes = {each for each in map(vars(cd).get, cd.__all__) if isinstance(each, type)}
     assert classes - set(map(type, new.values())) == {cd.Decoder, cd.BeamSearch}
     assert {each.__module__ for each in classes} == {"cupydecode"}

@@ -40,6 +40,7 @@ BUDGETS = {
     "decoder_step": Budget(64, SCAN_SHARED, 48, 320),
     "draw_ahead": Budget(64, SCAN_SHARED, 48, 320),
     "accept": Budget(64, 1024),
+    "load_masks": Budget(64, 1024),
     "lookup": Budget(40, 1024, 8),
     "report": Budget(64, 13 * 1024),
     "resolve_slots": Budget(),

@@ -7,7 +7,7 @@ memory runs short or a step fails, they move back, and the eager runner finishes
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -43,7 +43,8 @@ class StepPlan(NamedTuple):
 
     drafts: int
     min_steps: int  # The call is sure to generate this many tokens.
-    sampler_pad_id: int  # The sampler is built with this, so only calls that agree can share one.
+    sampler_settings: Hashable  # It is built with these, so only calls that agree can share one.
+    captures_verify: bool  # A `verify` that needs the host runs after the graph instead.
     user_code: list[Any]  # These processors and criteria could change the model between steps.
 
 
@@ -86,7 +87,7 @@ class GraphRunner(Runner):
             self.logits.shape[1],
             call.num_beams,
             plan.drafts,
-            plan.sampler_pad_id,
+            plan.sampler_settings,
             mode,
         )
         self._sampler = pool.get_sampler(key, self.rows, self._device, owner=self)
@@ -152,16 +153,21 @@ class GraphRunner(Runner):
             self._ids = None
             self._try(self._check_new_cache)
 
-    def speculate(self, draft: Callable[[], Any], verify: Callable[[Any, Any], Any]) -> bool:
+    def speculate(self, draft: Callable[[], Any], verify: Callable[[Any], Any]) -> bool:
         def work(workspace: Workspace) -> None:
             ids = draft()
-            in_vocabulary = ids.clamp(0, workspace.logits.shape[1] - 1)
-            workspace.lengths += verify(workspace.forward(in_vocabulary), ids)
+            logits = workspace.forward(ids.clamp(0, workspace.logits.shape[1] - 1))
+            if self._plan.captures_verify:
+                workspace.lengths += verify(logits)
+            else:
+                workspace.keep_draft_logits(logits)
 
         self._prepare_first_step()
         run = functools.partial(self._run, "speculate", work)
         if has_run := self._try(self._make_room) and self._try(run):
             self._length += self.drafts + 1
+            if self._workspace and not self._plan.captures_verify:
+                self._workspace.lengths += verify(self._workspace.draft_logits)
         return has_run
 
     def set_confirmed_length(self, count: int) -> None:

@@ -45,8 +45,8 @@ class Runner(Protocol):
     def step(self, tokens: Any, order: BeamOrder | None, sample: SampleFunction | None) -> None:
         """Reorders any beams, runs the model on `tokens`, and passes the logits to any `sample`."""
 
-    def speculate(self, draft: Callable[[], Any], verify: Callable[[Any, Any], Any]) -> bool:
-        """Runs the model on `draft()`, and keeps `verify(logits, ids)` of each row's ids.
+    def speculate(self, draft: Callable[[], Any], verify: Callable[[Any], Any]) -> bool:
+        """Runs the model on `draft()`, and keeps `verify(logits)` of each row's ids.
 
         Returns False, with nothing done, if the call runs eagerly. Use `step` then.
         """

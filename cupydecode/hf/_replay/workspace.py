@@ -83,6 +83,7 @@ class Workspace:
         self.key, self.sampler, self.device = key, sampler, logits.device
         sampler.workspaces.add(self)
         self.logits = logits.new_empty((key.rows, logits.shape[1]))
+        self.draft_logits = logits.new_empty(0)
         self.recorder = GraphRecorder(self.device)
         self.buckets: dict[int, Bucket] = {}
         self.bucket: Bucket
@@ -99,7 +100,8 @@ class Workspace:
 
     @property
     def nbytes(self) -> int:
-        parts = [self.logits, self.recorder, self.lengths, self._offsets, self.states]
+        parts = [self.logits, self.draft_logits, self.recorder]
+        parts += [self.lengths, self._offsets, self.states]
         parts += [self._cross, self._cross_mask] if self._cross else []
         parts += [each for bucket in self.buckets.values() for each in (bucket.cache, bucket.mask)]
         return sum(int(each.nbytes) for each in parts)
@@ -181,6 +183,13 @@ class Workspace:
             torch.set_autocast_cache_enabled(was_caching)
         cache.end_forward()
         return logits.to(self.logits.dtype)
+
+    def keep_draft_logits(self, logits: Any) -> None:
+        """The first call, which is never captured, allocates `draft_logits`."""
+        if self.draft_logits.numel():
+            self.draft_logits.copy_(logits)
+        else:
+            self.draft_logits = logits.clone()
 
     def _bucket_for(self, room: int, limit: int) -> Bucket:
         specs, rows, capacity_for = self.key.self_attention, self.key.rows, memory.capacity_for

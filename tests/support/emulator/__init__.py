@@ -4,10 +4,11 @@ import ctypes
 import dataclasses
 import math
 import mmap
+from types import SimpleNamespace
 
 import numpy as np
 
-from cupydecode._runtime import ClusterRefused, Gpu
+from cupydecode._runtime import ClusterRefused, Gpu, View
 from cupydecode._runtime.arrays import VIEWERS
 from cupydecode._runtime.numpy_arrays import NUMPY, view_numpy
 
@@ -46,7 +47,15 @@ class Emulator(Gpu):
     address = NUMPY.address
 
     def pinned(self, count):
-        return self.empty((count,), "int32").view(np.ndarray)
+        """Like CUDA's, it starts at a multiple of 16 bytes."""
+        return self.empty((count + -count % 4,), "int32").view(np.ndarray)[:count]
+
+    def event(self):
+        """Every kernel has ended when its launch returns."""
+        return SimpleNamespace(is_done=lambda: True, wait=lambda: None)
+
+    def side_stream(self):
+        return SimpleNamespace(read=View.values)
 
     def protect(self, array):
         """Make whole pages read-only, so that a kernel which writes them ends the process."""

@@ -1,4 +1,4 @@
-"""A real grammar engine's bitmasks, in plain steps and under speculation."""
+"""Bitmasks that the caller makes with llguidance, in plain steps and under speculation."""
 
 import re
 
