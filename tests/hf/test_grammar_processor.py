@@ -60,11 +60,10 @@ def run(model, processors=None, **options):
     return model.generate(**options, logits_processor=processors or [processor()])
 
 
-def assert_valid(model, sequences, pattern=PATTERN):
-    pad = model.generation_config.pad_token_id
+def assert_valid(model, sequences, end_ids=(END,)):
     for row in sequences[:, 1 if model.config.is_encoder_decoder else 5 :].tolist():
-        text = tokenizer().decode(row[: max(n for n, id_ in enumerate(row) if id_ != pad)])
-        assert re.fullmatch(pattern, text)
+        text = tokenizer().decode(row[: min(n for n, id_ in enumerate(row) if id_ in end_ids)])
+        assert re.fullmatch(PATTERN, text)
 
 
 @pytest.mark.parametrize("kind", ["llama", "t5"])
@@ -82,7 +81,7 @@ def assert_valid(model, sequences, pattern=PATTERN):
 )
 def test_enable_gives_plains_valid_text(torch_device, captures, kind, options):
     model = tiny(kind, torch_device)
-    assert_valid(model, expected := run(model, **options))
+    assert_valid(model, expected := run(model, **options), options.get("eos_token_id", [END]))
     assert_same(run(model, **options, custom_generate=hf.decode), expected)
     with no_fallback():
         for _ in range(2):
