@@ -6,7 +6,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._arguments.checks import integer, integers, per_row, require_no_overlap, to_device
+from .._arguments.checks import (
+    integer,
+    integers,
+    require_no_overlap,
+    require_no_partial_overlap,
+    to_device,
+)
 from .._constants import MAX_DRAFTS, MAX_MATCH, MAX_TOP_LOGPROBS, Status
 from .._grammar import Vocabulary, vocabulary_of
 from .._params import SamplingParams
@@ -14,13 +20,14 @@ from .._requests.requests import Request, Requests
 from .._requests.slots import RequestSlots, out_pair
 from .._runtime import Place, View, compilable, untraced
 from ..reference.thinking import Thinking
-from .config import Config
+from .config import Config, seed_of
 from .drafts import draft_rows, offsets_for, verify_logits
 from .gpu import GpuDecoder
 from .grammars import matcher_for
 from .host import HostDecoder
 from .masks import MaskLoader
 from .results import REASONS, Completion, DecoderState, Update, top_logprob_dicts
+from .rows import checked_slots, one_for_each_row
 from .text import detokenizer
 from .token_bytes import token_table
 from .updates import Checkpoint, Updates
@@ -29,7 +36,8 @@ from .updates import Checkpoint, Updates
 class Decoder(RequestSlots[SamplingParams]):
     """Penalties, bans, sampling, history and stop tests for B requests, in one launch a step.
 
-    All memory is allocated here. A captured `step` serves any request that is started later.
+    A captured `step` serves any request that is started later. All memory is allocated here, but
+    for the little that a slot takes for its first request with DRY.
 
     Parameters
     ----------
@@ -92,16 +100,18 @@ class Decoder(RequestSlots[SamplingParams]):
         self._allocate("logprobs", "float32", length)
         self._allocate("last_tokens", "int64", fill=self._pad_id)
         self._allocate("running", "bool")
+        self._allocate("history", "int64", length, fill=self._pad_id)
+        self._allocate("prompt_lengths", "int32")
         self._allocate("top_tokens", "int32", length, top, fill=-1)
         self._allocate("top_logprobs", "float32", length, top, fill=-np.inf)
         self._set_public_arrays([self._arrays[name].array for name in DecoderState.__annotations__])
         self._state = DecoderState(*self._public_arrays)
         self._updates = Updates(slots, table)
-        self._engine = (GpuDecoder if self._place.on_gpu else HostDecoder)(
-            self._arrays, self._config
-        )
-        # The host engine makes each of a grammar's masks just when it needs it.
-        self._masks = self._engine.masks if isinstance(self._engine, GpuDecoder) else None
+        if self._place.on_gpu:
+            self._engine = GpuDecoder(self._arrays, self._config, self._later_arrays)
+            self._masks = self._engine.masks
+        else:  # This engine makes each of a grammar's masks just when it needs it.
+            self._engine, self._masks = HostDecoder(self._arrays, self._config), None
 
     @property
     def state(self) -> DecoderState:
@@ -150,13 +160,24 @@ class Decoder(RequestSlots[SamplingParams]):
         self._start_many(slots, prompts, params, output_ids)
 
     @compilable
-    def step(self, logits: Any, *, slots: Any = None, bitmask: Any = None, out: Any = None) -> Any:
+    def step(
+        self,
+        logits: Any,
+        *,
+        tokens: Any = None,
+        slots: Any = None,
+        bitmask: Any = None,
+        out: Any = None,
+    ) -> Any:
         """Generate one token for each running slot. Never waits for the GPU, and can be captured.
 
         Parameters
         ----------
         logits : float32, float16 or bfloat16 [rows, at least V] or [rows, 1, at least V]
             Without `slots`, one row for each slot. It is not modified.
+        tokens : integer [rows] or [rows, 1], optional
+            Tokens to record in place of draws, whatever is banned or forced. A negative entry draws
+            as usual, and one past the vocabulary ends its request with "error".
         slots : integer [rows] or [rows, 1], optional
             Each row's slot; a negative one skips the row. On the host, a slot that is repeated or
             too large raises. In a GPU array such a row is skipped, and the first to name a slot
@@ -177,14 +198,58 @@ class Decoder(RequestSlots[SamplingParams]):
         slot_map = self._slot_map(slots, rows, source.place)
         if bitmask is not None:
             bitmask = self._bitmask(bitmask, source)
-        tokens = self._result(out, "out", (rows,), source.place, source, bitmask)
+        drawn = self._result(out, "out", (rows,), source.place, source, bitmask)
+        if tokens is not None:
+            tokens = to_device(source.place, one_for_each_row(tokens, "tokens", rows, "logits"))
+            require_no_partial_overlap(drawn, tokens)
         self._place.mark_modified(self._public_arrays)
         bitmask = bitmask and self._for_engine(bitmask, source)
         masks = self._load_masks(source.place, slots)
-        self._engine.step(source, slot_map, bitmask, tokens)
+        self._engine.step(source, slot_map, bitmask, tokens, drawn)
         if masks:
             masks.note_call(source.place)
-        return tokens.array
+        return drawn.array
+
+    @compilable
+    def edit(self, logits: Any, *, slots: Any = None, bitmask: Any = None, out: Any = None) -> Any:
+        """The logits that `step` would filter: those after the bias, the penalties and the bans.
+
+        It changes nothing. Apply a rule of your own to the result, draw a token, and pass that to
+        `step` as `tokens`. Never waits for the GPU, and can be captured.
+
+        Parameters
+        ----------
+        logits, slots, bitmask
+            As in `step`.
+        out : float32 [rows, V], optional
+
+        Returns
+        -------
+        float32 [rows, V]
+            What is banned or masked is -inf. A forced token is 0, and the rest of its row -inf. A
+            row that is skipped, or whose slot is not running, is copied as it is.
+
+        Examples
+        --------
+        >>> import numpy as np
+        >>> decoder = Decoder(1, vocab_size=3, max_length=8, like=np.empty(0))
+        >>> decoder.start(0, [1], SamplingParams(repetition_penalty=2, bad_words=[[2]]))
+        >>> decoder.edit(np.array([[1.0, 3.0, 5.0]])).tolist()
+        [[1.0, 1.5, -inf]]
+        """
+        source = self._logits(logits)
+        rows, place = source.shape[0], source.place
+        slot_map = self._slot_map(slots, rows, place)
+        if bitmask is not None:
+            bitmask = self._bitmask(bitmask, source)
+        shape = rows, self._vocab_size
+        edited = self._result(out, "out", shape, place, source, bitmask, dtype="float32")
+        bitmask = bitmask and self._for_engine(bitmask, source)
+        masks = self._load_masks(place, slots)
+        self._engine.edit(source, slot_map, bitmask, edited)
+        if masks:
+            masks.note_call(place)
+        return edited.array
 
     @compilable
     def verify(
@@ -345,7 +410,7 @@ class Decoder(RequestSlots[SamplingParams]):
         """
         self._place.refuse_capture("prepare_masks runs on the host")
         given = None if drafts is None else draft_rows(drafts, None, self._config)
-        self._checked_slots(slots, given.shape[0] if given else None, "drafts")
+        checked_slots(slots, self._batch_size, given.shape[0] if given else None, "drafts")
         if self._masks:
             self._masks.expects_replays = True
             self._load_masks(self._place, slots, given)
@@ -386,7 +451,9 @@ class Decoder(RequestSlots[SamplingParams]):
                 names = "top_tokens", "top_logprobs"
                 top = top_logprob_dicts(*(self._read(name, slot, steps) for name in names))
         text = None if table is None else detokenizer(table, request).decode(tokens, finish)
-        return Completion(tokens, REASONS[finish], Status(status), logprobs, top, text)
+        return Completion(
+            tokens, REASONS[finish], Status(status), logprobs, top, text, request.seed
+        )
 
     def __repr__(self) -> str:
         return (
@@ -438,6 +505,8 @@ class Decoder(RequestSlots[SamplingParams]):
         return masks
 
     def _start_checked(self, requests: Requests[SamplingParams]) -> None:
+        for request in requests.each:
+            request.seed = seed_of(request)
         super()._start_checked(requests)
         for request in requests.each:
             self._updates.start(request)
@@ -464,27 +533,5 @@ class Decoder(RequestSlots[SamplingParams]):
     def _slot_map(
         self, slots: Any, rows: int | None, place: Place, source: str = "logits"
     ) -> View | None:
-        named = self._checked_slots(slots, rows, source)
+        named = checked_slots(slots, self._batch_size, rows, source)
         return named and to_device(place, named)
-
-    def _checked_slots(self, slots: Any, rows: int | None, source: str) -> View | None:
-        if slots is None:
-            if rows is not None and rows != self._batch_size:
-                raise ValueError(
-                    f"{source} must have a row for each of the {self._batch_size} slots, got "
-                    f"{rows}; pass slots= to step some of them"
-                )
-            return None
-        named = per_row(integers(slots, "slots"))
-        if rows is not None and named.shape[0] != rows:
-            raise ValueError(
-                f"slots must have an entry for each of the {rows} rows of {source}, "
-                f"got {named.shape[0]}"
-            )
-        if not named.place.on_gpu:
-            used = np.sort(named.numpy()[named.numpy() >= 0])
-            if used.size and used[-1] >= self._batch_size:
-                raise IndexError(f"slots has {used[-1]}, but batch_size is {self._batch_size}")
-            if (repeats := used[1:][used[1:] == used[:-1]]).size:
-                raise ValueError(f"slots has {repeats[0]} twice; a slot takes one row a step")
-        return named

@@ -14,6 +14,7 @@ from .._constants import (
     MAX_THINKING_IDS,
     MAX_UNRESOLVED_ROWS,
     MAX_WRAP_UP_IDS,
+    SLAB,
 )
 from .._params import SamplingParams
 from .._requests.gpu import (
@@ -43,6 +44,7 @@ from .._runtime import (
 from .._runtime.scan import LOGIT_TYPES, count_mask_words, scan_grid
 from ..reference.thinking import Thinking
 from .config import Config, seed_of
+from .dry import DryMemory, dry_settings
 from .masks import MaskLoader
 from .reporter import AsyncReporter
 from .text import AUTOMATON_BYTES, cached_stop_strings, output_bytes
@@ -50,6 +52,7 @@ from .token_bytes import TokenTable
 
 _START = Kernel("decoder/start.cu", "decoder_start")
 _STEP = Kernel("decoder/step.cu", "decoder_step", LOGIT_TYPES)
+_EDIT = Kernel("decoder/edit.cu", "decoder_edit", LOGIT_TYPES)
 _RESOLVE = Kernel("decoder/resolve_slots.cu", "resolve_slots")
 _DRAW_AHEAD = Kernel("decoder/draw_ahead.cu", "draw_ahead", LOGIT_TYPES)
 _ACCEPT = Kernel("decoder/accept.cu", "accept")
@@ -57,19 +60,21 @@ _LOOKUP = Kernel("decoder/lookup.cu", "lookup")
 
 _RECORDS = "logprobs", "top_tokens", "top_logprobs"
 _PENDING = -1
+_EDIT_WARPS = 8
 _THINKING_IDS = 2 * MAX_THINKING_IDS + MAX_WRAP_UP_IDS
 
 
 class GpuDecoder:
     """The engine that launches kernels. `HostDecoder` has the same methods."""
 
-    def __init__(self, arrays: dict[str, View], config: Config) -> None:
+    def __init__(self, arrays: dict[str, View], config: Config, later_arrays: list[View]) -> None:
         self._arrays, self._config = arrays, config
         self._memory = memory = DeviceMemory(arrays["finish"].place)
         slots, vocab_size, max_length = config[:3]
         self._claims = memory.numbers(slots, "int32")
         has_text, positions = config.token_bytes is not None, config.max_drafts + 1
         receipts = memory.zeros(slots, "uint64") if has_text else None
+        self._dry = DryMemory(memory, config, later_arrays)
         self._state = state = pack(
             "DecoderState",
             store=rule_store(
@@ -86,6 +91,7 @@ class GpuDecoder:
                 receipts=receipts,
                 position_count=positions,
             ),
+            dry=self._dry.store,
             text=_token_bytes(memory, config.token_bytes),
             records=pack("LogprobArrays", **{name: arrays[name] for name in _RECORDS}),
             batch_size=slots,
@@ -106,18 +112,19 @@ class GpuDecoder:
 
     def start(self, requests: Requests[SamplingParams]) -> None:
         upload = RequestUpload(self._config.vocab_size)
+        self._dry.reserve([each.slot for each in requests.each if each.params.dry_multiplier])
         # From the second request with the same parameters and prompt length, a template saves time.
         templates: dict[tuple[int, int], Template | None] = {}
         for request in requests.each:
             key = id(request.params), request.prompt_length
+            address = self._dry.addresses.get(request.slot, 0)
             if len(request.output) or request.thinking or key not in templates:
                 templates.setdefault(key)
-                upload.headers.append(self._header(upload, request).data)
+                upload.headers.append(self._header(upload, request, address).data)
             else:
                 template = templates[key] = templates[key] or self._template(upload, request)
-                upload.headers.append(
-                    template.fill((request.slot, request.first, seed_of(request)))
-                )
+                own = request.slot, request.first, seed_of(request), address
+                upload.headers.append(template.fill(own))
         self._start(upload, requests.ids)
         for request in requests.each:
             self.masks.start(request)
@@ -126,9 +133,14 @@ class GpuDecoder:
         cancel(self._arrays["finish"], self._arrays["running"], False, slot)
         self.masks.requests.pop(slot, None)
 
-    def step(self, logits: View, slots: View | None, bitmask: View | None, out: View) -> None:
+    def edit(self, logits: View, slots: View | None, bitmask: View | None, out: View) -> None:
+        _edit(self._state, logits, slots and self._safe_slot_map(slots, out), bitmask, out)
+
+    def step(
+        self, logits: View, slots: View | None, bitmask: View | None, tokens: View | None, out: View
+    ) -> None:
         slots = slots and self._safe_slot_map(slots, out)
-        _step((self._state, self._config.vocab_size), logits, slots, bitmask, out)
+        _step((self._state, self._config.vocab_size), logits, slots, bitmask, tokens, out)
 
     def verify(
         self,
@@ -155,7 +167,9 @@ class GpuDecoder:
         constants = self._state, self._config.max_length, min_match, max_match
         _lookup(constants, slots and self._safe_slot_map(slots, out), out)
 
-    def _header(self, upload: RequestUpload, request: Request[SamplingParams]) -> Packed:
+    def _header(
+        self, upload: RequestUpload, request: Request[SamplingParams], dry_address: int
+    ) -> Packed:
         params, output = request.params, request.output
         automaton: list[int] = []
         counts: list[int] = []
@@ -164,8 +178,13 @@ class GpuDecoder:
             hidden = max(thinking.stops_from - request.prompt_length, 0) if thinking else 0
             text = output_bytes(table.with_special, output[hidden:].tolist(), params.end_ids)
             automaton = cached_stop_strings(params.stop_strings).automaton(text)
-        if len(output) and (params.frequency_penalty or params.presence_penalty):
-            counts = np.concatenate(np.unique(output, return_counts=True)).tolist()
+        window = params._window
+        if len(output) and (
+            params.frequency_penalty or params.presence_penalty or window < FOREVER
+        ):
+            counted = output[max(len(output) - window, 0) :]
+            counts = np.concatenate(np.unique(counted, return_counts=True)).tolist()
+        dry = (dry_settings(params), params.dry_breakers) if params.dry_multiplier else ((), ())
         stops = params.stop_sequences
         markers: tuple[Any, ...] = (), (), ()
         if thinking:
@@ -176,9 +195,11 @@ class GpuDecoder:
             vars(params),  # A field that is named after a parameter gets its value from here.
             common=upload.shared_header(request, large_counts=_most_large_counts(request.max_new)),
             own_lists_offset=upload.lists(
-                flatten_sequences(stops) if stops else (), automaton, *markers, counts
+                flatten_sequences(stops) if stops else (), automaton, *markers, counts, *dry
             ),
             seed=seed_of(request),
+            dry_address=dry_address,
+            window=window,
             top_k=params.top_k if 0 < params.top_k <= self._config.vocab_size else 0,
             logprobs=LOGPROB_MODES[params.logprobs],
             thinking=_thinking(thinking) if thinking else _no_thinking(),
@@ -187,8 +208,8 @@ class GpuDecoder:
 
     def _template(self, upload: RequestUpload, request: Request[SamplingParams]) -> Template:
         """The header of new requests with these parameters and a prompt of this length."""
-        header = self._header(upload, dataclasses.replace(request, slot=0, first=0, seed=0))
-        return Template(header, ("common.slot", "common.ids_offset", "seed"))
+        header = self._header(upload, dataclasses.replace(request, slot=0, first=0, seed=0), 0)
+        return Template(header, ("common.slot", "common.ids_offset", "seed", "dry_address"))
 
     def _safe_slot_map(self, slots: View, *written: View) -> View:
         """The slot map, or a copy without repeated slots.
@@ -259,16 +280,27 @@ def _scratch(memory: DeviceMemory, config: Config) -> Packed:
 
 
 @planned
+def _edit(state: Packed, logits: View, slots: View | None, bitmask: View | None, out: View) -> Plan:
+    rows, vocab_size = out.shape
+    row_blocks = -(-vocab_size // (_EDIT_WARPS * SLAB))
+    grid = Grid(rows * row_blocks, 32 * _EDIT_WARPS)
+    arrays = {"logits": logits, "slots": slots, "bitmask": bitmask, "out": out}
+    fields = {"state": state, "mask_words": count_mask_words(bitmask), "row_blocks": row_blocks}
+    return [Launch(_EDIT, logits.place, grid, logits.dtype, fields | arrays, list(arrays))]
+
+
+@planned
 def _step(
     constants: tuple[Packed, int],
     logits: View,
     slots: View | None,
     bitmask: View | None,
+    tokens: View | None,
     out: View,
 ) -> Plan:
     state, vocab_size = constants
     grid = scan_grid(logits.place, logits.shape[0], vocab_size)
-    arrays = {"logits": logits, "slots": slots, "bitmask": bitmask, "out": out}
+    arrays = {"logits": logits, "slots": slots, "bitmask": bitmask, "tokens": tokens, "out": out}
     fields = {"state": state, "mask_words": count_mask_words(bitmask), "blocks": grid.cluster}
     return [Launch(_STEP, logits.place, grid, logits.dtype, fields | arrays, list(arrays))]
 

@@ -34,7 +34,9 @@ class HostDecoder:
             stale = slot, slice(a["lengths"][slot])
             a["tokens"][stale], a["logprobs"][stale] = config.pad_id, 0
             a["top_tokens"][stale], a["top_logprobs"][stale] = -1, -np.inf
-            a["lengths"][slot] = len(output)
+            a["history"][slot, : a["prompt_lengths"][slot] + a["lengths"][slot]] = config.pad_id
+            a["prompt_lengths"][slot], a["lengths"][slot] = len(prompt), len(output)
+            a["history"][slot, : len(prompt) + len(output)] = prompt + output
             a["tokens"][slot, : len(output)] = output
             a["logprobs"][slot, : len(output)] = np.nan if params.logprobs else 0
             a["last_tokens"][slot] = (output or prompt or [config.pad_id])[-1]
@@ -56,10 +58,19 @@ class HostDecoder:
         if self._arrays["finish"][slot] == Finish.RUNNING:
             self._set_finish(slot, Finish.CANCELLED)
 
-    def step(self, logits: View, slots: View | None, bitmask: View | None, out: View) -> None:
+    def edit(self, logits: View, slots: View | None, bitmask: View | None, out: View) -> None:
+        rows = self._rows(logits, bitmask)
+        edited = [values for values, _ in rows]
+        for row, slot in self._running(slots, len(rows)):
+            edited[row] = self._requests[slot].edit(*rows[row])
+        out.numpy()[...] = np.reshape(edited, out.shape)
+
+    def step(
+        self, logits: View, slots: View | None, bitmask: View | None, tokens: View | None, out: View
+    ) -> None:
         rows = self._rows(logits, bitmask)
         work = [(row, slot, [rows[row]], ()) for row, slot in self._running(slots, len(rows))]
-        self._advance(work, out.numpy()[:, None], np.empty(len(rows), np.int32))
+        self._advance(work, out.numpy()[:, None], np.empty(len(rows), np.int32), tokens)
 
     def verify(
         self,
@@ -122,10 +133,12 @@ class HostDecoder:
         work: Sequence[tuple[int, int, list[tuple[Row, Mask]], Sequence[int]]],
         tokens: NDArray[Any],
         counts: NDArray[Any],
+        given: View | None = None,
     ) -> None:
         """Draws for every (row, slot, positions, drafts) in `work` before it records any."""
+        top, ids = self._config.top_count, given.numpy().tolist() if given else [-1] * len(tokens)
         found = [
-            (row, slot, list(self._requests[slot].verify(rows, drafts, self._config.top_count)))
+            (row, slot, list(self._requests[slot].verify(rows, drafts, top, ids[row])))
             for row, slot, rows, drafts in work
         ]
 
@@ -144,6 +157,7 @@ class HostDecoder:
     def _append(self, slot: int, drawn: RowSample, request: Request) -> None:
         a, cell = self._arrays, (slot, len(request.output) - 1)
         a["tokens"][cell] = a["last_tokens"][slot] = drawn.token
+        a["history"][slot, len(request.prompt) + cell[1]] = drawn.token
         if request.params.logprobs:
             listed = len(drawn.top_tokens)
             a["logprobs"][cell] = drawn.logprob

@@ -1,7 +1,7 @@
 """What a `Decoder` returns."""
 
 import reprlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
@@ -32,6 +32,8 @@ class Completion:
     text : str or None
         The output as text, if the decoder has `token_bytes`. It stops short of a stop string and,
         while the request runs, of what may yet become one or a whole character.
+    seed : int or None
+        The seed that was used. With it, a request that had ``seed=None`` can be resumed.
 
     Examples
     --------
@@ -45,6 +47,7 @@ class Completion:
     logprobs: list[float] | None
     top_logprobs: list[dict[int, float]] | None
     text: str | None = None
+    seed: int | None = field(default=None, compare=False)
 
     def __repr__(self) -> str:
         parts = [f"tokens={abridged(self.tokens)}", f"finish_reason={self.finish_reason!r}"]
@@ -100,6 +103,9 @@ class DecoderState:
     last_tokens : int64 [B]
         The last id of prompt and output together, or `pad_id` if there is none.
     running : bool [B]
+    history : int64 [B, max_length]
+        The prompt, then the generated ids, then `pad_id`.
+    prompt_lengths : int32 [B]
     """
 
     tokens: Any
@@ -107,6 +113,8 @@ class DecoderState:
     lengths: Any
     last_tokens: Any
     running: Any
+    history: Any = None  # A state that was pickled before version 0.6 has neither of these.
+    prompt_lengths: Any = None
 
 
 class Report(NamedTuple):

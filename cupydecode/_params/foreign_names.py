@@ -19,6 +19,10 @@ _NAMES = {
     "use grammar=Grammar.json(schema) of SamplingParams": [
         *("response_format", "structured_outputs", "guided_decoding", "guided_json", "json_schema")
     ],
+    "use penalty_window of SamplingParams": [
+        *("repeat_last_n", "penalty_last_n", "repetition_penalty_range", "repetition_context_size")
+    ],
+    "use dry_breakers of SamplingParams, which takes ids": ["dry_sequence_breakers"],
     "use forced_tokens": ["forced_bos_token_id", "forced_eos_token_id"],
     "use thinking_budget of SamplingParams": ["thinking_token_budget"],
     'use logprobs="raw" or "filtered" of SamplingParams': ["logprobs_mode"],

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
-from .._constants import MAX_LENGTH
+from .._constants import FOREVER, MAX_LENGTH
 from .._grammar import Grammar
 from . import readers as read
 from .foreign_names import explain_foreign_names
@@ -23,6 +23,7 @@ from .readers import FLOAT32_MAX, FLOAT32_TINY, Number
 _COUNT = Number(int, 0, MAX_LENGTH)
 _FRACTION = Number(float, 0, 1)
 _PENALTY = Number(float, -1e30, 1e30)  # Its product with any count is still a finite float32.
+_LONG_LISTS = "allowed_ids", "dry_breakers"
 _IN_SEQUENCES = itertools.chain.from_iterable
 
 
@@ -82,7 +83,7 @@ class Params:
     def __repr__(self) -> str:
         defaults = vars(type(self)())
         changed = [
-            f"{name}={reprlib.repr(value) if name == 'allowed_ids' else repr(value)}"
+            f"{name}={reprlib.repr(value) if name in _LONG_LISTS else repr(value)}"
             for name, default in defaults.items()
             if (value := getattr(self, name)) != default
         ]
@@ -111,6 +112,13 @@ class SamplingParams(Params):
         the output.
     frequency_penalty, presence_penalty : float
         An id that the output holds n > 0 times loses ``frequency_penalty * n + presence_penalty``.
+    penalty_window : int, optional
+        Those three penalties see only the last this many ids. None or -1 is all.
+    dry_multiplier, dry_base, dry_allowed_length
+        DRY, which is off at a multiplier of 0. A token that would extend a repeat of n ids loses
+        ``dry_multiplier * dry_base ** (n - dry_allowed_length)``, if n is at least that length.
+    dry_breakers : ids
+        A repeat holds none of these, and they lose nothing.
     bad_words : sequences of ids
         No token may complete one of these, the prompt included. Any number of words of one id,
         and up to 1,024 ids in the longer ones.
@@ -171,6 +179,11 @@ class SamplingParams(Params):
     stop_in_thinking: bool = _row(True, read.choice(True, False))
     skip_special_tokens: bool = _row(True, read.choice(True, False))
     grammar: Grammar | None = _row(None, read.grammar)
+    penalty_window: int | None = _row(None, Number(int, -1, sys.maxsize))
+    dry_multiplier: float = _row(0.0, Number(float, 0, 1e30))
+    dry_base: float = _row(1.75, Number(float, 1, FLOAT32_MAX))
+    dry_allowed_length: int = _row(2, Number(int, 1, MAX_LENGTH))
+    dry_breakers: Any = _row((), read.id_set, iter)  # This becomes a sorted tuple.
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -192,6 +205,15 @@ class SamplingParams(Params):
             return "stop_in_thinking=False"
         has_marker = self.grammar and (self.thinking_start or self.thinking_end)
         return "a grammar after thinking" if has_marker else ""
+
+    @property
+    def _window(self) -> int:
+        """How many of the last ids the penalties see. It is FOREVER if that makes no difference."""
+        window = self.penalty_window
+        if window is None or not 0 <= window < MAX_LENGTH:
+            return FOREVER
+        is_used = self.repetition_penalty != 1 or self.frequency_penalty or self.presence_penalty
+        return window if is_used else FOREVER
 
     @property
     def _closers(self) -> read.Sequences:

@@ -107,8 +107,8 @@ class RequestUpload:
     ) -> Packed:
         """The part of a request's header that `Decoder` and `BeamSearch` share."""
         params: Params = request.params
-        frequency = getattr(params, "frequency_penalty", 0)  # Beams have neither of these.
-        presence = getattr(params, "presence_penalty", 0)
+        frequency = getattr(params, "frequency_penalty", 0)  # Beams have none of these.
+        presence, dry = getattr(params, "presence_penalty", 0), getattr(params, "dry_multiplier", 0)
         bias, repetition = params.logit_bias, params.repetition_penalty
         words, forced, allowed = params.bad_words, params.forced_tokens, params.allowed_ids
         end_ids = params.end_ids if with_end_ids else ()
@@ -141,7 +141,7 @@ class RequestUpload:
             presence_penalty=presence,
             may_raise_logits=not lowers
             or (bias and not all(-_SAFE_PENALTY < b <= 0 for b in bias.values())),
-            marked=bias or frequency or presence or repetition != 1,
+            marked=bias or frequency or presence or repetition != 1 or dry,
             has_allowed_ids=allowed is not None,
         )
 

@@ -61,6 +61,8 @@ class RequestSlots(Generic[P]):
         self._place = place_like(like)
         self._place.refuse_capture(f"a new {type(self).__name__} allocates its state")
         self._arrays: dict[str, View] = {}
+        # These are allocated as requests need them. A graph keeps the list, to keep later ones too.
+        self._later_arrays: list[View] = []
         self._allocate("finish", "int32", fill=Finish.IDLE.value)
         self._allocate("status", "int32")
         self._allocate("lengths", "int32")

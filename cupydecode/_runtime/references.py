@@ -28,7 +28,7 @@ def keep_call(args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Non
     if (kept := CAPTURED.pop(threading.get_ident(), None)) is None:
         return
     if args and hasattr(args[0], "_place"):
-        kept += arrays_in(args[0])
+        kept += *arrays_in(args[0]), getattr(args[0], "_later_arrays", None)
         args = args[1:]
     kept += [each for each in arrays_in([args, kwargs, result]) if not hasattr(each, "data_ptr")]
 

@@ -11,6 +11,7 @@ _TRACEABLE = {
     "probabilities": functions.probabilities,
     "score": functions.score,
     "Decoder.step": steps.decoder_step,
+    "Decoder.edit": steps.decoder_edit,
     "Decoder.verify": steps.decoder_verify,
     "BeamSearch.step": steps.beam_step,
 }

@@ -1,7 +1,8 @@
 """The traceable forms, and the custom ops, of the methods that advance a Decoder or a BeamSearch.
 
 Each op declares that it changes the state that users can read. That keeps a step whose result is
-unused, and orders it among other steps and among reads of that state.
+unused, and orders it among other steps and among reads of that state. `edit` changes nothing, but
+needs that order too.
 """
 
 from collections.abc import Callable
@@ -15,10 +16,23 @@ from .arguments import copy_to_out, integers, mask
 
 
 def decoder_step(
+    self: Any,
+    logits: Tensor,
+    *,
+    tokens: Any = None,
+    slots: Any = None,
+    bitmask: Any = None,
+    out: Any = None,
+) -> Any:
+    rows = [integers(each, logits) for each in (slots, tokens)]
+    return copy_to_out(_step_op(*_common(self, logits, bitmask), *rows), out, "out")
+
+
+def decoder_edit(
     self: Any, logits: Tensor, *, slots: Any = None, bitmask: Any = None, out: Any = None
 ) -> Any:
-    tokens = _step_op(*_common(self, logits, bitmask), integers(slots, logits))
-    return copy_to_out(tokens, out, "out")
+    edited = _edit_op(*_common(self, logits, bitmask), integers(slots, logits), self._vocab_size)
+    return copy_to_out(edited, out, "out")
 
 
 def decoder_verify(
@@ -84,9 +98,17 @@ def _fake_verify(logits: Tensor, _: Any, drafts: Tensor, __: Any) -> tuple[Tenso
 
 _step_op = _op(
     "decoder_step",
-    "Tensor? slots) -> Tensor",
-    lambda decoder, logits, bitmask, slots: decoder.step(logits, slots=slots, bitmask=bitmask),
-    lambda logits, _: logits.new_empty(logits.shape[0], dtype=torch.int64),
+    "Tensor? slots, Tensor? tokens) -> Tensor",
+    lambda decoder, logits, bitmask, slots, tokens: decoder.step(
+        logits, tokens=tokens, slots=slots, bitmask=bitmask
+    ),
+    lambda logits, *_: logits.new_empty(logits.shape[0], dtype=torch.int64),
+)
+_edit_op = _op(
+    "decoder_edit",
+    "Tensor? slots, SymInt vocab_size) -> Tensor",
+    lambda decoder, logits, bitmask, slots, _: decoder.edit(logits, slots=slots, bitmask=bitmask),
+    lambda logits, _, size: logits.new_empty((logits.shape[0], size), dtype=torch.float32),
 )
 _verify_op = _op(
     "decoder_verify",

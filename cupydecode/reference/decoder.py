@@ -15,7 +15,7 @@ from .._params import SamplingParams
 from .filters import Filters
 from .logits import Row, best_first, log_softmax
 from .noise import Noise
-from .penalties import ends_with, penalized, permitted, suffix_match_lengths
+from .penalties import after_dry, ends_with, penalized, permitted, suffix_match_lengths
 from .sampling import RowSample, sample_row
 from .thinking import Thinking
 
@@ -42,22 +42,39 @@ class Request:
     thinking: Thinking | None  # This is the state after `output`.
     grammar: Callable[[list[int]], GrammarMask] | None
 
-    def draw(self, logits: Row, mask: Mask, top_logprobs: int) -> RowSample:
+    def draw(self, logits: Row, mask: Mask, top_logprobs: int, given: int = -1) -> RowSample:
         """If the grammar is complete and there is no end id, the status is OK and the token -1."""
         params, allowed = self.params, self.grammar(self.output) if self.grammar else None
-        if allowed and not allowed.tokens.any() and not (allowed.may_end and params.end_ids):
+        if allowed and self._is_stuck(allowed):
             return RowSample(Status.OK if allowed.may_end else Status.GRAMMAR_FAILED)
-        if (token := self.forced()) is not None:
+        if given >= len(logits):
+            return RowSample(Status.BAD_PARAMETER)
+        if (token := given if given >= 0 else self.forced()) is not None:
             return _forced_sample(logits, token, params.logprobs, top_logprobs)
         scores = self._edited(logits, mask, allowed)
         filters, noise = Filters.of(params), Noise(self.seed, step=len(self.output))
         return sample_row(logits, scores, filters, noise, params.logprobs, top_logprobs)
 
+    def edit(self, logits: Row, mask: Mask) -> Row:
+        """What `draw` would filter. A forced token's logit is 0."""
+        allowed = self.grammar(self.output) if self.grammar else None
+        if allowed and self._is_stuck(allowed):
+            return logits if allowed.may_end else np.full_like(logits, -np.inf)
+        if (token := self.forced()) is not None:
+            return np.where(np.arange(len(logits)) == token, 0, -np.inf).astype(np.float32)
+        return self._edited(logits, mask, allowed)
+
+    def _is_stuck(self, grammar: GrammarMask) -> bool:
+        return not grammar.tokens.any() and not (grammar.may_end and self.params.end_ids)
+
     def _edited(self, logits: Row, mask: Mask, grammar: GrammarMask | None) -> Row:
         params, output, history = self.params, self.output, self.prompt + self.output
+        seen, counted = (ids[max(len(ids) - params._window, 0) :] for ids in (history, output))
         scores = penalized(
-            logits, params, history, output, params.frequency_penalty, params.presence_penalty
+            logits, params, seen, counted, params.frequency_penalty, params.presence_penalty
         )
+        if params.dry_multiplier:
+            scores = after_dry(scores, params, history)
         passes = grammar.tokens.copy() if grammar else np.ones(len(scores), bool)
         may_end = len(output) >= params.min_new_tokens or not passes.any()
         passes[list(params.end_ids)] = may_end and (not grammar or grammar.may_end)
@@ -86,12 +103,15 @@ class Request:
         return Finish.LENGTH if len(output) == self.max_new else Finish.RUNNING
 
     def verify(
-        self, rows: Sequence[tuple[Row, Mask]], drafts: Sequence[int], top_logprobs: int
+        self, rows: Sequence[tuple[Row, Mask]], drafts: Sequence[int], top_logprobs: int, given: int
     ) -> Iterator[tuple[RowSample, Request, Finish]]:
-        """Steps through `rows` while each token is its draft. A plain step has one row."""
+        """Steps through `rows` while each token is its draft. A plain step has one row.
+
+        If `given` is not negative, it takes the place of that step's draw.
+        """
         request = self
         for (logits, mask), draft in zip(rows, [*drafts, -1], strict=False):
-            drawn = request.draw(logits, mask, top_logprobs)
+            drawn = request.draw(logits, mask, top_logprobs, given)
             finish = Finish.ERROR if drawn.status else Finish.COMPLETE
             if drawn.token >= 0:
                 request = request.extended(drawn.token)

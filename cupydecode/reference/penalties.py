@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._params import Params
+from .._constants import MAX_DRY_MATCH
+from .._params import Params, SamplingParams
 from .logits import Row, allowed
 
 
@@ -34,6 +35,27 @@ def penalized(
         scores[seen] = np.where(before > 0, before / repetition, before * repetition)
         scores[generated] -= frequency * counts.astype(np.float32) + presence
     return scores
+
+
+def dry_losses(params: SamplingParams) -> Row:
+    """What DRY takes from a token that would extend a repeat, for each length of that repeat."""
+    excess = np.arange(MAX_DRY_MATCH + 1) - params.dry_allowed_length
+    with np.errstate(over="ignore"):
+        losses = params.dry_multiplier * params.dry_base ** excess.clip(0)
+    return np.where(excess < 0, 0, losses.clip(max=1e30)).astype(np.float32)
+
+
+def after_dry(scores: Row, params: SamplingParams, history: list[int]) -> Row:
+    """A copy of `scores` after DRY. A repeat is a tail of `history` that also occurs earlier."""
+    breakers = set(params.dry_breakers)
+    tail = history[-MAX_DRY_MATCH:][::-1]
+    longest = next((n for n, token in enumerate(tail) if token in breakers), len(tail))
+    repeats = np.zeros(len(scores), np.intp)
+    for token, match in zip(history, suffix_match_lengths(history), strict=True):
+        if match and 0 <= token < len(scores) and token not in breakers:
+            repeats[token] = max(repeats[token], min(match, longest))
+    with np.errstate(over="ignore"):
+        return scores - dry_losses(params)[repeats]
 
 
 def permitted(

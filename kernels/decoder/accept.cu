@@ -65,5 +65,5 @@ __global__ void __launch_bounds__(256) accept(const GRID_CONSTANT VerifyArgs arg
   if (!count) return;
   if (snapshot.request.logprobs) copy_records(args, count);
   append(s, snapshot, count);
-  if (snapshot.request.rules.bans_by_history()) update_bans(s, count);
+  if (snapshot.request.follows_history) follow_history(s, count);
 }

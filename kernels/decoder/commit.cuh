@@ -2,6 +2,7 @@
 // and checks whether they end the request.
 #pragma once
 #include "decoder/grammar.cuh"
+#include "decoder/window.cuh"
 
 // The state of matching stop sequences, stop strings and thinking markers, after some of the
 // pending tokens. Only a request with `has_matchers` has any of those.
@@ -112,14 +113,22 @@ __device__ __forceinline__ void store_stop_result(const DecoderState& s,
   if (!ended) s.status[slot] = status;
 }
 
-// Writes the bitmap of the ids that may follow `count` pending tokens. The whole block calls this.
-__device__ __noinline__ void write_bans_after(const DecoderState& s, int count, TokenBitmap to) {
-  shared<RequestSnapshot>().row_rules(s).write_bans(history_with(s, count), to);
+// Writes the bans and the DRY table for the token after `count` pending tokens, if the request has
+// any. The whole block calls this.
+__device__ __noinline__ void search_history(const DecoderState& s, int count, TokenBitmap bans,
+                                            int dry_position) {
+  const RequestSnapshot& snapshot = shared<RequestSnapshot>();
+  const History history = history_with(s, count);
+  if (snapshot.request.has_dry) write_dry_table(s.dry_of(snapshot.slot), history, dry_position);
+  if (snapshot.request.rules.bans_by_history()) snapshot.row_rules(s).write_bans(history, bans);
 }
 
-// Writes the slot's own bitmap of allowed ids, for its next step.
-__device__ __forceinline__ void update_bans(const DecoderState& s, int count) {
-  write_bans_after(s, count, shared<RequestSnapshot>().row_rules(s).allowed());
+// Prepares the next step of a request with `follows_history`. The whole block calls this, after
+// `append`.
+__device__ __noinline__ void follow_history(const DecoderState& s, int count) {
+  const RequestSnapshot& snapshot = shared<RequestSnapshot>();
+  if (snapshot.request.window < FOREVER) slide_window(s, count);
+  search_history(s, count, snapshot.row_rules(s).allowed(), 0);
 }
 
 // Appends `count` pending tokens to the output, and counts them in the marks. The whole block calls
@@ -138,7 +147,8 @@ __device__ __forceinline__ void append(const DecoderState& s, const RequestSnaps
   if (const u32 n = (threadIdx.x - 64) % 128; (n < count) & (threadIdx.x < 128)) {
     const int token = tokens[n];
     s.tokens[row_rules.slot * s.max_length + snapshot.generated + n] = token;
-    row_rules.ids()[min(snapshot.length(s) + int(n), s.max_length - 1)] = token;
+    const int index = min(snapshot.length(s) + int(n), s.max_length - 1);
+    s.history[row_rules.slot * s.max_length + index] = row_rules.ids()[index] = token;
     if (n == count - 1)
       s.last_tokens[snapshot.slot] = token, s.lengths[snapshot.slot] = snapshot.generated + count;
   }

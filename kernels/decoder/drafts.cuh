@@ -51,31 +51,3 @@ __device__ __forceinline__ int draft_at(const VerifyArgs& args, int row, int n) 
   const u64 id = args.drafts.integer(row, n);
   return id < args.state.vocab_size ? int(id) : -1;
 }
-
-// PenaltyEdits that also count the drafts in the block's PendingTokens, without writing to the
-// marks.
-struct DraftEdits : PenaltyEdits {
-  template <int Chunks>
-  __device__ __forceinline__ EditBits fetch(u32 first) const {
-    EditBits edit = PenaltyEdits::fetch<Chunks>(first);
-    if (!marks.planes) return edit;
-    const PendingTokens& pending = shared<PendingTokens>();
-    u32 drafted = 0;
-#pragma unroll 1
-    for (int i = 0; i < pending.count; ++i)
-      if (const u32 gap = pending.tokens[i] - first;
-          gap < Chunks * CHUNK_STRIDE && gap % CHUNK_STRIDE < CHUNK)
-        drafted |= 1u << (gap / CHUNK_STRIDE * CHUNK + gap % CHUNK);
-    static_assert(MARK_SEEN == 1);
-    edit.planes.x |= drafted & ~edit.marked();
-    return edit;
-  }
-
-  __device__ float marked_value(float x, u32 mark, int id) const {
-    const PendingTokens& pending = shared<PendingTokens>();
-    int times = 0;
-#pragma unroll 1
-    for (int i = 0; i < pending.count; ++i) times += pending.tokens[i] == id;
-    return penalised(x, mark, id, table, penalty_values, times);
-  }
-};

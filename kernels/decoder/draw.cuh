@@ -1,14 +1,18 @@
 // The first half of a decode step, which changes no state. It samples from a row whose penalties
 // and bans are applied as it is loaded.
 #pragma once
+#include "decoder/edits.cuh"
 #include "decoder/grammar.cuh"
 #include "sampling/sampler.cuh"
 
-// Returns the snapshot's `forced` for the token after the first `drafted` pending tokens.
+// Returns the snapshot's `forced` for the token after the first `drafted` pending tokens. If it
+// is an id already, the step's caller has given that token.
 __device__ __forceinline__ int forced_token(const DecoderState& s, int drafted) {
   const RequestSnapshot& snapshot = shared<RequestSnapshot>();
   if (snapshot.request.has_grammar)
     if (const int status = grammar_status(s, drafted)) return FAILED - status;
+  if (const int given = snapshot.forced; given >= 0)
+    return given < s.vocab_size ? given : FAILED - STATUS_BAD_PARAMETER;
   if (const int token = snapshot.row_rules(s).forced(snapshot.generated + drafted); token >= 0)
     return token;
   if (!snapshot.request.thinking.opener_count) return UNFORCED;
@@ -40,15 +44,15 @@ __device__ __noinline__ void find_forced(const DecoderState& s, int drafted) {
 __device__ __forceinline__ RequestSnapshot snapshot_after(const DecoderState& s, int drafted) {
   const RequestSnapshot snapshot = shared<RequestSnapshot>();
   const Request& request = snapshot.request;
-  const bool may_force = snapshot.generated + drafted < request.rules.forced_until;
+  const bool may_force =
+      (snapshot.generated + drafted < request.rules.forced_until) | (snapshot.forced >= 0);
   if (!((may_force | request.is_guided) & (snapshot.tokens_left() > drafted))) return snapshot;
   find_forced(s, drafted);
   return shared<RequestSnapshot>();
 }
 
 // Scans the row for the token after `drafted` drafts, which the Edits type must take into account.
-// `own_bans` is a bitmap to use in place of the slot's, or null. Every thread of the cluster calls
-// this, and it returns true in the first block.
+// Every thread of the cluster calls this, and it returns true in the first block.
 template <class Edits, class T>
 __device__ __forceinline__ bool scan_request(const DecoderState& s, const RequestSnapshot& snapshot,
                                              int drafted, const Logits<T>& logits, Bitmask mask,
@@ -62,8 +66,7 @@ __device__ __forceinline__ bool scan_request(const DecoderState& s, const Reques
   const bool edit_scan = unforced & (bans | (rules.marked & !peaks_are_upper_bounds));
   Edits& scanned = shared<Edits>();
   if (threadIdx.x == blockDim.x - 1) {
-    const RowRules row_rules = snapshot.row_rules(s);
-    const Edits edits{row_rules.penalties(mask, own_bans ? own_bans : row_rules.bans(step))};
+    const Edits edits{edits_after(s, snapshot, drafted, mask, own_bans)};
     const Noise noise{.seed = request.seed, .step = u64(step), .stream = 0};
     const int top = logprobs ? s.top_count : 0;
     shared<SampleJob>() = {.filters = request.filters,
@@ -76,6 +79,11 @@ __device__ __forceinline__ bool scan_request(const DecoderState& s, const Reques
         .logits = logits, .edits = edits, .edited = unforced && edits.active()};
     scanned = edits;
     if (peaks_are_upper_bounds) scanned.marks = {};
+  }
+  if (!unforced & (logprobs != LOGPROBS_RAW)) {  // the logits are not needed
+    cluster.skip_scan();
+    __syncthreads();
+    return cluster.rank() == 0;
   }
   if (edit_scan) __syncthreads(), snapshot.row_rules(s).prefetch_state();
   const ScanOptions options = scan_options_for(request.filters, logprobs, peaks_are_upper_bounds);

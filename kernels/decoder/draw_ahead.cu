@@ -13,7 +13,7 @@
 __device__ __forceinline__ bool load_drafts(const VerifyArgs& args, int row, int slot, int count) {
   PendingTokens& pending = shared<PendingTokens>();
   bool rejected = false;
-  if (threadIdx.x == blockDim.x - 1) pending.count = count;
+  if (threadIdx.x == blockDim.x - 1) pending.count = count, shared<LeavingIds>().count = 0;
   if (const u32 n = threadIdx.x - 32; n < count && slot >= 0) {
     // Earlier outcomes are used only with one block per position. A cluster's blocks could see
     // different ones, and small batches gain nothing from them.
@@ -57,9 +57,21 @@ struct DraftPosition {
   }
 };
 
-// Fills the block's RequestSnapshot, PendingTokens and DraftPosition, and writes the position's
-// bans if it has its own. Returns true if the position is to be drawn, and otherwise stores SKIPPED
-// as its outcome. Every thread of the cluster calls this.
+// Works out what the drafts change for a request with `follows_history`. The first block writes the
+// position's bans and DRY table for all. Every thread of the cluster calls this.
+__device__ __noinline__ void follow_drafts(const VerifyArgs& args, bool is_first_block) {
+  const RequestSnapshot& snapshot = shared<RequestSnapshot>();
+  const DraftPosition& at = shared<DraftPosition>();
+  if (snapshot.request.window < FOREVER) find_leaving(args.state, at.position);
+  if (!is_first_block) return;
+  search_history(args.state, at.position, at.bans(args, snapshot), at.position);
+  __threadfence();
+  __syncthreads();
+}
+
+// Fills the block's RequestSnapshot, PendingTokens, LeavingIds and DraftPosition. Returns true if
+// the position is to be drawn, and otherwise stores SKIPPED as its outcome. Every thread of the
+// cluster calls this.
 template <class T>
 __device__ __forceinline__ bool prepare(const VerifyArgs& args, Cluster cluster) {
   const DecoderState& s = args.state;
@@ -76,14 +88,9 @@ __device__ __forceinline__ bool prepare(const VerifyArgs& args, Cluster cluster)
   const bool rejected = load_drafts(args, row, slot, position);
   const RequestSnapshot snapshot = shared<RequestSnapshot>();
   bool wanted = has_logits & !rejected & (position < snapshot.tokens_left());
-  const bool writes_bans =
-      (position > 0) & snapshot.request.rules.bans_by_history() & !cluster.rank();
+  const bool follows = (position > 0) & snapshot.request.follows_history;
   if (wanted & args.drafting & (position > 0)) wanted = !ended_by_drafts(s);
-  if (wanted & writes_bans) {
-    write_bans_after(s, position, shared<DraftPosition>().bans(args, shared<RequestSnapshot>()));
-    __threadfence();
-    __syncthreads();
-  }
+  if (wanted & follows) follow_drafts(args, cluster.rank() == 0);
   if (!wanted & (cluster.rank() == 0) & (threadIdx.x == 0))
     shared<DraftPosition>().store_outcome(args, slot, SKIPPED);
   return wanted;

@@ -1,6 +1,7 @@
 // A Decoder's state. A request's parameters live here and not in the launch, so that a captured
 // step serves requests that start later.
 #pragma once
+#include "rules/dry.cuh"
 #include "rules/rules.cuh"
 #include "rules/stop_strings.cuh"
 #include "rules/thinking.cuh"
@@ -13,10 +14,12 @@ struct Request {
   Thinking thinking;
   int logprobs;
   int stop_count;  // the number of ids in the slot's stop sequences
-  bool has_strings, has_grammar;
+  int window;      // the penalties see this many of the last ids; FOREVER is all
+  bool has_strings, has_grammar, has_dry;
   // These follow from the fields above, and save a step the time to work them out.
   bool has_matchers;  // whether it has stop sequences, stop strings, thinking or a grammar
   bool is_guided;     // whether it has a thinking budget or a grammar
+  bool follows_history;  // whether it has a window, DRY, or bans that depend on the history
   bool peaks_are_upper_bounds;  // see SampleJob
 };
 
@@ -60,7 +63,10 @@ struct DecoderState {
   Automaton* automata;  // null if the Decoder has no token bytes
   TokenBytes text;
   GrammarStore grammars;
+  DryStore dry;
   i64* tokens;
+  i64* history;
+  int* prompt_lengths;
   LogprobArrays records;
   int* lengths;
   i64* last_tokens;
@@ -71,4 +77,10 @@ struct DecoderState {
 
   __device__ int* stops_of(i64 slot) const { return stop_sequences + slot * MAX_PHRASE_IDS; }
   __device__ int* markers_of(i64 slot) const { return thinking_markers + slot * THINKING_IDS; }
+  __device__ Dry dry_of(i64 slot) const {
+    return {.words = reinterpret_cast<u32*>(dry.addresses[slot]),
+            .bitmap_words = dry.bitmap_words,
+            .table_words = dry.table_words,
+            .vocab_size = u32(vocab_size)};
+  }
 };

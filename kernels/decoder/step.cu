@@ -1,13 +1,20 @@
-// One whole decode step for each row: it draws a token and commits it.
+// One whole decode step for each row: it draws a token, or takes the one that the caller gives, and
+// commits it.
 #include "decoder/commit.cuh"
 #include "decoder/draw.cuh"
 
 struct DecoderStepArgs {
   DecoderState state;
-  Array logits, slots, bitmask, out;
+  Array logits, slots, bitmask, tokens, out;
   int mask_words;  // negative if there is no mask
   int blocks;      // blocks per row
 };
+
+// Returns the token that the caller gives for a row, UNFORCED, or MAX_VOCAB if it is too large.
+__device__ __forceinline__ int given_token(const Array& tokens, int row) {
+  const i64 token = tokens.integer(row);
+  return token < 0 && tokens.kind == 'i' ? UNFORCED : int(min(u64(token), u64(MAX_VOCAB)));
+}
 
 // Writes the drawn token, appends it to the output and checks for a stop. The whole block calls
 // this.
@@ -25,21 +32,23 @@ __device__ __forceinline__ void commit_draw(const DecoderStepArgs& args, int row
                      drawn);
     append(s, snapshot, 1);
   }
-  const bool updates_bans = !status & snapshot.request.rules.bans_by_history();
+  const bool follows = !status & snapshot.request.follows_history;
   if (warp() == 3) store_stop_result(s, snapshot, check_stops(s, snapshot, !status), status);
-  if (updates_bans) update_bans(s, 1);
+  if (follows) follow_history(s, 1);
 }
 
 template <class T>
 __global__ void __launch_bounds__(512, 2) decoder_step(const GRID_CONSTANT DecoderStepArgs args) {
   await_earlier_kernels();
-  using R = Row<T, PenaltyEdits>;
+  using R = Row<T, StepEdits>;
   const DecoderState& s = args.state;
   const Cluster cluster(args.blocks);
   const int row = cluster.row();
   const Logits<T> logits{&args.logits.at<char>(row), args.logits.step, s.vocab_size};
-  cluster.prefetch_row(logits);
+  if (!args.tokens.data) cluster.prefetch_row(logits);
   load_snapshot(s, slot_of(s, args.slots, row));
+  if (args.tokens.data && threadIdx.x == SNAPSHOT_THREAD)
+    shared<RequestSnapshot>().forced = given_token(args.tokens, row);
   cluster.wait_for_start();
   __syncthreads();
 
@@ -49,6 +58,6 @@ __global__ void __launch_bounds__(512, 2) decoder_step(const GRID_CONSTANT Decod
     return cluster.skip_scan();
   }
   const Bitmask mask = row_mask(args.bitmask, args.mask_words, row);
-  if (scan_request<PenaltyEdits>(s, snapshot, 0, logits, mask, nullptr, cluster))
+  if (scan_request<StepEdits>(s, snapshot, 0, logits, mask, nullptr, cluster))
     commit_draw<R>(args, cluster.row(), draw_token<R>(s, cluster));
 }

@@ -17,13 +17,13 @@ __device__ __noinline__ u32 own_token_peak() {
   return to_ordered(peak);
 }
 
-// Returns a key that the peaks of k shares reach, or MIN_FINITE_KEY. If the row has fewer than k
-// shares, it returns a key that k tokens reach.
+// Returns a key that the peaks of k shares reach, or MIN_FINITE_KEY. If the row is too short to
+// fill k shares, it returns a key that k tokens reach.
 template <class R>
 __device__ __forceinline__ Key bound_from_shares(float best, int k) {
   const int size = ScannedRow<R>::row().logits.size;
   u32 ordered = ORDERED_NEG_INF;
-  if (k > 32 * count_tiles(size)) ordered = own_token_peak<R>();
+  if (32 * k > size) ordered = own_token_peak<R>();
   else ScannedRow<R>::for_own_peaks([&](int, u32 peak) { ordered = max(ordered, peak); });
   const Key bound = bound_by_value(from_ordered(ordered), best, k);
   return bound ? bound : bound_from_indexed_keys(SharePeaks{size}, k);

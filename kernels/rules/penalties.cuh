@@ -2,14 +2,17 @@
 //
 // Each token has a 4-bit code, called its mark, which is nearly always 0:
 //
-//   0  untouched                 2 to 13  generated mark - 1 times
-//   1  in the prompt only        14, 15   see the hash table; 15 if it is in the history
+//   0        untouched
+//   1        in the prompt only
+//   2 to 12  generated mark - 1 times
+//   13       in the history, but before the penalty window, so that only DRY applies
+//   14, 15   see the hash table; 15 if the penalties see it
 //
-// The table holds the few tokens that have a bias, or a count too large for a mark.
+// The table holds the few tokens that have a bias, or have had a count too large for a mark.
 #pragma once
 #include "row/row.cuh"
 
-constexpr u32 MARK_SEEN = 1, MARK_IN_TABLE = MAX_MARK_COUNT + 2;
+constexpr u32 MARK_SEEN = 1, MARK_LEFT = MAX_MARK_COUNT + 2, MARK_IN_TABLE = MARK_LEFT + 1;
 static_assert((MARK_IN_TABLE | MARK_SEEN) == 15);
 
 // One row's marks, stored as four bit planes.
@@ -37,12 +40,24 @@ struct Marks {
     atomicOr(marked_shares + id / SLAB, 1u << group(id) % 32);
   }
 
-  __device__ void remove(u32 id, u32 bits) const {
+  __device__ u32 of(u32 id) const { return EditBits{.planes = share_planes(id)}.mark(bit(id)); }
+
+  // Changes a token's mark. Threads may change different tokens at once.
+  __device__ void replace(u32 id, u32 mark, u32 new_mark) const {
 #pragma unroll
     for (int i = 0; i < 4; ++i)
-      if (bits >> i & 1) atomicAnd(planes + 4 * group(id) + i, ~(1u << bit(id)));
+      if ((mark & ~new_mark) >> i & 1) atomicAnd(planes + 4 * group(id) + i, ~(1u << bit(id)));
+    add(id, new_mark & ~mark);
   }
 };
+
+// In a hash table, these are where the search for an id starts, and where it goes on.
+__device__ __forceinline__ u32 hash_home(u32 id, u32 capacity) {
+  return u64(id * 2654435761u) * capacity >> 32;
+}
+__device__ __forceinline__ u32 hash_next(u32 index, u32 capacity) {
+  return index + 1 < capacity ? index + 1 : 0;
+}
 
 // A token's entry in the HashTable.
 struct HashEntry {
@@ -58,24 +73,21 @@ struct HashTable {
   HashEntry* entries;
   u32 capacity;
 
-  __device__ u32 home(int id) const { return u64(u32(id) * 2654435761u) * capacity >> 32; }
-  __device__ u32 next(u32 index) const { return index + 1 < capacity ? index + 1 : 0; }
-
   __device__ HashEntry& find(int id) const {
-    u32 index = home(id);
+    u32 index = hash_home(id, capacity);
 #pragma unroll 1
     for (u32 remaining = capacity; entries[index].id != id && remaining; --remaining)
-      index = next(index);
+      index = hash_next(index, capacity);
     return entries[index];
   }
 
   // Inserts an id that is not yet present. Threads may insert different ids at once.
   __device__ void insert(HashEntry entry) const {
-    u32 index = home(entry.id);
+    u32 index = hash_home(entry.id, capacity);
 #pragma unroll 1
     for (u32 remaining = capacity; atomicCAS(&entries[index].id, -1, entry.id) != -1 && remaining;
          --remaining)
-      index = next(index);
+      index = hash_next(index, capacity);
     entries[index].count = entry.count, entries[index].bias = entry.bias;
   }
 };
@@ -90,16 +102,25 @@ struct PenaltyValues {
   }
 };
 
-// Applies the bias and the penalties to a marked token's logit. `drafted` is how many more times
-// the token was generated than its mark says.
+// How drafts change what a token's mark says.
+struct CountChange {
+  short by;       // how many more times the token was generated
+  bool has_left;  // whether the penalty window has lost it, if its count is now 0
+};
+
+// Applies the bias and the penalties to a marked token's logit.
 __device__ __noinline__ float penalised(float x, u32 mark, int id, HashTable table,
-                                        PenaltyValues penalty_values, int drafted) {
-  int count = mark - 1 + drafted;
-  if (mark >= MARK_IN_TABLE) {
-    const HashEntry& entry = table.find(id);
-    x = ieee_add(x, entry.bias), count = entry.count + drafted;
-    if (mark == MARK_IN_TABLE && !drafted) return x;
+                                        PenaltyValues penalty_values, CountChange change) {
+  int count = mark - 1;
+  if (mark >= MARK_LEFT) {
+    count = 0, change.has_left |= mark <= MARK_IN_TABLE;
+    if (mark >= MARK_IN_TABLE) {
+      const HashEntry& entry = table.find(id);
+      x = ieee_add(x, entry.bias), count = entry.count;
+    }
   }
+  count += change.by;
+  if (change.has_left && !count) return x;
   x = penalty_values.apply_repetition(x);
   return count ? ieee_add(x, -ieee_add(ieee_mul(penalty_values.frequency, count),
                                        penalty_values.presence))
@@ -138,19 +159,27 @@ struct PenaltyEdits {
 
   __device__ float marked_value(float x, u32 mark, int id) const {
     return mark == MARK_SEEN ? penalty_values.apply_repetition(x)
-                             : penalised(x, mark, id, table, penalty_values, 0);
+                             : penalised(x, mark, id, table, penalty_values, {});
   }
 
   // Records that a token was generated `times` more times. Threads may record different tokens at
   // once.
   __device__ void add_count(int id, int times) const {
-    const u32 mark = EditBits{.planes = marks.share_planes(id)}.mark(Marks::bit(id));
-    u32 new_mark = max(mark, MARK_SEEN) + times;
+    const u32 mark = marks.of(id);
+    u32 new_mark = (mark == MARK_LEFT ? MARK_SEEN : max(mark, MARK_SEEN)) + times;
     if (mark >= MARK_IN_TABLE) table.find(id).count += times;
-    else if (new_mark >= MARK_IN_TABLE)
+    else if (new_mark >= MARK_LEFT)
       table.insert({.id = id, .count = int(new_mark - MARK_SEEN), .bias = 0});
-    if (new_mark >= MARK_IN_TABLE) new_mark = MARK_IN_TABLE | MARK_SEEN;
-    marks.remove(id, mark & ~new_mark);
-    marks.add(id, new_mark & ~mark);
+    marks.replace(id, mark, new_mark >= MARK_LEFT ? MARK_IN_TABLE | MARK_SEEN : new_mark);
+  }
+
+  // Records that the penalty window has lost `times` of a token's generated occurrences, and all
+  // in the prompt. If none is left, its mark becomes `left`. Threads may record different tokens at
+  // once.
+  __device__ void remove_count(int id, int times, u32 left) const {
+    const u32 mark = marks.of(id);
+    if (mark < MARK_IN_TABLE)
+      marks.replace(id, mark, mark > MARK_SEEN + times ? mark - times : left);
+    else if (!(table.find(id).count -= times)) marks.replace(id, mark, MARK_IN_TABLE);
   }
 };

@@ -117,27 +117,64 @@ class Pieces(dict):
         super().__init__(dict(enumerate(token_bytes)) | self.special)
 
 
-def draw(params, prompt, output, logits, bitmask, token_bytes):
-    """The status, the next token, and every token's logprob in the mode that `params` asks for.
+def dry_loss(params, history, token):
+    for n in range(min(len(history), 64), params.dry_allowed_length - 1, -1):
+        repeat = [*history[-n:], token]
+        if set(repeat).isdisjoint(params.dry_breakers) and any(
+            history[first : first + n + 1] == repeat for first in range(len(history))
+        ):
+            loss = params.dry_multiplier * params.dry_base ** (n - params.dry_allowed_length)
+            return min(loss, 1e30)
+    return 0
 
-    With status OK and no token, the grammar is complete.
-    """
+
+def after_penalties(logits, params, prompt, output):
+    history, window = prompt + output, params.penalty_window
+    seen, counted = (
+        ids if window in (None, -1) else ids[::-1][:window] for ids in (history, output)
+    )
+    scores = after_bias_and_repetition_penalty(logits, params, seen)
+    frequency, presence = np.float32([params.frequency_penalty, params.presence_penalty])
+    for token in set(counted):
+        scores[token] -= frequency * np.float32(counted.count(token)) + presence
+    for token in set(history):
+        if params.dry_multiplier and 0 <= token < len(scores):
+            scores[token] -= np.float32(dry_loss(params, history, token))
+    return scores
+
+
+def edit(params, prompt, output, logits, bitmask, token_bytes):
+    """The edited row, the forced token or None, and a status if the grammar allows nothing."""
     allowed, may_end = np.ones(len(logits), bool), True
     if params.grammar:
         allowed, may_end = grammar_allows(params, prompt, output, token_bytes, len(logits))
         if not allowed.any() and not (may_end and params.end_ids):
-            return Status.OK if may_end else Status.GRAMMAR_FAILED, None, None
+            failed = np.full(len(logits), -np.inf), None, Status.GRAMMAR_FAILED
+            return (logits, None, Status.OK) if may_end else failed
     is_too_short = len(output) < params.min_new_tokens and allowed.any()
     allowed[list(params.end_ids)] = may_end and not is_too_short
-    logits, history = logits.astype(np.float32), prompt + output
     by_budget = follow_thinking(params, prompt, output, token_bytes)[0]
     token = params.forced_tokens.get(len(output), by_budget)
+    if token is not None:
+        return np.where(np.arange(len(logits)) == token, 0, -np.inf), token, None
+    scores = after_penalties(logits, params, prompt, output)
+    scores[banned_tokens(len(logits), params, prompt + output, bitmask) | ~allowed] = -np.inf
+    return scores, None, None
+
+
+def draw(params, prompt, output, logits, bitmask, token_bytes, given=-1):
+    """The status, the next token, and every token's logprob in the mode that `params` asks for.
+
+    With status OK and no token, the grammar is complete.
+    """
+    logits = logits.astype(np.float32)
+    scores, token, stuck = edit(params, prompt, output, logits, bitmask, token_bytes)
+    if stuck is not None:
+        return stuck, None, None
+    if given >= len(logits):
+        return Status.BAD_PARAMETER, None, None
+    token = token if given < 0 else int(given)
     if token is None:
-        scores = after_bias_and_repetition_penalty(logits, params, history)
-        frequency, presence = np.float32([params.frequency_penalty, params.presence_penalty])
-        for seen in set(output):
-            scores[seen] -= frequency * np.float32(output.count(seen)) + presence
-        scores[banned_tokens(len(logits), params, history, bitmask) | ~allowed] = -np.inf
         if np.isnan(scores).any():
             return Status.NAN_LOGITS, None, None
         if scores.max() == -np.inf:
@@ -180,10 +217,19 @@ class DecoderModel:
             request.finish_reason = request.finish_reason or "cancelled"
             request.listed_as_finished = False
 
-    def step(self, logits, slots, bitmask):
-        tokens = np.full(len(slots), self.pad_id, np.int64)
+    def edit(self, logits, slots, bitmask):
+        edited = logits.astype(np.float32)
+        for row, each in self._running(slots):
+            arguments = each.params, each.prompt, each.output, edited[row]
+            mask = None if bitmask is None else bitmask[row]
+            edited[row] = edit(*arguments, mask, self.token_bytes)[0]
+        return edited
+
+    def step(self, logits, slots, bitmask, tokens):
+        given, tokens = tokens, np.full(len(slots), self.pad_id, np.int64)
         for row, request in self._running(slots):
-            token = self._step(request, logits[row], None if bitmask is None else bitmask[row])
+            mask = None if bitmask is None else bitmask[row]
+            token = self._step(request, logits[row], mask, -1 if given is None else given[row])
             if token is not None:
                 tokens[row] = token
         return tokens
@@ -256,6 +302,8 @@ class DecoderModel:
             logprobs=np.zeros(shape),
             lengths=np.zeros(self.batch_size, int),
             last_tokens=np.full(self.batch_size, self.pad_id),
+            history=np.full(shape, self.pad_id),
+            prompt_lengths=np.zeros(self.batch_size, int),
             running=np.zeros(self.batch_size, bool),
         )
         for slot, request in self.requests.items():
@@ -263,6 +311,8 @@ class DecoderModel:
             state.tokens[slot, :length] = request.output
             state.logprobs[slot, :length] = request.logprobs
             state.last_tokens[slot] = [self.pad_id, *request.prompt, *request.output][-1]
+            state.prompt_lengths[slot] = len(request.prompt)
+            state.history[slot, : len(request.prompt) + length] = request.prompt + request.output
             state.running[slot] = not request.finish_reason
         return state
 
@@ -271,11 +321,11 @@ class DecoderModel:
         requests = enumerate(map(self.requests.get, slots))
         return [(row, each) for row, each in requests if each and not each.finish_reason]
 
-    def _step(self, request, logits, bitmask):
+    def _step(self, request, logits, bitmask, given=-1):
         """Appends a token and returns it, or fails the request and returns None."""
         params = request.params
         request.status, token, logs = draw(
-            params, request.prompt, request.output, logits, bitmask, self.token_bytes
+            params, request.prompt, request.output, logits, bitmask, self.token_bytes, given
         )
         if token is None:
             request.finish_reason = "error" if request.status else "stop"

@@ -52,6 +52,11 @@ def sampling_params(draw, ids, with_grammars):
         "min_p": st.sampled_from([0.0213, 0.31]),
         "frequency_penalty": st.sampled_from([-0.3, 0.1, 1.1]),
         "presence_penalty": st.sampled_from([-0.7, 0.9]),
+        "penalty_window": st.sampled_from([3, 1, 7, 0, -1]),
+        "dry_multiplier": st.sampled_from([0.8, 2.3]),
+        "dry_base": st.sampled_from([1, 1.3]),
+        "dry_allowed_length": st.sampled_from([1, 1, 3]),
+        "dry_breakers": st.lists(ids, max_size=1),
         "stop_sequences": phrases(ids),
         "stop_strings": st.lists(st.text("abé", min_size=2, max_size=4), max_size=3),
         "skip_special_tokens": st.booleans(),
@@ -82,6 +87,7 @@ class ServedRequest:
     params: SamplingParams
     tokens: list = dataclasses.field(default_factory=list)
     text: str = ""
+    was_given_tokens: bool = False
     updates: list = dataclasses.field(default_factory=list)
 
 
@@ -131,8 +137,9 @@ class DecoderMachine(RuleBasedStateMachine):
         old, so_far = self.served[slot], self.actual.result(slot)
         try:
             self.actual.start(slot, old.prompt, old.params, output_ids=so_far.tokens)
-        except ValueError as error:  # Only a forced token can break a grammar.
-            assert "the grammar does not allow" in str(error) and old.params.forced_tokens
+        except ValueError as error:  # Only a forced or given token can break a grammar.
+            assert "the grammar does not allow" in str(error)
+            assert old.params.forced_tokens or old.was_given_tokens
             return
         self.expected.start(slot, old.prompt, old.params, output_ids=so_far.tokens)
         self.served[slot] = ServedRequest(old.prompt, old.params, so_far.tokens, so_far.text)
@@ -203,18 +210,30 @@ class DecoderMachine(RuleBasedStateMachine):
             np.testing.assert_array_equal(backend.get(got), want, strict=True)
         return expected
 
-    def plain_step(self, logits, slots, mask):
+    def plain_step(self, logits, slots, mask, tokens=None):
         mask = None if mask is None else self.backend.put(mask)
-        return self.backend.get(self.plain.step(logits, slots=slots, bitmask=mask))
+        return self.backend.get(self.plain.step(logits, slots=slots, bitmask=mask, tokens=tokens))
 
     def step(self, dtype, layout, masked):
         logits, mask = self.inputs(1, dtype, masked)
         logits, mask = logits[:, 0], mask[:, 0] if masked else None
         placed, whole = logits_in_layout(self.backend, logits, layout)
         before = self.backend.get(whole).tobytes()
-        tokens = self.plain_step(placed, self.rows, mask)
+        given, rows = None, len(logits)
+        if self.rng.random() < 0.3:
+            edited = self.call_both("edit", logits, bitmask=mask)
+            slots, bitmask = self.rows, self.backend.put(mask) if masked else None
+            plain = self.plain.edit(placed, slots=slots, bitmask=bitmask)
+            np.testing.assert_array_equal(self.backend.get(plain), edited)
+            given = np.where(self.rng.random(rows) < 0.6, edited.argmax(1), -1)
+            given[self.rng.random(rows) < 0.2] = self.rng.choice([*self.ids, self.size, 2**40])
+            for slot in np.array(self.rows)[given >= 0]:
+                if slot in self.served:
+                    self.served[slot].was_given_tokens = True
+        tokens = self.plain_step(placed, self.rows, mask, given)
         assert self.backend.get(whole).tobytes() == before
-        np.testing.assert_array_equal(self.call_both("step", logits, bitmask=mask), tokens)
+        stepped = self.call_both("step", logits, bitmask=mask, tokens=given)
+        np.testing.assert_array_equal(stepped, tokens)
 
     def speculate(self, dtype, masked):
         rng, rows, n = self.rng, len(self.rows), int(self.rng.integers(MAX_DRAFTS + 1))

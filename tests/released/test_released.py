@@ -16,6 +16,8 @@ from ..support.backends import require
 from . import draws, objects
 
 FOLDER = Path(draws.__file__).parent
+# No pickle here has these fields, and they cannot be worked out from the others.
+NEWER = [("Completion", "seed"), ("DecoderState", "history"), ("DecoderState", "prompt_lengths")]
 DRAWS = json.loads((FOLDER / "draws.json").read_text())
 
 
@@ -64,7 +66,8 @@ def test_stored_objects_equal_new_ones(stored, rebuilt):
         assert type(old) is type(new) and repr(old) == repr(new), name
         if dataclasses.is_dataclass(new):
             for field in dataclasses.fields(new):
-                assert_alike(getattr(old, field.name), getattr(new, field.name))
+                expected = None if (name, field.name) in NEWER else getattr(new, field.name)
+                assert_alike(getattr(old, field.name), expected)
 
 
 def test_stored_parameters_work(stored, rebuilt):

@@ -229,7 +229,10 @@ def test_steps_are_neither_dropped_nor_reordered(torch_device):
         decoder.step(table[slots], slots=slots)  # This step's inputs do not read the state.
         tokens, counts = decoder.verify(table[drafts], drafts[:, 1:], slots=slots)
         last = decoder.step(table[before], out=before.new_empty(5, 1))
-        return before, tokens, counts, last, state.lengths * 2
+        edited = decoder.edit(table[before])
+        own = decoder.step(table[before], tokens=edited.argmax(1))
+        again = decoder.edit(table[before])  # It has the same arguments, but a later state.
+        return before, tokens, counts, last, state.lengths * 2, edited, own, again
 
     function = compiled(steps, torch_device)
     for _ in range(2):  # A second decoder must not replay the first one's graph.
@@ -274,10 +277,11 @@ def test_the_steps_pass_opcheck(torch_device):
     def calls(logits):
         decoder.step(logits)
         decoder.verify(logits[:, None].expand(2, 2, 4), [[0], [3]])
+        decoder.edit(logits)
         search.step(logits)
 
     ops = traced_ops(calls, logits)
-    assert len(ops) == 3
+    assert len(ops) == 4
     for op, arguments in ops:
         torch.library.opcheck(op, arguments)
 

@@ -57,10 +57,10 @@ class Emulator(Gpu):
     def side_stream(self):
         return SimpleNamespace(read=View.values)
 
-    def protect(self, array):
+    def protect(self, array, may_read=True):
         """Make whole pages read-only, so that a kernel which writes them ends the process."""
         address = ctypes.c_void_p(array.ctypes.data)
-        assert _libc.mprotect(address, array.nbytes, mmap.PROT_READ) == 0
+        assert _libc.mprotect(address, array.nbytes, mmap.PROT_READ * may_read) == 0
 
     def upload(self, values):
         array = self.empty(values.shape, values.dtype)
