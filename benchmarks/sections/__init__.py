@@ -7,6 +7,8 @@ SECTIONS = (
     "main",
     "shapes",
     "settings",
+    "audio",
+    "own_rule",
     "hard",
     "beams",
     "hard_beams",

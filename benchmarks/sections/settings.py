@@ -15,6 +15,8 @@ _TOP_K_TOP_P = {"top_k": 50, "top_p": 0.9}
 _RAW = {"logprobs": "raw", "top_logprobs": 5}
 _FILTERED = {"logprobs": "filtered"}
 _PENALTY = {"repetition_penalty": 1.1}
+_HEADLINE = _TOP_K_TOP_P | _PENALTY | {"frequency_penalty": 0.1, "logprobs": "raw"}
+_DRY = {"dry_multiplier": 0.8}
 _LONG = {"prompt_length": 32_768}
 
 
@@ -49,6 +51,17 @@ _DRAWS = (
     ),
     _case(step, _TOP_K_TOP_P | {"no_repeat_ngram_size": 3}, "32k prompt, 3-gram blocking", **_LONG),
 )
+_WINDOWS_AND_DRY = tuple(
+    _case(step, options, f"4k prompt, {name}", prompt_length=4096)
+    for options, name in [
+        (_HEADLINE, "two penalties, raw logprob"),
+        (_HEADLINE | {"penalty_window": 64}, "the same with a window of 64"),
+        (_HEADLINE | {"penalty_window": 4096}, "the same with a window of 4,096"),
+        (_HEADLINE | _DRY, "the same with DRY"),
+        (_HEADLINE | _DRY | {"penalty_window": 64}, "the same with DRY and a window of 64"),
+        (_TOP_P | _DRY, "DRY"),
+    ]
+)
 _DISTRIBUTIONS = (
     _case(probabilities, _TOP_K_TOP_P),
     _case(probabilities, _TOP_P),
@@ -61,10 +74,11 @@ def table() -> Table:
         "Settings",
         f"V = {VOCAB:,}, recorded bfloat16 logits. The yardstick is the floor. Each row names all "
         "of its filters. The penalty is a repetition penalty of 1.1, and a prompt has "
-        f"{PROMPT_LENGTH} tokens unless the row says 32k.",
+        f"{PROMPT_LENGTH} tokens unless the row says 4k or 32k.",
     )
 
 
 def cells(peers: bool) -> Iterator[Cell]:
     yield from cases.cells(_DRAWS, (7, 4.5, 2.2))
+    yield from cases.cells(_WINDOWS_AND_DRY, (8.4, 6.2, 3.4))
     yield from cases.cells(_DISTRIBUTIONS, (6, 5, 4))
