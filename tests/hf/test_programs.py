@@ -6,6 +6,7 @@ import sys
 
 import ml_dtypes
 import numpy as np
+import pytest
 
 from cupydecode import SamplingParams
 
@@ -82,6 +83,18 @@ def test_the_benchmark_of_steps_fills_its_table(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["steps.py"])
     steps.main()
     assert capsys.readouterr().out.count(", 2 x 5 | ") == len(kinds)
+
+
+def test_the_benchmark_of_grammars_fills_its_table(monkeypatch, capsys):
+    pytest.importorskip("llguidance")
+    from benchmarks import grammars
+
+    monkeypatch.setattr(grammars, "SHAPES", {grammars.SHAPE: config("llama")})
+    monkeypatch.setattr(grammars, "NEW_TOKENS", 24)
+    monkeypatch.setattr(sys, "argv", ["-", "--tokenizer", available(CHAT), "--rows", "1", "2"])
+    grammars.main()
+    rows = [line.split(" | ")[0] for line in capsys.readouterr().out.splitlines()[-3:]]
+    assert rows == ["| 1", "| 2", "| 1, with 4 drafts"]
 
 
 def test_the_benchmark_fills_its_tables(monkeypatch, capsys):
