@@ -27,9 +27,12 @@ def _beside_the_examples():
         patch.syspath_prepend(ROOT / "examples")
         import models
 
+        def load_copy(name, dtype=None):
+            return copy.deepcopy(load(name)[0]), load(name)[1]
+
         load = functools.cache(models.load)
         load(available(TEST_MODEL))  # Loading prints a line, which no test should capture.
-        patch.setattr(models, "load", lambda name: (copy.deepcopy(load(name)[0]), load(name)[1]))
+        patch.setattr(models, "load", load_copy)
         yield
 
 
@@ -149,6 +152,16 @@ def test_catalogue_scores_are_the_models_own():
             expected = logprobs[-len(found.tokens) :].sum().item()
             assert found.tokens in entries
             assert found.cum_logprob == pytest.approx(expected, abs=0.05)
+
+
+def test_extract(run):
+    pytest.importorskip("llguidance")
+    pytest.importorskip("pydantic")
+    script = "examples/extract.py", "--model", available("HuggingFaceTB/SmolLM2-135M-Instruct")
+    printed = run(*script, "Ida is a 52-year-old judge who lives in Oslo.", "Hello.")
+    assert "Person(name='Ida', age=52, job='judge', city='Oslo')" in printed
+    assert printed.count("Person(") == 2
+    assert "cut short" in run(*script, "Hello.", "--max-new-tokens", "2")
 
 
 @pytest.mark.parametrize("arguments", [[""], ["--slots", "0"]])
