@@ -13,6 +13,7 @@ LINKING_PAGES = [*PAGES, "CONTRIBUTING.md", "kernels/README.md"]
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 # A block that contains one of these strings needs that package or backend.
 PACKAGES = {"import torch": "torch", "from transformers": "transformers", ".plot.": "matplotlib"}
+PACKAGES |= {"Grammar": "llguidance"}
 BACKENDS = {"cp.cuda.": "cupy", "torch.cuda.": "torch_cuda"}
 
 

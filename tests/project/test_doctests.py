@@ -14,6 +14,19 @@ PUBLIC = {name: getattr(cupydecode, name) for name in cupydecode.__all__}
 OPTIONAL = {"cupy", "matplotlib", "torch", "transformers"}
 
 
+def run(doctests):
+    runner = doctest.DocTestRunner(verbose=False)
+    # Those that need llguidance come last, so that a skip hides no other.
+    for each in sorted(doctests, key=builds_a_grammar):
+        if builds_a_grammar(each):
+            pytest.importorskip("llguidance")
+        assert not runner.run(each).failed
+
+
+def builds_a_grammar(test):
+    return any("Grammar." in example.source for example in test.examples)
+
+
 @pytest.mark.parametrize("name", ["cupydecode", *MODULES])
 def test_examples(name):
     try:
@@ -23,15 +36,13 @@ def test_examples(name):
         if missing.partition(".")[0] not in OPTIONAL:
             raise
         pytest.skip(f"{missing} is not installed")
-    assert not doctest.testmod(module, extraglobs=PUBLIC, verbose=False).failed
+    run(doctest.DocTestFinder().find(module, extraglobs=PUBLIC))
 
 
 @pytest.mark.parametrize("name", [name for name in PUBLIC if inspect.isclass(PUBLIC[name])])
 def test_examples_of_methods(name):
-    """`testmod` misses these, since a public class names another module than its methods do."""
-    runner = doctest.DocTestRunner(verbose=False)
-    for example in doctest.DocTestFinder().find(PUBLIC[name], module=False, extraglobs=PUBLIC):
-        assert not runner.run(example).failed
+    """The test above misses these, since a public class names another module than its methods."""
+    run(doctest.DocTestFinder().find(PUBLIC[name], module=False, extraglobs=PUBLIC))
 
 
 def test_every_public_function_has_an_example():
