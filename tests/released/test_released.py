@@ -17,7 +17,7 @@ from . import draws, objects
 
 FOLDER = Path(draws.__file__).parent
 # No pickle here has these fields, and they cannot be worked out from the others.
-NEWER = [("Completion", "seed"), ("DecoderState", "history"), ("DecoderState", "prompt_lengths")]
+NEWER_FIELDS = {"Completion": ["seed"], "DecoderState": ["history", "prompt_lengths"]}
 DRAWS = json.loads((FOLDER / "draws.json").read_text())
 
 
@@ -63,11 +63,12 @@ def test_stored_objects_equal_new_ones(stored, rebuilt):
     assert stored.keys() == rebuilt.keys()
     for name, new in rebuilt.items():
         old = stored[name]
+        if name in NEWER_FIELDS:
+            new = dataclasses.replace(new, **dict.fromkeys(NEWER_FIELDS[name]))
         assert type(old) is type(new) and repr(old) == repr(new), name
         if dataclasses.is_dataclass(new):
             for field in dataclasses.fields(new):
-                expected = None if (name, field.name) in NEWER else getattr(new, field.name)
-                assert_alike(getattr(old, field.name), expected)
+                assert_alike(getattr(old, field.name), getattr(new, field.name))
 
 
 def test_stored_parameters_work(stored, rebuilt):
