@@ -23,6 +23,7 @@ _NAMES = {
         *("repeat_last_n", "penalty_last_n", "repetition_penalty_range", "repetition_context_size")
     ],
     "use dry_breakers of SamplingParams, which takes ids": ["dry_sequence_breakers"],
+    "use repetition_penalty": ["repeat_penalty"],
     "use forced_tokens": ["forced_bos_token_id", "forced_eos_token_id"],
     "use thinking_budget of SamplingParams": ["thinking_token_budget"],
     'use logprobs="raw" or "filtered" of SamplingParams': ["logprobs_mode"],

@@ -17,7 +17,7 @@ from . import draws, objects
 
 FOLDER = Path(draws.__file__).parent
 # No pickle here has these fields, and they cannot be worked out from the others.
-NEWER_FIELDS = {"Completion": ["seed"], "DecoderState": ["history", "prompt_lengths"]}
+NEWER_FIELDS = {cd.Completion: ["seed"], cd.DecoderState: ["history", "prompt_lengths"]}
 DRAWS = json.loads((FOLDER / "draws.json").read_text())
 
 
@@ -63,8 +63,8 @@ def test_stored_objects_equal_new_ones(stored, rebuilt):
     assert stored.keys() == rebuilt.keys()
     for name, new in rebuilt.items():
         old = stored[name]
-        if name in NEWER_FIELDS:
-            new = dataclasses.replace(new, **dict.fromkeys(NEWER_FIELDS[name]))
+        if newer := NEWER_FIELDS.get(type(new)):
+            new = dataclasses.replace(new, **dict.fromkeys(newer))
         assert type(old) is type(new) and repr(old) == repr(new), name
         if dataclasses.is_dataclass(new):
             for field in dataclasses.fields(new):
