@@ -77,8 +77,9 @@ class Matcher:
 
     @property
     def error(self) -> str:
-        """Says which of llguidance's limits the text has passed, if any."""
-        return str(self._parser.get_error())
+        """Says why llguidance has failed, if it has. The text may have passed one of its limits."""
+        error = str(self._parser.get_error()).removesuffix("\n<non-verbose/>")
+        return "the vocabulary has no token that may follow" if "NoExtension" in error else error
 
     def _text_start(self, block: Block, keep: int) -> int | None:
         tokens, opened = self.tokens, len(block.opener)

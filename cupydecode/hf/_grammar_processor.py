@@ -69,7 +69,10 @@ class GrammarProcessor(transformers.LogitsProcessor):  # type: ignore[misc]
 
     def __call__(self, input_ids: Any, scores: Any) -> Any:
         """Returns `scores` with -inf for each id that the grammar does not allow next."""
-        config, ids = _running_config(), input_ids.cpu().numpy()
+        running = _running_calls()
+        if len(running) > 1 and _has_assistant_tokenizer(running[-1]):
+            return scores  # These are another vocabulary's. The main model checks the drafts.
+        config, ids = running[-1]["generation_config"] if running else None, input_ids.cpu().numpy()
         call = self._calls.get(id(config))
         if not (call and call.is_continued_by(ids, may_go_back=config is not None)):
             if config is not None:
@@ -92,14 +95,17 @@ class GrammarProcessor(transformers.LogitsProcessor):  # type: ignore[misc]
         return _Call(params, self._tokens.vocabulary(vocab_size), prompts, has_beams)
 
 
-def _running_config() -> Any:
-    """Returns the configuration that the running ``generate`` has made for this call, if any.
+def _running_calls() -> list[Any]:
+    """Returns the variables of each running ``generate``, which include its own configuration.
 
     The ids cannot tell one call from the next, since a prompt may be the last call's result. A
-    draft model's call runs inside the main one, so the outermost counts.
+    draft model's call runs inside the main one, which comes last.
     """
-    frames = [frame for frame, _ in traceback.walk_stack(None) if frame.f_code is _GENERATE]
-    return frames[-1].f_locals["generation_config"] if frames else None
+    return [frame.f_locals for frame, _ in traceback.walk_stack(None) if frame.f_code is _GENERATE]
+
+
+def _has_assistant_tokenizer(variables: Any) -> bool:
+    return variables.get("generation_mode_kwargs", {}).get("assistant_tokenizer") is not None
 
 
 class _Call:

@@ -122,6 +122,15 @@ def test_drafts_change_nothing(torch_device, captures, monkeypatch, helper):
     assert max(int(each.max()) for each in counts) > 2 and hf.info(enabled(model)).graph
 
 
+def test_an_assistant_may_have_another_tokenizer(torch_device):
+    model, repeating = tiny("llama", torch_device), [processor(r"(abc,|abd,){5}")]
+    one = {name: rows[:1] for name, rows in tiny_batch(model).items()}
+    assistant = build("llama", torch_device, num_hidden_layers=1, vocab_size=VOCAB - 1)
+    helper = {"tokenizer": tokenizer(), "assistant_tokenizer": tokenizer()}
+    drafted = run(model, repeating, **one, **helper, assistant_model=assistant)
+    assert_same(drafted, run(model, repeating, **one))
+
+
 def test_a_prompt_that_is_the_last_result_starts_the_grammar_anew(torch_device):
     model, digits = tiny("llama", torch_device), [processor("0123456")]
     for each in (model, enabled(model)):
@@ -157,6 +166,11 @@ def test_a_row_with_no_token_left_raises(torch_device):
     for each in (model, enabled(model)):
         with pytest.raises(ValueError, match="row 0"):
             run(each, [processor("xy")], suppress_tokens=[26])
+
+
+def test_a_text_that_the_vocabulary_cannot_spell_raises(torch_device):
+    with pytest.raises(ValueError, match=r"row 0: the vocabulary has no token that may follow$"):
+        run(tiny("llama", torch_device), [processor("xq")])
 
 
 def test_in_a_loop_of_ones_own():
