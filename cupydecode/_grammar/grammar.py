@@ -12,7 +12,8 @@ from . import schema as json_schema
 from .vocabulary import Vocabulary, llguidance
 
 # These are the most bytes of each kind's source.
-_MAX_BYTES = {"json": 2**20, "choice": 2**20, "regex": 2**16, "lark": 2**16}
+_MAX_BYTES = {"json": 2**20, "choice": 2**20, "regex": json_schema.MAX_PATTERN_BYTES, "lark": 2**16}
+_MAX_MESSAGE = 1000  # llguidance quotes whole lines, however long they are.
 # llguidance quotes the Lark source that we made, which is of no use for the other kinds.
 _LARK_CONTEXT = re.compile(
     r"^at \d+\(\d+\): (failed to compile JSON schema: )?|\n +\d+ \| .*", re.S
@@ -72,10 +73,13 @@ class Grammar:
             json_schema.check_limits(self.source)
         if not (fault := _fault_in(self._lark)):
             return
+        cause, half = fault.partition("<backtrace>")[0].strip(), _MAX_MESSAGE // 2
+        if len(cause) > _MAX_MESSAGE:
+            cause = f"{cause[:half]} ... {cause[-half:]}"
         if self.kind == "json":
             path = json_schema.locate(self.source, self.lenient, lambda s: _fault_in(s) == fault)
-            raise ValueError(f"Grammar.json at {path}: {json_schema.with_advice(fault)}")
-        raise ValueError(f"Grammar.{self.kind}: {fault}")
+            raise ValueError(f"Grammar.json at {path}: {json_schema.with_advice(cause)}")
+        raise ValueError(f"Grammar.{self.kind}: {cause}")
 
     def __getstate__(self) -> dict[str, Any]:
         return {"kind": self.kind, "source": self.source, "lenient": self.lenient}

@@ -1,11 +1,18 @@
 """Reads a JSON schema, checks its size, and finds the part of it that llguidance refuses."""
 
 import json
+import math
+import time
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 MAX_DEPTH = 100  # This counts the objects and arrays of the schema's own JSON.
-MAX_PROPERTIES = 2000  # The time to compile an object grows with the square of their number.
+MAX_PROPERTIES = 10_000  # This counts those of all objects.
+MAX_PATTERN_BYTES = 2**14
+# The time to compile each of these grows with the square of its length, or faster.
+_MOST_ENTRIES = {"properties": 2000, "required": 2000, "oneOf": 2000, "patternProperties": 50}
+_MOST_ENTRIES |= {"const": 2000, "pattern": MAX_PATTERN_BYTES}
+_SECONDS_TO_LOCATE = 2
 _WHITESPACE = r"[\x20\x0A\x0D\x09]{1,20}"  # With no bound, a model could write spaces for ever.
 _SCHEMAS_BY_NAME = "properties", "patternProperties", "$defs", "definitions"
 _SCHEMAS = "items", "prefixItems", "additionalItems", "additionalProperties"
@@ -36,17 +43,22 @@ def as_text(schema: Any) -> str:
 
 
 def check_limits(text: str) -> None:
-    level = [json.loads(text)]
+    level, properties = [json.loads(text)], 0
     for _ in range(MAX_DEPTH + 1):
         objects = [each for each in level if isinstance(each, dict)]
         arrays = [each for each in level if isinstance(each, list)]
         if not (objects or arrays):
             return
         for each in objects:
-            if isinstance(names := each.get("properties"), dict) and len(names) > MAX_PROPERTIES:
-                raise ValueError(
-                    f"an object may have {MAX_PROPERTIES} properties, got {len(names)}"
-                )
+            sizes = {k: len(v) for k, v in each.items() if isinstance(v, (dict, list))}
+            if isinstance(pattern := each.get("pattern"), str):
+                sizes["pattern"] = len(pattern.encode())
+            for keyword, size in sizes.items():
+                if size > (most := _MOST_ENTRIES.get(keyword, size)):
+                    raise ValueError(f'a schema\'s "{keyword}" may be {most} long, got {size}')
+            properties += max(sizes.get("properties", 0), sizes.get("required", 0))
+        if properties > MAX_PROPERTIES:
+            raise ValueError(f"a schema may have {MAX_PROPERTIES} properties in all")
         level = [value for each in (*map(dict.values, objects), *arrays) for value in each]
     raise ValueError(_TOO_DEEP)
 
@@ -54,12 +66,40 @@ def check_limits(text: str) -> None:
 def as_lark(schema: Any, lenient: bool) -> str:
     if isinstance(schema, bool):
         schema = {"allOf": [schema]}
+    _adapt(schema)
     options = {"whitespace_pattern": _WHITESPACE, "lenient": lenient}
     if isinstance(own := schema.get("x-guidance"), dict):
         if own.get("whitespace_flexible") is False:
             del options["whitespace_pattern"]
         options |= own
     return f"start: %json {json.dumps(schema | {'x-guidance': options})}"
+
+
+def _adapt(schema: dict[str, Any]) -> None:
+    """Rewrites, in place, the parts that llguidance would get wrong or refuse."""
+    for _, part in _parts(schema):
+        _adapt(part)
+    # Pydantic needs a union's tag, but does not call it required if it has a default.
+    union, required = schema.get("discriminator"), schema.get("required", [])
+    tag = union.get("propertyName") if isinstance(union, dict) and "oneOf" in schema else None
+    if isinstance(tag, str) and isinstance(required, list) and tag not in required:
+        schema["required"] = [*required, tag]
+    _nudge_bound(schema, "exclusiveMinimum", ("maximum", "exclusiveMaximum"), 1)
+    _nudge_bound(schema, "exclusiveMaximum", ("minimum", "exclusiveMinimum"), -1)
+
+
+def _nudge_bound(schema: dict[str, Any], name: str, opposites: tuple[str, str], sign: int) -> None:
+    """Moves an exclusive bound a little, since llguidance allows 0 in a range like (0, 0.5]."""
+    if not (_is_small_number(bound := schema.get(name)) and bound % 1 == 0 and sign * bound >= 0):
+        return
+    for end in filter(_is_small_number, map(schema.get, opposites)):
+        if 0 < (width := sign * (end - bound)) < 1:
+            tiny = sign * 10.0 ** (math.floor(math.log10(width)) - 15)
+            schema[name] = math.nextafter(bound, end) if bound else tiny
+
+
+def _is_small_number(value: Any) -> TypeGuard[float]:
+    return type(value) in (int, float) and abs(value) < 2**52
 
 
 def with_advice(fault: str) -> str:
@@ -70,13 +110,16 @@ def with_advice(fault: str) -> str:
 
 
 def locate(text: str, lenient: bool, has_fault: Callable[[str], bool]) -> str:
-    """Returns the JSON pointer of the innermost part whose Lark has the same fault as the whole."""
+    """Returns the JSON pointer of the innermost part whose Lark has the same fault as the whole.
+
+    In a huge schema it may give up early, at a part that holds that one.
+    """
     # A part is compiled alone, where its references would lead nowhere.
     schema, path = json.loads(text, object_hook=_without_reference), "#"
-    while found := next(
-        (each for each in _parts(schema) if has_fault(as_lark(each[1], lenient))), None
-    ):
-        path, schema = f"{path}/{found[0]}", found[1]
+    parts, deadline = _parts(schema), time.monotonic() + _SECONDS_TO_LOCATE
+    while (part := next(parts, None)) and time.monotonic() < deadline:
+        if has_fault(as_lark(part[1], lenient)):
+            path, parts = f"{path}/{part[0]}", _parts(part[1])
     return path
 
 

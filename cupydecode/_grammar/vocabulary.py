@@ -1,9 +1,10 @@
 """A vocabulary as llguidance reads it, and the compiling of grammars for it."""
 
 import functools
+import sys
 import threading
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any
 
 from .._constants import SLAB
@@ -12,8 +13,9 @@ from .._constants import SLAB
 _ANY_TOKENISATION = '\n%llguidance {"no_forcing": true}\n'
 # The compiler recurses along chains of references and rules, and an overflow would end the process.
 # This is enough for the largest grammar that `Grammar` accepts. Only the part in use takes memory.
-_STACK_BYTES = 2**30
+_STACK_BYTES = 255 * 2**20 if sys.platform == "win32" else 2**30  # Windows allows no more.
 _STACK_LOCK = threading.Lock()
+_MAX_ITEMS = 10_000  # The parser follows four items for each optional property that may come next.
 _SPECIAL = b"\xff"  # To llguidance, this byte marks a special token. No UTF-8 text has it.
 
 
@@ -72,17 +74,23 @@ class _Table:
 
 def _compile(tokenizer: Any, lark: str) -> Any:
     library = llguidance()
-    options = {"log_level": 0, "limits": library.LLParserLimits(verbose_errors=False)}
-    with ThreadPoolExecutor(1, "cupydecode-grammar") as thread:
-        with _STACK_LOCK:
-            usual = threading.stack_size(_STACK_BYTES)
-            try:
-                job = thread.submit(
-                    library.LLMatcher, tokenizer, lark + _ANY_TOKENISATION, **options
-                )
-            finally:
-                threading.stack_size(usual)
-        parser = job.result()
+    limits = library.LLParserLimits(max_items_in_row=_MAX_ITEMS, verbose_errors=False)
+    job: Future[Any] = Future()
+
+    def run() -> None:
+        try:
+            source = lark + _ANY_TOKENISATION
+            job.set_result(library.LLMatcher(tokenizer, source, log_level=0, limits=limits))
+        except BaseException as error:
+            job.set_exception(error)
+
+    with _STACK_LOCK:
+        usual = threading.stack_size(_STACK_BYTES)
+        try:  # An executor would refuse work once the main thread has ended, as a server's may.
+            threading.Thread(target=run, name="cupydecode-grammar").start()
+        finally:
+            threading.stack_size(usual)
+    parser = job.result()
     if parser.is_error():
         raise ValueError(parser.get_error())
     return parser

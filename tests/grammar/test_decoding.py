@@ -147,9 +147,10 @@ def test_a_failure_ends_its_own_request_only(backend):
     assert results == [("12", *failed), ("31", *failed), ("333", "stop", Status.OK)]
 
 
-def test_a_text_that_passes_llguidances_limits_is_an_error(backend):
-    words = " | ".join(f"w{n}" for n in range(2500))
-    rules = "".join(f'w{n}: "2" "{n}"\n' for n in range(2500))
+def test_a_text_that_passes_llguidances_limits_is_an_error(backend, monkeypatch):
+    monkeypatch.setattr("cupydecode._grammar.vocabulary._MAX_ITEMS", 200)
+    words = " | ".join(f"w{n}" for n in range(250))
+    rules = "".join(f'w{n}: "2" "{n}"\n' for n in range(250))
     params = greedy(grammar=Grammar.lark(f'start: "1" "1" ({words})?\n{rules}'), end_ids=0)
     result = complete(backend, one_hot_logits([0] * 4), params, token_bytes=LETTERS)
     assert (result.finish_reason, result.status) == ("error", Status.GRAMMAR_FAILED)

@@ -6,6 +6,7 @@ import enum
 import json
 import pickle
 import sys
+from typing import Literal
 
 import numpy as np
 import pytest
@@ -61,6 +62,38 @@ def test_a_pydantic_model():
     assert not accepts(Grammar.json(model), '{"colour": "blue"}')
 
 
+def test_a_unions_tag_is_required_even_if_it_has_a_default():
+    pydantic = pytest.importorskip("pydantic")
+    cat, dog = (pydantic.create_model(each, kind=(Literal[each], each)) for each in ("cat", "dog"))
+    owner = pydantic.create_model("Owner", pet=(cat | dog, pydantic.Field(discriminator="kind")))
+    assert accepts(Grammar.json(owner), '{"pet": {"kind": "dog"}}')
+    assert not accepts(Grammar.json(owner), '{"pet": {}}')
+
+
+@pytest.mark.parametrize(
+    ("bounds", "good", "bad"),
+    [
+        ({"exclusiveMinimum": 0, "maximum": 0.5}, ["0.5", "0.00000001"], ["0", "0.0"]),
+        ({"exclusiveMinimum": 1, "exclusiveMaximum": 1.5}, ["1.01"], ["1", "1.0", "1.5"]),
+        ({"minimum": -1.5, "exclusiveMaximum": -1}, ["-1.5", "-1.01"], ["-1"]),
+    ],
+)
+def test_a_narrow_range_excludes_its_whole_bound(bounds, good, bad):
+    grammar = Grammar.json({"items": {"type": "number", **bounds}})
+    assert [text for text in good + bad if accepts(grammar, f"[{text}]")] == good
+
+
+def test_an_object_may_have_the_most_properties_and_require_none():
+    names = dict.fromkeys(map(str, range(2000)), True)
+    assert accepts(Grammar.json({"properties": names}), '{"7": 1, "1999": 2}')
+
+
+def test_the_search_for_a_fault_gives_up_in_time(monkeypatch):
+    monkeypatch.setattr("cupydecode._grammar.schema._SECONDS_TO_LOCATE", 0)
+    with pytest.raises(ValueError, match="at #: cannot enforce"):
+        Grammar.json({"items": UNIQUE})
+
+
 def test_a_grammar_is_a_value():
     schema = {"enum": [1, 2]}
     grammar = Grammar.json(schema)
@@ -103,11 +136,16 @@ UNIQUE = {"type": "array", "uniqueItems": True}
         ("json", nested(101), "may nest 100"),
         ("json", "[" * 10**5, "may nest 100"),
         ("json", {"description": "a" * 2**20}, "up to 1048576 bytes"),
-        ("json", {"properties": dict.fromkeys(map(str, range(2001)), True)}, "2000 properties"),
+        ("json", {"properties": dict.fromkeys(map(str, range(2001)), True)}, "2000 long"),
+        ("json", {"required": [*map(str, range(2001))]}, '"required" may be 2000 long, got 2001'),
+        ("json", {"patternProperties": dict.fromkeys(map(str, range(51)), True)}, "50 long"),
+        ("json", {"items": {"pattern": "a" * 16385}}, "16384 long"),
+        ("json", {"anyOf": [{"required": [*map(str, range(2000))]}] * 6}, "10000 properties in"),
+        ("regex", "(" * 8000 + ")" * 8000, r"(?s)^.{,1100}nested parentheses/brackets \(250\)$"),
         ("regex", "(a", r"(?s)Grammar.regex: .*\^.*unclosed group$"),
         ("regex", r"(a)\1", "backreferences"),
         ("regex", r"[^\s\S]", "no text matches it"),
-        ("regex", "a" * 65537, "up to 65536 bytes"),
+        ("regex", "a" * 16385, "up to 16384 bytes"),
         ("choice", [], "options is empty"),
         ("choice", ["\ud800"], "surrogates"),
         ("lark", 'start: "a"\nfoo bar', r"2\(5\): Expected"),
