@@ -207,7 +207,7 @@ class Decoder(RequestSlots[SamplingParams]):
         masks = self._load_masks(source.place, slots)
         self._engine.step(source, slot_map, bitmask, tokens, drawn)
         if masks:
-            masks.note_call(source.place)
+            masks.note_step(source.place)
         return drawn.array
 
     @compilable
@@ -245,10 +245,8 @@ class Decoder(RequestSlots[SamplingParams]):
         shape = rows, self._vocab_size
         edited = self._result(out, "out", shape, place, source, bitmask, dtype="float32")
         bitmask = bitmask and self._for_engine(bitmask, source)
-        masks = self._load_masks(place, slots)
+        self._load_masks(place, slots, is_step=False)
         self._engine.edit(source, slot_map, bitmask, edited)
-        if masks:
-            masks.note_call(place)
         return edited.array
 
     @compilable
@@ -314,7 +312,7 @@ class Decoder(RequestSlots[SamplingParams]):
         masks = self._load_masks(place, slots, given)
         self._engine.verify(source, drafts, slot_map, offsets, bitmask, tokens, counts)
         if masks:
-            masks.note_call(place)
+            masks.note_step(place)
         return tokens.array, counts.array
 
     @untraced
@@ -352,10 +350,8 @@ class Decoder(RequestSlots[SamplingParams]):
             bitmask = self._bitmask(bitmask, source)
         tokens = self._result(out, "out", (rows,), place, source, drafts, bitmask)
         bitmask = bitmask and self._for_engine(bitmask, source)
-        masks = self._load_masks(place, slots, given)
+        self._load_masks(place, slots, given, is_step=False)
         self._engine.draft(source, drafts, slot_map, bitmask, tokens)
-        if masks:
-            masks.note_call(place)
         return tokens.array
 
     @untraced
@@ -395,7 +391,7 @@ class Decoder(RequestSlots[SamplingParams]):
 
     @untraced
     def prepare_masks(self, drafts: Any = None, *, slots: Any = None) -> None:
-        """Make the grammars' masks for the next replay of a captured `step` or `verify`.
+        """Make the grammars' masks for the next replay of a captured `step`, `edit` or `verify`.
 
         It waits for the step before, but not for a forward pass that was queued after that. A call
         that is not captured makes its own masks. Without a running grammar, this does nothing.
@@ -495,13 +491,13 @@ class Decoder(RequestSlots[SamplingParams]):
         return vocabulary_of(tuple(self._config.token_bytes.plain))
 
     def _load_masks(
-        self, place: Place, slots: Any, drafts: View | None = None
+        self, place: Place, slots: Any, drafts: View | None = None, is_step: bool = True
     ) -> MaskLoader | None:
         """Queues the masks that a call needs. Returns their loader, or None if it needs none."""
         masks = self._masks
         if not (masks and masks.requests) or place.capturing():
             return None
-        masks.load(place, None if slots is None else integers(slots, "slots"), drafts)
+        masks.load(place, None if slots is None else integers(slots, "slots"), drafts, is_step)
         return masks
 
     def _start_checked(self, requests: Requests[SamplingParams]) -> None:

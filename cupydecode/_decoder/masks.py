@@ -44,7 +44,7 @@ class MaskLoader:
         self._receipts, self._vocab_size = receipts, vocab_size
         self._launches: dict[Place, Launch] = {}
         self._side_stream: Any = None
-        self._last_call: Event | None = None
+        self._last_step: Event | None = None
         self._looked_up: tuple[View, Event] | None = None
         self.expects_replays = False  # Steps may then have been queued that no call told us of.
 
@@ -54,15 +54,18 @@ class MaskLoader:
         else:
             self.requests.pop(request.slot, None)
 
-    def note_call(self, gpu: Place) -> None:
-        """Notes that a call which may use masks has been queued."""
-        self._last_call = _event(gpu)
+    def note_step(self, gpu: Place) -> None:
+        """Notes that a call which may use up masks has been queued."""
+        self._last_step = _event(gpu)
 
     def note_lookup(self, drafts: View) -> None:
         self._looked_up = (drafts, _event(drafts.place)) if drafts.contiguous else None
 
-    def load(self, gpu: Place, slots: View | None, drafts: View | None) -> None:
-        """Queues a load of the masks that a call with these arguments needs and does not have."""
+    def load(self, gpu: Place, slots: View | None, drafts: View | None, is_step: bool) -> None:
+        """Queues a load of the masks that a call with these arguments needs and does not have.
+
+        `is_step` says that the call adds tokens. It must then be followed by `note_step`.
+        """
         wanted: list[tuple[int, list[int]]] = [(slot, []) for slot in self.requests]
         is_guess = False
         if drafts and drafts.size:
@@ -76,7 +79,7 @@ class MaskLoader:
             named = slots.values().ravel().tolist()
             wanted = [(slot, []) for slot in named if slot in self.requests]
         self._catch_up(gpu, [slot for slot, _ in wanted])
-        self._last_call, missing = None, []
+        self._last_step, missing = None if is_step else self._last_step, []
         for slot, given in wanted:
             if request := self.requests.get(slot):
                 ids, first = given and [*itertools.takewhile(self._is_token, given)], 0
@@ -162,7 +165,7 @@ class MaskLoader:
             return
         assert self._receipts is not None
         tickets = np.array([self.requests[slot].ticket for slot in loaded], np.uint64)
-        limit = _event(gpu) if self.expects_replays or not self._last_call else self._last_call
+        limit = _event(gpu) if self.expects_replays or not self._last_step else self._last_step
         if not self.expects_replays:
             limit.wait()
         while True:

@@ -71,6 +71,7 @@ class Grammar:
             raise ValueError(f"Grammar.{self.kind} takes up to {most} bytes, got {size}")
         if self.kind == "json":
             json_schema.check_limits(self.source)
+            json_schema.check_not_wrapped(self.source)
         if not (fault := _fault_in(self._lark)):
             return
         cause, half = fault.partition("<backtrace>")[0].strip(), _MAX_MESSAGE // 2

@@ -42,6 +42,17 @@ def as_text(schema: Any) -> str:
     )
 
 
+def check_not_wrapped(text: str) -> None:
+    """An API's request holds its schema under a key. Read as a schema, it would allow any JSON."""
+    fields = json.loads(text)
+    for key in ("schema", "json_schema", "parameters", "input_schema", "function"):
+        is_inside = isinstance(fields, dict) and isinstance(fields.get(key), dict)
+        if is_inside and fields.keys().isdisjoint(
+            ("properties", "items", "$ref", *_SCHEMAS_TO_COMBINE)
+        ):
+            raise ValueError(f'this holds a schema but is not one: pass what its "{key}" holds')
+
+
 def check_limits(text: str) -> None:
     level, properties = [json.loads(text)], 0
     for _ in range(MAX_DEPTH + 1):

@@ -240,7 +240,7 @@ def test_drafts_that_change_after_lookup_are_accepted_up_to_the_change(device):
     assert decoder.result(0).text == "124"
 
 
-@pytest.mark.parametrize("call", ["step", "verify", "replay"])
+@pytest.mark.parametrize("call", ["step", "edit", "verify", "replay"])
 def test_masks_are_made_while_the_model_runs(gpu, call):
     decoder, logits = decoder_for(gpu, 1, LETTERS), gpu.put(np.zeros((1, 3, 10)))
     replay = recorded(gpu, lambda: decoder.step(logits[:, 0]))
@@ -256,6 +256,8 @@ def test_masks_are_made_while_the_model_runs(gpu, call):
             replay()
         elif call == "verify":
             decoder.verify(logits, drafts)
+        elif call == "edit":
+            decoder.step(logits[:, 0], tokens=decoder.edit(logits[:, 0]).argmax(1))
         else:
             decoder.step(logits[:, 0])
         assert step < 2 or not forward.is_done()  # The first calls may load their kernels.

@@ -146,6 +146,7 @@ UNIQUE = {"type": "array", "uniqueItems": True}
         ("regex", r"(a)\1", "backreferences"),
         ("regex", r"[^\s\S]", "no text matches it"),
         ("regex", "a" * 16385, "up to 16384 bytes"),
+        ("json", {"name": "a", "schema": {"type": "integer"}}, 'pass what its "schema" holds'),
         ("choice", [], "options is empty"),
         ("choice", ["\ud800"], "surrogates"),
         ("lark", 'start: "a"\nfoo bar', r"2\(5\): Expected"),
