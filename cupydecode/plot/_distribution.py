@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter
+from numpy.typing import NDArray
 
 from .. import probabilities
 from .._arguments.checks import integer
@@ -15,6 +16,7 @@ from ._style import FONT_SIZE, GREY, INK, STRONG, TOKEN_FONT, ToText, axes, labe
 def distribution(
     logits: Any,
     *,
+    edited: Any = None,
     vocab_size: int | None = None,
     max_tokens: int = 12,
     to_text: ToText | None = None,
@@ -27,6 +29,9 @@ def distribution(
     ----------
     logits : float32, float16 or bfloat16 [V] or [1, V]
         Of any library and device.
+    edited : float32, float16 or bfloat16 [V] or [1, V], optional
+        The same row after penalties or a rule of your own, as `Decoder.edit` returns it. The
+        filters then apply to this row.
     vocab_size : int, optional
         As in `sample`.
     max_tokens : int
@@ -51,15 +56,14 @@ def distribution(
     """
     label = labeller(to_text)
     max_tokens = integer(max_tokens, "max_tokens", 1, 1000)
-    if (shape := view(logits, "logits").shape)[:-1] not in ((), (1,)) or not shape:
-        raise ValueError(f"logits must be one row, of shape [V] or [1, V]; got {list(shape)}")
-    before, after = (
-        view(probabilities(logits, vocab_size=vocab_size, **each), "logits").values().ravel()
-        for each in ({}, filters)
-    )
-    if not (before.any() and after.any()):
-        raise ValueError("logits has no distribution: it holds NaN, or every token is masked")
-    before, after = before[:vocab_size], after[:vocab_size]
+    before = _probabilities(logits, "logits", vocab_size, {})
+    row, name = (logits, "logits") if edited is None else (edited, "edited")
+    after = _probabilities(row, name, vocab_size, filters)
+    if before.size != after.size:
+        raise ValueError(
+            f"logits has {before.size} tokens but edited has {after.size}; pass vocab_size to "
+            "ignore the extra columns"
+        )
 
     order = np.argsort(-np.maximum(before, after), kind="stable")
     shown, others = order[:max_tokens], order[max_tokens:]
@@ -88,6 +92,17 @@ def distribution(
     ax.spines[["top", "right"]].set_visible(False)
     ax.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2, frameon=False, fontsize=FONT_SIZE)
     return ax
+
+
+def _probabilities(
+    row: Any, name: str, vocab_size: int | None, filters: dict[str, Any]
+) -> NDArray[Any]:
+    if (shape := view(row, name).shape)[:-1] not in ((), (1,)) or not shape:
+        raise ValueError(f"{name} must be one row, of shape [V] or [1, V]; got {list(shape)}")
+    shares = view(probabilities(row, vocab_size=vocab_size, **filters), name).values().ravel()
+    if not shares.any():
+        raise ValueError(f"{name} has no distribution: it holds NaN, or every token is masked")
+    return shares[:vocab_size]
 
 
 def _percent(share: float) -> str:

@@ -53,6 +53,19 @@ def test_distribution(backend):
     assert after == pytest.approx([4 / 7, 3 / 7, 0, 0], abs=1e-5)
 
 
+def test_distribution_filters_an_edited_row(backend):
+    logits = backend.put(np.log([0.5, 0.3, 0.2, 9]), np.float32)
+    edited = backend.put([[-np.inf, 0, np.log(3)]], np.float32)
+    ax = cd.plot.distribution(logits, edited=edited, vocab_size=3, temperature=0.5)
+    before, after = ([bar.get_width() for bar in bars] for bars in ax.containers)
+    assert before == pytest.approx([0.5, 0.3, 0.2], abs=1e-5)
+    assert after == pytest.approx([0, 0.1, 0.9], abs=1e-5)
+    with pytest.raises(ValueError, match="logits has 4 tokens but edited has 3"):
+        cd.plot.distribution(logits, edited=edited)
+    with pytest.raises(ValueError, match="edited has no distribution"):
+        cd.plot.distribution(logits, edited=backend.put([-np.inf] * 4, np.float32))
+
+
 @pytest.mark.parametrize("mask", [[0b1000], [False, False, False, True]])
 def test_distribution_shows_an_unlikely_token_that_a_mask_keeps(mask):
     ax = cd.plot.distribution([3.0, 2, 1, -9, 50], bitmask=mask, vocab_size=4, max_tokens=2)
