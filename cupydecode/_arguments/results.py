@@ -51,9 +51,7 @@ class Result:
             raise ValueError(f"{self._FAILURE}: {'; '.join(faults)}")
 
     def __repr__(self) -> str:
-        arrays = [view(array, name) for name, array in vars(self).items() if array is not None]
-        fields = ", ".join(f"{array.name}={_describe(array)}" for array in arrays)
-        return f"{type(self).__name__}({fields})"
+        return f"{type(self).__name__}({describe_arrays(**vars(self))})"
 
 
 def result_arrays(kind: type[Result], rows: Rows, shapes: Shapes, out: Any = None) -> Arrays:
@@ -93,6 +91,12 @@ def row_writer(arrays: Arrays) -> Callable[[tuple[int, ...], Any], None]:
             target[cells] = getattr(found, name)
 
     return write
+
+
+def describe_arrays(**arrays: Any) -> str:
+    """The fields of a repr: the values of a small array, and the dtype and shape of a large one."""
+    given = [view(array, name) for name, array in arrays.items() if array is not None]
+    return ", ".join(f"{array.name}={_describe(array)}" for array in given)
 
 
 def _describe(array: View) -> str:

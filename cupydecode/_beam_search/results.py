@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from .._arguments.results import describe_arrays
 from .._requests.slots import abridged
 
 
@@ -63,3 +64,6 @@ class BeamResults:
     counts: Any
     cum_logprobs: Any
     logprobs: Any
+
+    def __repr__(self) -> str:
+        return f"BeamResults({describe_arrays(**vars(self))})"

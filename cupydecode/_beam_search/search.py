@@ -92,6 +92,16 @@ class BeamSearch(RequestSlots[BeamParams]):
         )
 
     @property
+    def beam_width(self) -> int:
+        """The number of beams of each request."""
+        return self._width
+
+    @property
+    def max_new_tokens(self) -> int | None:
+        """The constructor's limit on what a request may generate, or None if it was given none."""
+        return self._max_new_tokens
+
+    @property
     def hypotheses(self) -> BeamHypotheses:
         """The pool of finished beams, for reading only. Its entries are in no stated order."""
         return self._hypotheses

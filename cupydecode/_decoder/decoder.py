@@ -28,6 +28,7 @@ from .host import HostDecoder
 from .masks import MaskLoader
 from .results import REASONS, Completion, DecoderState, Update, top_logprob_dicts
 from .rows import checked_slots, one_for_each_row
+from .table import SlotTable, slot_table
 from .text import detokenizer
 from .token_bytes import token_table
 from .updates import Checkpoint, Updates
@@ -37,7 +38,8 @@ class Decoder(RequestSlots[SamplingParams]):
     """Penalties, bans, sampling, history and stop tests for B requests, in one launch a step.
 
     A captured `step` serves any request that is started later. All memory is allocated here, but
-    for the little that a slot takes for its first request with DRY.
+    for the little that a slot takes for its first request with DRY. Printing a decoder shows its
+    slots as a table, which waits for the GPU.
 
     Parameters
     ----------
@@ -117,6 +119,16 @@ class Decoder(RequestSlots[SamplingParams]):
     def state(self) -> DecoderState:
         """The decoder's own arrays, which every step updates in place."""
         return self._state
+
+    @property
+    def top_logprobs(self) -> int:
+        """How many alternatives are recorded at each step of a request that asks for `logprobs`."""
+        return self._config.top_count
+
+    @property
+    def max_drafts(self) -> int:
+        """The most drafts a row that `verify` and `draft` take."""
+        return self._config.max_drafts
 
     @untraced
     def start(
@@ -452,10 +464,18 @@ class Decoder(RequestSlots[SamplingParams]):
         )
 
     def __repr__(self) -> str:
-        return (
+        return self._table().as_text()
+
+    def _repr_html_(self) -> str:
+        return self._table().as_html()
+
+    @untraced
+    def _table(self) -> SlotTable:
+        title = (
             f"Decoder({self._batch_size}, vocab_size={self._vocab_size}, "
             f"max_length={self._max_length}, device={self._place.device!r})"
         )
+        return slot_table(title, self._arrays, self._config.token_bytes)
 
     @untraced
     def _poll(self, wait: bool, checkpoints: list[Checkpoint]) -> list[Update]:

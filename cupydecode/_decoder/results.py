@@ -1,11 +1,11 @@
 """What a `Decoder` returns."""
 
-import reprlib
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
+from .._arguments.results import describe_arrays
 from .._constants import Finish, Status
 from .._requests.slots import abridged
 
@@ -50,14 +50,7 @@ class Completion:
     seed: int | None = field(default=None, compare=False)
 
     def __repr__(self) -> str:
-        parts = [f"tokens={abridged(self.tokens)}", f"finish_reason={self.finish_reason!r}"]
-        if self.text is not None:
-            parts.append(f"text={reprlib.repr(self.text)}")
-        if self.status:
-            parts.append(f"status={self.status.name}")
-        if self.logprobs is not None:
-            parts.append(f"sum(logprobs)={sum(self.logprobs):.4g}")
-        return f"Completion({', '.join(parts)})"
+        return f"Completion({_describe_output(self)})"
 
 
 @dataclass(slots=True)
@@ -75,8 +68,8 @@ class Update:
 
     Examples
     --------
-    >>> Update(0, [5, 2], None, None, "Hi", "end", Status.OK).text
-    'Hi'
+    >>> Update(0, [5, 2], None, None, "Hi", "end", Status.OK)
+    Update(slot=0, tokens=[5, 2], finish_reason='end', text='Hi')
     """
 
     slot: int
@@ -86,6 +79,21 @@ class Update:
     text: str | None
     finish_reason: str | None
     status: Status
+
+    def __repr__(self) -> str:
+        return f"Update(slot={self.slot}, {_describe_output(self)})"
+
+
+def _describe_output(result: Completion | Update) -> str:
+    """The fields of a repr. The text is whole, and a list with an entry for each token is not."""
+    parts = [f"tokens={abridged(result.tokens)}", f"finish_reason={result.finish_reason!r}"]
+    if result.text is not None:
+        parts.append(f"text={result.text!r}")
+    if result.status:
+        parts.append(f"status={result.status.name}")
+    if result.logprobs is not None:
+        parts.append(f"sum(logprobs)={sum(result.logprobs):.4g}")
+    return ", ".join(parts)
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,6 +123,11 @@ class DecoderState:
     running: Any
     history: Any = None  # A state that was pickled before version 0.6 has neither of these.
     prompt_lengths: Any = None
+
+    def __repr__(self) -> str:
+        slots, length = self.tokens.shape
+        arrays = {name: getattr(self, name) for name in ("lengths", "last_tokens", "running")}
+        return f"DecoderState(batch_size={slots}, max_length={length}, {describe_arrays(**arrays)})"
 
 
 class Report(NamedTuple):

@@ -69,6 +69,26 @@ class RequestSlots(Generic[P]):
         # `cancel` does not wait to learn whether a request has ended, so it is also noted here.
         self._cancelled = np.zeros(self._batch_size, bool)
 
+    @property
+    def batch_size(self) -> int:
+        """The number of slots."""
+        return self._batch_size
+
+    @property
+    def vocab_size(self) -> int:
+        """The number of token ids."""
+        return self._vocab_size
+
+    @property
+    def max_length(self) -> int:
+        """The most ids that a request may hold, its prompt included."""
+        return self._max_length
+
+    @property
+    def pad_id(self) -> int:
+        """The id that a step yields for a row that generates nothing."""
+        return self._pad_id
+
     @untraced
     def cancel(self, slot: int) -> None:
         """End the slot's request if it is running, and take the slot off the `finished` list.

@@ -121,19 +121,19 @@ def _explored(
     search: BeamSearch, steps: Iterable[tuple[Any, Any]], slot: int, results: list[Path]
 ) -> list[Path]:
     """Every beam that was live after some step, in the order of steps and ranks."""
-    width = search._width
+    width = search.beam_width
     own = range(slot * width, (slot + 1) * width)
     paths: dict[int, Path] = dict.fromkeys(own, ())
     explored, every_path = [], {paths[own[0]]}
     for number, step in enumerate(steps):
-        tokens, parents = _step(step, f"steps[{number}]", search._batch_size * width)
+        tokens, parents = _step(step, f"steps[{number}]", search.batch_size * width)
         if not all(parents[row] in own for row in own):
             raise ValueError(f"steps[{number}] has a parent outside slot {slot}")
         paths = {row: (*paths[parents[row]], tokens[row]) for row in own}
         every_path.update(paths.values())
         # A row with `pad_id` and itself as parent is taken to be unused. If it was a live beam
         # after all, it is still drawn as the ancestor of any beam that extends it.
-        explored += [paths[r] for r in own if (tokens[r], parents[r]) != (search._pad_id, r)]
+        explored += [paths[r] for r in own if (tokens[r], parents[r]) != (search.pad_id, r)]
         if len(explored) > _MAX_NODES:
             raise ValueError(f"the search has more than {_MAX_NODES} nodes, too many to draw")
     if not every_path.issuperset(path[:-1] for path in results):

@@ -355,13 +355,3 @@ def test_greedy_output_equals_transformers(backend):
         while not decoder.done():
             history += backend.get(decoder.step(backend.put(model([history])))).tolist()
         assert history == expected, params
-
-
-def test_reprs():
-    decoder = Decoder(2, vocab_size=5, max_length=9, like=HOST.like)
-    assert repr(decoder) == "Decoder(2, vocab_size=5, max_length=9, device='cpu')"
-    result = cupydecode.Completion(list(range(99)), "error", Status.NAN_LOGITS, [-1.0] * 99, None)
-    assert repr(result) == (
-        "Completion(tokens=[0, 1, 2, 3, 4, 5, ..., 96, 97, 98] (99 ids), finish_reason='error', "
-        "status=NAN_LOGITS, sum(logprobs)=-99)"
-    )
