@@ -12,8 +12,13 @@ PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").gl
 LINKING_PAGES = [*PAGES, "CONTRIBUTING.md", "kernels/README.md"]
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 # A block that contains one of these strings needs that package or backend.
-PACKAGES = {"import torch": "torch", "from transformers": "transformers", ".plot.": "matplotlib"}
-PACKAGES |= {"Grammar": "llguidance"}
+PACKAGES = {
+    "import torch": "torch",
+    "from transformers": "transformers",
+    ".plot.": "matplotlib",
+    "import jax": "jax",
+    "Grammar": "llguidance",
+}
 BACKENDS = {"cp.cuda.": "cupy", "torch.cuda.": "torch_cuda"}
 
 
@@ -54,6 +59,7 @@ def _closing_figures():
 def test_blocks_run(page, monkeypatch):
     """A page's blocks run in order in one namespace, until one needs something that is missing."""
     monkeypatch.setenv("MPLBACKEND", "agg")
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")  # JAX would take most of a GPU's memory.
     namespace = {}
     for code in python_blocks(page):
         for marker, package in PACKAGES.items():
