@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.ticker import PercentFormatter
 from numpy.typing import NDArray
 
 from .. import probabilities
@@ -86,7 +85,7 @@ def distribution(
     ax.set_yticks(rows, labels, **TOKEN_FONT)
     ax.set_ylim(len(labels) - 0.4, -0.6)
     ax.margins(x=0.1)
-    ax.xaxis.set_major_formatter(PercentFormatter(1))
+    ax.xaxis.set_major_formatter(lambda share, _: f"{100 * share:g}%")
     ax.set_xlabel("probability", size=FONT_SIZE)
     ax.tick_params(labelsize=FONT_SIZE, left=False)
     ax.spines[["top", "right"]].set_visible(False)
