@@ -71,7 +71,7 @@ def test_typical(page, mass):
 
 def test_xtc(page):
     probs, seeds = cd.probabilities(page.cp.asarray(ROWS)), page.cp.arange(len(ROWS))
-    expected = ROWS > -np.inf
+    expected = np.isfinite(ROWS)
     assert page.xtc(probs, 0.1, 0, seeds, 0).tolist() == expected.tolist()
     for row, kept in zip(ROWS, expected, strict=True):
         top_choices = [token for token in np.argsort(-row) if softmax(row)[token] >= 0.1]
