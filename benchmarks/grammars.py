@@ -10,6 +10,7 @@ That cost is ours and not llguidance's, so only the last column includes it.
 """
 
 import argparse
+import functools
 import gc
 import itertools
 import json
@@ -79,14 +80,20 @@ SAMPLES = [
 ]
 
 
+@functools.cache
+def compiled(schema: str, vocabulary: Any) -> list[Any]:
+    """Copies of one matcher cannot run side by side, so this compiles several, as we do."""
+    options = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,20}"}  # as in Grammar.json
+    grammar = llguidance.LLMatcher.grammar_from_json_schema(schema, overrides=options)
+    return [llguidance.LLMatcher(vocabulary, grammar) for _ in range(32)]
+
+
 class OrdinaryProcessor(tf.LogitsProcessor):
     """Drives llguidance for one call, with its threads and with masks in pinned memory."""
 
     def __init__(self, schema: dict[str, Any], vocabulary: Any, threads: Any, rows: int) -> None:
-        options = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,20}"}  # as in Grammar.json
-        grammar = llguidance.LLMatcher.grammar_from_json_schema(schema, overrides=options)
-        first = llguidance.LLMatcher(vocabulary, grammar)
-        self.jobs = [(first.deep_copy(), row) for row in range(rows)]
+        first = compiled(json.dumps(schema), vocabulary)[:rows]
+        self.jobs = [(first[row * len(first) // rows].deep_copy(), row) for row in range(rows)]
         self.threads, self.has_begun = threads, False
         shape = llguidance.numpy.get_bitmask_shape(rows, vocabulary.vocab_size)
         self.masks = torch.empty(shape, dtype=torch.int32, pin_memory=DEVICE == "cuda")

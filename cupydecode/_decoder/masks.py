@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from .._constants import ID_BITS
-from .._grammar import Matcher, fill_masks, mask_words
+from .._grammar import Matcher, append_tokens, fill_masks, mask_words
 from .._requests.requests import Request
 from .._runtime import Event, Gpu, Grid, Kernel, Launch, Packed, Place, View, layout_of
 
@@ -172,17 +172,22 @@ class MaskLoader:
             is_final, receipts = limit.is_done(), self._read(self._receipts)[loaded]
             if (is_used := receipts >> 32 == tickets).all() or is_final:
                 break
-        for slot, receipt in itertools.compress(
-            zip(loaded, receipts.tolist(), strict=True), is_used
-        ):
-            request, count = self.requests[slot], receipt >> ID_BITS & 0x7F
+        used = itertools.compress(zip(loaded, receipts.tolist(), strict=True), is_used.tolist())
+        advanced, single = [], []
+        for slot, receipt in used:
             if receipt >> 31 & 1:
                 del self.requests[slot]
                 continue
-            if count:  # All tokens but the last are drafts.
-                accepted = request.generated + count - 1
-                request.matcher.replace(accepted, [receipt % 2**ID_BITS])
-            request.generated, request.ticket = request.generated + count, 0
+            request, count = self.requests[slot], receipt >> ID_BITS & 0x7F
+            matcher, last_token = request.matcher, receipt & (1 << ID_BITS) - 1
+            if count == 1 and len(matcher.tokens) == request.generated:
+                single.append((matcher, last_token))
+            elif count:  # All tokens but the last are drafts.
+                matcher.replace(request.generated + count - 1, [last_token])
+            advanced.append((request, request.generated + count))
+        append_tokens(single)
+        for request, generated in advanced:  # Until here, an interrupted call can be repeated.
+            request.generated, request.ticket = generated, 0
 
     def _read(self, array: View) -> Any:
         assert isinstance(array.place, Gpu)

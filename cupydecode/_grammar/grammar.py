@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 from . import schema as json_schema
-from .vocabulary import Vocabulary, llguidance
+from .parsers import llguidance
+from .vocabulary import Vocabulary
 
 # These are the most bytes of each kind's source.
 _MAX_BYTES = {"json": 2**20, "choice": 2**20, "regex": json_schema.MAX_PATTERN_BYTES, "lark": 2**16}
@@ -119,7 +120,7 @@ def _single_bytes() -> Vocabulary:
 def _fault_in(lark: str) -> str:
     """Says why a grammar cannot be used, if it cannot. It tries a first byte and a rollback."""
     try:
-        parser = _single_bytes().parser(lark)
+        parser = _single_bytes().parsers(lark).compile()
     except ValueError as error:
         is_ours = lark.startswith(("start: %json", "start: /", "start: OPTION"))
         return (_LARK_CONTEXT.sub("", str(error)) if is_ours else str(error)).strip()

@@ -1,5 +1,6 @@
 """Requests with a grammar. tests/decoder/test_decoder_machine.py mixes them with other rules."""
 
+import functools
 import json
 import re
 
@@ -148,12 +149,43 @@ def test_a_failure_ends_its_own_request_only(backend):
 
 
 def test_a_text_that_passes_llguidances_limits_is_an_error(backend, monkeypatch):
-    monkeypatch.setattr("cupydecode._grammar.vocabulary._MAX_ITEMS", 200)
+    monkeypatch.setattr("cupydecode._grammar.parsers._MAX_ITEMS", 200)
     words = " | ".join(f"w{n}" for n in range(250))
     rules = "".join(f'w{n}: "2" "{n}"\n' for n in range(250))
     params = greedy(grammar=Grammar.lark(f'start: "1" "1" ({words})?\n{rules}'), end_ids=0)
     result = complete(backend, one_hot_logits([0] * 4), params, token_bytes=LETTERS)
     assert (result.finish_reason, result.status) == ("error", Status.GRAMMAR_FAILED)
+
+
+def test_a_request_that_overloads_the_lexer_harms_no_other(backend, monkeypatch):
+    """Each new run of 1s and 2s takes a state of the lexer, which copies of a parser share."""
+    library = pytest.importorskip("llguidance")
+    limits = functools.partial(library.LLParserLimits, max_lexer_states=60)
+    monkeypatch.setattr(library, "LLParserLimits", limits)
+    monkeypatch.setattr("cupydecode._grammar.parsers._MOST_ORIGINALS", 1)
+    grammar = Grammar.regex("1[12]*1[12]{12}3|(67)*")
+    decoder = Decoder(2, vocab_size=10, max_length=99, token_bytes=LETTERS, like=backend.like)
+    logits = backend.put([[0, 9, 9] + [-99] * 7, [0] * 6 + [9, 9, 0, 0]], np.float32)
+    for seed in range(2):
+        decoder.start_many([0, 1], [[], []], SamplingParams(grammar=grammar, seed=seed, top_k=2))
+        decoder.step(logits, tokens=[1, 6])
+        for _ in range(59):
+            decoder.step(logits)
+        assert decoder.result(0).status == Status.GRAMMAR_FAILED
+        assert (decoder.result(1).text, decoder.result(1).finish_reason) == ("67" * 30, None)
+
+
+def test_a_large_batch_in_which_one_request_is_given_a_wrong_token(backend):
+    decoder, logits = decoder_for(backend, 50, LETTERS), backend.put(np.zeros((50, 10)))
+    params = [SamplingParams(grammar=Grammar.regex(r"(\d)(12|34)5"), seed=n) for n in range(50)]
+    decoder.start_many(range(50), [[]] * 50, params)
+    for given in ([-1] * 50, [9] + [-1] * 49, *[None] * 3):
+        decoder.step(logits, tokens=given)
+    results = [decoder.result(slot) for slot in range(50)]
+    assert results[0].status == Status.GRAMMAR_FAILED
+    assert {(each.text[1:], each.finish_reason) for each in results[1:]} == {
+        *(("125", "stop"), ("345", "stop"))
+    }
 
 
 def test_a_bad_start_changes_nothing(backend):
