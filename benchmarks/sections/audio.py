@@ -8,7 +8,7 @@ from ..cases import Case, step, time_case
 from ..inputs import Source
 from ..results import Cell, Table
 
-BATCHES = (9, 72, 576)
+BATCHES = (9, 72, 256)
 _SETTINGS = {
     "no filter": {},
     "top-k 45": {"top_k": 45},

@@ -1,15 +1,11 @@
 """`Decoder` on a GPU: the host side of kernels/decoder/."""
 
-import dataclasses
 import functools
 from typing import Any
 
 import numpy as np
 
 from .._constants import (
-    FOREVER,
-    LOGPROB_MODES,
-    MAX_MARK_COUNT,
     MAX_PHRASE_IDS,
     MAX_THINKING_IDS,
     MAX_UNRESOLVED_ROWS,
@@ -19,14 +15,12 @@ from .._constants import (
 from .._params import SamplingParams
 from .._requests.gpu import (
     DeviceMemory,
-    RequestUpload,
     StartKernel,
     bitmap_words,
     cancel,
-    flatten_sequences,
     rule_store,
 )
-from .._requests.requests import Request, Requests
+from .._requests.requests import Requests
 from .._runtime import (
     Grid,
     Instance,
@@ -34,20 +28,18 @@ from .._runtime import (
     Launch,
     Packed,
     Plan,
-    Template,
     View,
-    layout_of,
     pack,
     pack_array,
     planned,
 )
 from .._runtime.scan import LOGIT_TYPES, count_mask_words, scan_grid
-from ..reference.thinking import Thinking
-from .config import Config, seed_of
-from .dry import DryMemory, dry_settings
+from .config import Config
+from .dry import DryMemory
+from .headers import most_large_counts, pack_requests
 from .masks import MaskLoader
 from .reporter import AsyncReporter
-from .text import AUTOMATON_BYTES, cached_stop_strings, output_bytes
+from .text import AUTOMATON_BYTES
 from .token_bytes import TokenTable
 
 _START = Kernel("decoder/start.cu", "decoder_start")
@@ -78,7 +70,7 @@ class GpuDecoder:
         self._state = state = pack(
             "DecoderState",
             store=rule_store(
-                memory, slots, slots, vocab_size, max_length, _most_large_counts(max_length)
+                memory, slots, slots, vocab_size, max_length, most_large_counts(max_length)
             ),
             requests=memory.structs(slots, "Request"),
             stop_sequences=memory.numbers(slots * MAX_PHRASE_IDS, "int32"),
@@ -111,21 +103,8 @@ class GpuDecoder:
         return AsyncReporter(self._memory.place, self._state, config.slots, config.top_count, some)
 
     def start(self, requests: Requests[SamplingParams]) -> None:
-        upload = RequestUpload(self._config.vocab_size)
         self._dry.reserve([each.slot for each in requests.each if each.params.dry_multiplier])
-        # From the second request with the same parameters and prompt length, a template saves time.
-        templates: dict[tuple[int, int], Template | None] = {}
-        for request in requests.each:
-            key = id(request.params), request.prompt_length
-            address = self._dry.addresses.get(request.slot, 0)
-            if len(request.output) or request.thinking or key not in templates:
-                templates.setdefault(key)
-                upload.headers.append(self._header(upload, request, address).data)
-            else:
-                template = templates[key] = templates[key] or self._template(upload, request)
-                own = request.slot, request.first, seed_of(request), address
-                upload.headers.append(template.fill(own))
-        self._start(upload, requests.ids)
+        self._start(pack_requests(requests, self._config, self._dry.addresses), requests.ids)
         for request in requests.each:
             self.masks.start(request)
 
@@ -167,50 +146,6 @@ class GpuDecoder:
         constants = self._state, self._config.max_length, min_match, max_match
         _lookup(constants, slots and self._safe_slot_map(slots, out), out)
 
-    def _header(
-        self, upload: RequestUpload, request: Request[SamplingParams], dry_address: int
-    ) -> Packed:
-        params, output = request.params, request.output
-        automaton: list[int] = []
-        counts: list[int] = []
-        thinking = request.thinking and request.thinking.after(*output.tolist())
-        if params.stop_strings and (table := self._config.token_bytes):
-            hidden = max(thinking.stops_from - request.prompt_length, 0) if thinking else 0
-            text = output_bytes(table.with_special, output[hidden:].tolist(), params.end_ids)
-            automaton = cached_stop_strings(params.stop_strings).automaton(text)
-        window = params._window
-        if len(output) and (
-            params.frequency_penalty or params.presence_penalty or window < FOREVER
-        ):
-            counted = output[max(len(output) - window, 0) :]
-            counts = np.concatenate(np.unique(counted, return_counts=True)).tolist()
-        dry = (dry_settings(params), params.dry_breakers) if params.dry_multiplier else ((), ())
-        stops = params.stop_sequences
-        markers: tuple[Any, ...] = (), (), ()
-        if thinking:
-            closers = flatten_sequences(params._closers)
-            markers = params.thinking_start, closers, params.thinking_wrap_up
-        return pack(
-            "DecoderHeader",
-            vars(params),  # A field that is named after a parameter gets its value from here.
-            common=upload.shared_header(request, large_counts=_most_large_counts(request.max_new)),
-            own_lists_offset=upload.lists(
-                flatten_sequences(stops) if stops else (), automaton, *markers, counts, *dry
-            ),
-            seed=seed_of(request),
-            dry_address=dry_address,
-            window=window,
-            top_k=params.top_k if 0 < params.top_k <= self._config.vocab_size else 0,
-            logprobs=LOGPROB_MODES[params.logprobs],
-            thinking=_thinking(thinking) if thinking else _no_thinking(),
-            has_grammar=params.grammar is not None,
-        )
-
-    def _template(self, upload: RequestUpload, request: Request[SamplingParams]) -> Template:
-        """The header of new requests with these parameters and a prompt of this length."""
-        header = self._header(upload, dataclasses.replace(request, slot=0, first=0, seed=0), 0)
-        return Template(header, ("common.slot", "common.ids_offset", "seed", "dry_address"))
-
     def _safe_slot_map(self, slots: View, *written: View) -> View:
         """The slot map, or a copy without repeated slots.
 
@@ -225,31 +160,6 @@ class GpuDecoder:
         sizes: dict[str, Any] = {"rows": rows, "batch_size": self._config.slots}
         _RESOLVE.launch(place, 1, 1024, slots=slots, out=out, claims=self._claims, **sizes)
         return out
-
-
-def _most_large_counts(length: int) -> int:
-    """How many different ids an output of this length can hold more than MAX_MARK_COUNT times."""
-    return length // (MAX_MARK_COUNT + 1)
-
-
-def _thinking(thinking: Thinking) -> Packed:
-    params, budget = thinking.params, thinking.params.thinking_budget
-    return pack(
-        "Thinking",
-        state=pack("ThinkingState", thinking._asdict()),
-        budget=FOREVER if budget is None else min(budget, FOREVER),
-        opener_count=len(params.thinking_start),
-        wrap_up_count=len(params.thinking_wrap_up),
-        closers_count=sum(map(len, params._closers)),
-        first_closer_count=len(params._closers[0]),
-        opens_until=thinking.opens_until,
-        hides_stops=not params.stop_in_thinking,
-    )
-
-
-@functools.cache
-def _no_thinking() -> Packed:
-    return Packed("Thinking", bytes(layout_of("Thinking").size))
 
 
 def _token_bytes(memory: DeviceMemory, given: TokenTable | None) -> Packed:
@@ -282,10 +192,9 @@ def _scratch(memory: DeviceMemory, config: Config) -> Packed:
 @planned
 def _edit(state: Packed, logits: View, slots: View | None, bitmask: View | None, out: View) -> Plan:
     rows, vocab_size = out.shape
-    row_blocks = -(-vocab_size // (_EDIT_WARPS * SLAB))
-    grid = Grid(rows * row_blocks, 32 * _EDIT_WARPS)
+    grid = Grid(rows * -(-vocab_size // (_EDIT_WARPS * SLAB)), 32 * _EDIT_WARPS)
     arrays = {"logits": logits, "slots": slots, "bitmask": bitmask, "out": out}
-    fields = {"state": state, "mask_words": count_mask_words(bitmask), "row_blocks": row_blocks}
+    fields = {"state": state, "mask_words": count_mask_words(bitmask), "rows": rows}
     return [Launch(_EDIT, logits.place, grid, logits.dtype, fields | arrays, list(arrays))]
 
 
@@ -302,6 +211,7 @@ def _step(
     grid = scan_grid(logits.place, logits.shape[0], vocab_size)
     arrays = {"logits": logits, "slots": slots, "bitmask": bitmask, "tokens": tokens, "out": out}
     fields = {"state": state, "mask_words": count_mask_words(bitmask), "blocks": grid.cluster}
+    fields["has_tokens"] = tokens is not None
     return [Launch(_STEP, logits.place, grid, logits.dtype, fields | arrays, list(arrays))]
 
 

@@ -14,7 +14,7 @@ from .parsers import Original, llguidance
 from .vocabulary import Vocabulary
 
 # For fewer than these, waking the threads takes longer than it saves.
-_FEWEST_MASKS_FOR_THREADS, _FEWEST_TOKENS_FOR_THREADS = 4, 48
+_FEWEST_MASKS_FOR_THREADS, _FEWEST_TOKENS_FOR_THREADS = 12, 48
 
 
 class Block(NamedTuple):

@@ -24,6 +24,9 @@ _NAMES = {
     ],
     "use dry_breakers of SamplingParams, which takes ids": ["dry_sequence_breakers"],
     "use repetition_penalty": ["repeat_penalty"],
+    "write it with Decoder.edit, as the manual's recipes show": [
+        *("typical_p", "top_n_sigma", "xtc_probability", "mirostat", "mirostat_tau")
+    ],
     "use forced_tokens": ["forced_bos_token_id", "forced_eos_token_id"],
     "use thinking_budget of SamplingParams": ["thinking_token_budget"],
     'use logprobs="raw" or "filtered" of SamplingParams': ["logprobs_mode"],

@@ -1,10 +1,8 @@
 """CuPy, and the calls of CUDA's driver that CuPy does not wrap."""
 
-import contextlib
 import ctypes
 import functools
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 INSTALL = "install cupydecode's cuda12 extra, or cuda13 if your other packages use CUDA 13"
@@ -27,12 +25,12 @@ def driver() -> Any:
     return ctypes.CDLL("nvcuda" if sys.platform == "win32" else "libcuda.so.1")
 
 
-@contextlib.contextmanager
-def relaxed_capture() -> Iterator[None]:
+class relaxed_capture:
     """Lets this thread call cudaMalloc, which a strict graph capture forbids."""
-    mode = ctypes.byref(ctypes.c_int(_RELAXED_CAPTURE))
-    check(driver().cuThreadExchangeStreamCaptureMode(mode))
-    try:
-        yield
-    finally:
-        check(driver().cuThreadExchangeStreamCaptureMode(mode))
+
+    def __enter__(self) -> None:
+        self._mode = ctypes.byref(ctypes.c_int(_RELAXED_CAPTURE))
+        check(driver().cuThreadExchangeStreamCaptureMode(self._mode))
+
+    def __exit__(self, *error: object) -> None:
+        check(driver().cuThreadExchangeStreamCaptureMode(self._mode))

@@ -16,14 +16,19 @@ class CudaEvent:
     def __init__(self, stream: int) -> None:
         self._event = cupy.cuda.Event(disable_timing=True)
         cupy.cuda.runtime.eventRecord(self._event.ptr, stream)
+        self._is_done = False
 
     def is_done(self) -> bool:
-        with relaxed_capture():  # Another thread may be capturing a graph.
-            return bool(self._event.done)
+        if not self._is_done:
+            with relaxed_capture():  # Another thread may be capturing a graph.
+                self._is_done = self._event.done
+        return self._is_done
 
     def wait(self) -> None:
-        with relaxed_capture():
-            self._event.synchronize()
+        if not self._is_done:
+            with relaxed_capture():
+                self._event.synchronize()
+            self._is_done = True
 
 
 class CudaSideStream:

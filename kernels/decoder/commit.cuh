@@ -40,8 +40,8 @@ __device__ __noinline__ MatchState watch_token(const DecoderState& s, MatchState
   const History history = history_with(s, n);
   int first = request.rules.prompt_length;  // no stop may begin before this index
   if (request.thinking.opener_count) {
-    const ThinkingState thinking = match_state.thinking = snapshot.thinking_rules(s).after(
-        n == 1 ? request.thinking.state : match_state.thinking, history, s.text, s.vocab_size);
+    const ThinkingState thinking = match_state.thinking =
+        thinking_after(s, n == 1 ? request.thinking.state : match_state.thinking, n);
     if (request.thinking.hides_stops)
       first = max(first, thinking.opened_at ? history.size() : thinking.closed_at);
   }
@@ -80,21 +80,16 @@ __device__ __forceinline__ StopResult check_stops(const DecoderState& s,
   return stop;
 }
 
-// The part of `store_stop_result` for a request with `has_matchers`. Returns the Status that is
-// left to store.
-__device__ __noinline__ int store_matches(const DecoderState& s, StopResult stop, int status) {
-  const RequestSnapshot& snapshot = shared<RequestSnapshot>();
-  const int slot = snapshot.slot;
-  if (stop.count && snapshot.request.has_strings)
-    s.automata[slot].state[lane()] = stop.match_state.strings;
-  if (lane()) return status;
-  if (stop.count) s.requests[slot].thinking.state = stop.match_state.thinking;
-  if (!snapshot.request.has_grammar) return status;
+// The part of `store_stop_result` for a request with a grammar. Returns the Status that is left to
+// store. One thread calls this.
+__device__ __noinline__ int store_receipt(const DecoderState& s, int count, int finish,
+                                          int status) {
+  const int slot = shared<RequestSnapshot>().slot;
   if (status == NOT_REACHED) status = STATUS_OK;
-  const bool ended = stop.finish != FINISH_RUNNING || status != STATUS_OK;
-  if (stop.count || ended)
-    write_receipt(s, slot, s.grammars.loaded[slot].ticket, ended, stop.count,
-                  stop.count ? shared<PendingTokens>().tokens[stop.count - 1] : 0);
+  const bool ended = finish != FINISH_RUNNING || status != STATUS_OK;
+  if (count || ended)
+    write_receipt(s, slot, s.grammars.loaded[slot].ticket, ended, count,
+                  count ? shared<PendingTokens>().tokens[count - 1] : 0);
   if (status != GRAMMAR_COMPLETE) return status;
   s.running[slot] = false, s.finish[slot] = FINISH_COMPLETE;
   return STATUS_OK;
@@ -106,7 +101,13 @@ __device__ __forceinline__ void store_stop_result(const DecoderState& s,
                                                   const RequestSnapshot& snapshot,
                                                   const StopResult& stop, int status) {
   const int slot = snapshot.slot;
-  if (snapshot.request.has_matchers) status = store_matches(s, stop, status);
+  if (snapshot.request.has_matchers) {
+    const Request& request = shared<RequestSnapshot>().request;
+    if (stop.count && request.has_strings)
+      s.automata[slot].state[lane()] = stop.match_state.strings;
+    if (stop.count && !lane()) s.requests[slot].thinking.state = stop.match_state.thinking;
+    if (request.has_grammar && !lane()) status = store_receipt(s, stop.count, stop.finish, status);
+  }
   const bool ended = stop.finish != FINISH_RUNNING;
   if ((lane() > 0) | !(ended | (status != STATUS_OK))) return;
   s.running[slot] = false, s.finish[slot] = ended ? stop.finish : FINISH_ERROR;
@@ -115,8 +116,8 @@ __device__ __forceinline__ void store_stop_result(const DecoderState& s,
 
 // Writes the bans and the DRY table for the token after `count` pending tokens, if the request has
 // any. The whole block calls this.
-__device__ __noinline__ void search_history(const DecoderState& s, int count, TokenBitmap bans,
-                                            int dry_position) {
+__device__ __forceinline__ void search_history(const DecoderState& s, int count, TokenBitmap bans,
+                                               int dry_position) {
   const RequestSnapshot& snapshot = shared<RequestSnapshot>();
   const History history = history_with(s, count);
   if (snapshot.request.has_dry) write_dry_table(s.dry_of(snapshot.slot), history, dry_position);

@@ -16,12 +16,10 @@ __device__ __forceinline__ int forced_token(const DecoderState& s, int drafted) 
   if (const int token = snapshot.row_rules(s).forced(snapshot.generated + drafted); token >= 0)
     return token;
   if (!snapshot.request.thinking.opener_count) return UNFORCED;
-  const ThinkingRules thinking = snapshot.thinking_rules(s);
   ThinkingState state = snapshot.request.thinking.state;
 #pragma unroll 1
-  for (int n = 1; n <= drafted; ++n)
-    state = thinking.after(state, history_with(s, n), s.text, s.vocab_size);
-  const u32 token = thinking.forced(state, history_with(s, drafted));
+  for (int n = 1; n <= drafted; ++n) state = thinking_after(s, state, n);
+  const u32 token = snapshot.thinking_rules(s).forced(state, history_with(s, drafted));
   return token < s.vocab_size ? int(token) : UNFORCED;
 }
 

@@ -90,9 +90,9 @@ __device__ __forceinline__ bool prepare(const VerifyArgs& args, Cluster cluster)
   bool wanted = has_logits & !rejected & (position < snapshot.tokens_left());
   const bool follows = (position > 0) & snapshot.request.follows_history;
   if (wanted & args.drafting & (position > 0)) wanted = !ended_by_drafts(s);
-  if (wanted & follows) follow_drafts(args, cluster.rank() == 0);
   if (!wanted & (cluster.rank() == 0) & (threadIdx.x == 0))
     shared<DraftPosition>().store_outcome(args, slot, SKIPPED);
+  if (wanted & follows) follow_drafts(args, cluster.rank() == 0);
   return wanted;
 }
 

@@ -6,7 +6,7 @@ struct EditArgs {
   DecoderState state;
   Array logits, slots, bitmask, out;
   int mask_words;  // negative if there is no mask
-  int row_blocks;
+  int rows;
 };
 
 // Calls `write(id, value)` for each id of the slab that starts at `first`. Neighbouring lanes take
@@ -37,8 +37,9 @@ template <class T>
 __global__ void __launch_bounds__(256, 4) decoder_edit(const GRID_CONSTANT EditArgs args) {
   await_earlier_kernels();
   const DecoderState& s = args.state;
-  const int row = blockIdx.x / args.row_blocks;
-  const int first = (blockIdx.x % args.row_blocks * warps() + warp()) * SLAB;
+  // Low ids are the common ones and so have most marks. Their blocks take longest, and start first.
+  const int row = blockIdx.x % args.rows;
+  const int first = (blockIdx.x / args.rows * warps() + warp()) * SLAB;
   const Logits<T> logits{&args.logits.at<char>(row), args.logits.step, s.vocab_size};
   logits.prefetch_slab(first);
   load_snapshot(s, slot_of(s, args.slots, row));

@@ -7,7 +7,8 @@ struct StepEdits : PenaltyEdits {
   DryTable dry;
 
   __device__ float marked_value(float x, u32 mark, int id) const {
-    return dry.penalised(PenaltyEdits::marked_value(x, mark, id), id);
+    x = PenaltyEdits::marked_value(x, mark, id);
+    return dry.capacity ? dry.penalised(x, id) : x;
   }
 };
 
@@ -34,7 +35,8 @@ struct DraftEdits : StepEdits {
     CountChange change = shared<LeavingIds>().change_of(id);
 #pragma unroll 1
     for (int i = 0; i < pending.count; ++i) change.by += pending.tokens[i] == id;
-    return dry.penalised(penalised(x, mark, id, table, penalty_values, change), id);
+    x = penalised(x, mark, id, table, penalty_values, change);
+    return dry.capacity ? dry.penalised(x, id) : x;
   }
 };
 

@@ -78,3 +78,10 @@ __device__ __forceinline__ History history_with(const DecoderState& s, int count
           .stored_count = snapshot.length(s),
           .appended_count = count};
 }
+
+// Returns the state of thinking after the nth pending token, counted from 1.
+__device__ __noinline__ ThinkingState thinking_after(const DecoderState& s, ThinkingState state,
+                                                     int n) {
+  const ThinkingRules rules = shared<RequestSnapshot>().thinking_rules(s);
+  return rules.after(state, history_with(s, n), s.text, s.vocab_size);
+}

@@ -56,17 +56,20 @@ struct GrammarStore {
 };
 
 struct DecoderState {
-  RuleStore store;
-  Request* requests;
+  // Only some requests use these. The rest are kept together, since each line of a kernel's
+  // arguments that it reads is a cache miss.
   int* stop_sequences;  // Phrases, for each slot
   int* thinking_markers;
   Automaton* automata;  // null if the Decoder has no token bytes
   TokenBytes text;
   GrammarStore grammars;
   DryStore dry;
+  int* prompt_lengths;
+  // Every step uses these.
+  RuleStore store;
+  Request* requests;
   i64* tokens;
   i64* history;
-  int* prompt_lengths;
   LogprobArrays records;
   int* lengths;
   i64* last_tokens;

@@ -4,10 +4,12 @@
 #include "decoder/draw.cuh"
 
 struct DecoderStepArgs {
+  Array tokens;
   DecoderState state;
-  Array logits, slots, bitmask, tokens, out;
+  Array logits, slots, bitmask, out;
   int mask_words;  // negative if there is no mask
   int blocks;      // blocks per row
+  bool has_tokens;
 };
 
 // Returns the token that the caller gives for a row, UNFORCED, or MAX_VOCAB if it is too large.
@@ -45,9 +47,10 @@ __global__ void __launch_bounds__(512, 2) decoder_step(const GRID_CONSTANT Decod
   const Cluster cluster(args.blocks);
   const int row = cluster.row();
   const Logits<T> logits{&args.logits.at<char>(row), args.logits.step, s.vocab_size};
-  if (!args.tokens.data) cluster.prefetch_row(logits);
+  // A branch here would make the kernel spill registers.
+  cluster.prefetch_row(Logits<T>{logits.data, logits.step, args.has_tokens ? 0 : logits.size});
   load_snapshot(s, slot_of(s, args.slots, row));
-  if (args.tokens.data && threadIdx.x == SNAPSHOT_THREAD)
+  if (args.has_tokens && threadIdx.x == SNAPSHOT_THREAD)
     shared<RequestSnapshot>().forced = given_token(args.tokens, row);
   cluster.wait_for_start();
   __syncthreads();

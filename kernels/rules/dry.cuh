@@ -17,7 +17,8 @@ struct DryTable {
   const float* losses;  // what a token loses, by the length of its repeat
   u32 capacity;         // 0 if no token loses anything
 
-  __device__ float penalised(float x, u32 id) const {
+  // It is not inlined, since each place that loads a logit would get a copy.
+  __device__ __noinline__ float penalised(float x, u32 id) const {
     u32 index = hash_home(id, capacity);
 #pragma unroll 1
     for (u32 remaining = capacity; remaining; --remaining, index = hash_next(index, capacity)) {
@@ -60,7 +61,7 @@ __device__ __forceinline__ bool insert_repeat(u32* entries, u32 capacity, u32 pr
   return false;
 }
 
-// The memory of the slots that have had a request with DRY. cupydecode/_decoder/dry.py allocates it.
+// The memory of the slots that have used DRY, which cupydecode/_decoder/dry.py allocates.
 struct DryStore {
   u64* addresses;  // of each slot's words, or 0
   int bitmap_words, table_words;

@@ -179,8 +179,8 @@ def test_a_large_batch_in_which_one_request_is_given_a_wrong_token(backend):
     decoder, logits = decoder_for(backend, 50, LETTERS), backend.put(np.zeros((50, 10)))
     params = [SamplingParams(grammar=Grammar.regex(r"(\d)(12|34)5"), seed=n) for n in range(50)]
     decoder.start_many(range(50), [[]] * 50, params)
-    for given in ([-1] * 50, [9] + [-1] * 49, *[None] * 3):
-        decoder.step(logits, tokens=given)
+    for tokens in ([-1] * 50, [9] + [-1] * 49, *[None] * 3):
+        decoder.step(logits, tokens=tokens)
     results = [decoder.result(slot) for slot in range(50)]
     assert results[0].status == Status.GRAMMAR_FAILED
     assert {(each.text[1:], each.finish_reason) for each in results[1:]} == {
