@@ -24,7 +24,7 @@ MAX_HEAD_FEATURES = 256
 MAX_LAYER_AXIS = 2**28  # This limits each axis of an array that `layers` takes.
 
 FOREVER = 2 * MAX_LENGTH  # This is more tokens than any request generates.
-MAX_MARK_COUNT = 11  # A token's count in the output fits in its 4-bit mark up to this.
+MAX_MARK_COUNT = 10  # A token's count in the output fits in its 4-bit mark up to this.
 DRY_SETTINGS = 68  # A slot's memory for DRY starts with this many words of settings.
 SMALL_DRY_TABLE = 256  # DRY first tries a hash table of this many entries.
 MAX_UNRESOLVED_ROWS = 2048  # A longer slot map is checked for repeats by a kernel of its own.

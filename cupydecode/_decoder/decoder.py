@@ -503,7 +503,9 @@ class Decoder(RequestSlots[SamplingParams]):
             request.thinking = Thinking.after_prompt(prompt, params, pieces)
         if params.grammar:
             output = request.output.tolist()
-            request.matcher = matcher_for(params, self._vocabulary, request.thinking, output)
+            request.matcher = matcher_for(
+                params, self._vocabulary, request.thinking, output, self._batch_size
+            )
 
     @functools.cached_property
     def _vocabulary(self) -> Vocabulary:

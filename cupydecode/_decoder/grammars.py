@@ -6,7 +6,11 @@ from ..reference.thinking import Thinking
 
 
 def matcher_for(
-    params: SamplingParams, vocabulary: Vocabulary, thinking: Thinking | None, output: list[int]
+    params: SamplingParams,
+    vocabulary: Vocabulary,
+    thinking: Thinking | None,
+    output: list[int],
+    batch_size: int,
 ) -> Matcher:
     """Returns one that has followed `output`. `thinking` is the state after the prompt."""
     assert params.grammar is not None
@@ -14,7 +18,7 @@ def matcher_for(
     if thinking:
         opener, missing = params.thinking_start, thinking.opens_until - thinking.length
         block = Block(list(opener[len(opener) - missing :]), params._closers, thinking.recent)
-    matcher = Matcher(params.grammar, vocabulary, params.end_ids, block)
+    matcher = Matcher(params.grammar, vocabulary, params.end_ids, block, batch_size)
     matcher.follow(output)
     if (index := matcher.first_refused()) is not None:
         raise ValueError(

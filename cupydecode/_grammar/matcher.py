@@ -32,10 +32,17 @@ class Matcher:
     """
 
     def __init__(
-        self, grammar: Grammar, vocabulary: Vocabulary, end_ids: Sequence[int], block: Block | None
+        self,
+        grammar: Grammar,
+        vocabulary: Vocabulary,
+        end_ids: Sequence[int],
+        block: Block | None,
+        batch_size: int,
     ) -> None:
         self._parsers = vocabulary.parsers(grammar._lark)
-        original = self._parsers.least_used()
+        original = self._parsers.least_used(
+            batch_size if batch_size >= _FEWEST_MASKS_FOR_THREADS else 1
+        )
         original.users.add(self)
         self._original: Original | None = original  # This is None once it has its own parser.
         self._parser = original.parser.deep_copy()

@@ -49,10 +49,11 @@ class Parsers:
         self._originals: list[Original] = []
         self._seconds = 0.0
 
-    def least_used(self) -> Original:
+    def least_used(self, most: int) -> Original:
+        """Chooses among the first `most`, since a lexer gets quicker the more it is used."""
         originals = self._originals = [each for each in self._originals if not each.has_failed]
-        least = min(originals, key=lambda each: len(each.users), default=None)
-        is_enough = len(originals) >= _MOST_ORIGINALS or self._seconds > _MOST_SECONDS
+        least = min(originals[:most], key=lambda each: len(each.users), default=None)
+        is_enough = len(originals) >= min(most, _MOST_ORIGINALS) or self._seconds > _MOST_SECONDS
         if least and (is_enough or len(least.users) < _USERS_EACH):
             return least
         start, original = time.perf_counter(), Original(self.compile())

@@ -119,7 +119,7 @@ class _Call:
         self._matchers = []
         for prompt in prompts:
             thinking = Thinking.after_prompt(prompt, params, ()) if params._needs_markers else None
-            self._matchers.append(matcher_for(params, vocabulary, thinking, []))
+            self._matchers.append(matcher_for(params, vocabulary, thinking, [], len(prompts)))
 
     def is_continued_by(self, ids: Any, may_go_back: bool) -> bool:
         is_next = may_go_back or ids.shape[1] == self._length + 1

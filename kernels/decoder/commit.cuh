@@ -120,8 +120,10 @@ __device__ __forceinline__ void search_history(const DecoderState& s, int count,
                                                int dry_position) {
   const RequestSnapshot& snapshot = shared<RequestSnapshot>();
   const History history = history_with(s, count);
-  if (snapshot.request.has_dry) write_dry_table(s.dry_of(snapshot.slot), history, dry_position);
-  if (snapshot.request.rules.bans_by_history()) snapshot.row_rules(s).write_bans(history, bans);
+  const RowRules row_rules = snapshot.row_rules(s);
+  if (snapshot.request.has_dry)
+    write_dry_table(s.dry_of(snapshot.slot), history, dry_position, row_rules.marks());
+  if (row_rules.rules.bans_by_history()) row_rules.write_bans(history, bans);
 }
 
 // Prepares the next step of a request with `follows_history`. The whole block calls this, after

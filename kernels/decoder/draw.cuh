@@ -5,14 +5,13 @@
 #include "decoder/grammar.cuh"
 #include "sampling/sampler.cuh"
 
-// Returns the snapshot's `forced` for the token after the first `drafted` pending tokens. If it
-// is an id already, the step's caller has given that token.
-__device__ __forceinline__ int forced_token(const DecoderState& s, int drafted) {
+// Returns the snapshot's `forced` for the token after the first `drafted` pending tokens.
+// `given` is the token that the step's caller gives, or UNFORCED.
+__device__ __forceinline__ int forced_token(const DecoderState& s, int drafted, int given) {
   const RequestSnapshot& snapshot = shared<RequestSnapshot>();
   if (snapshot.request.has_grammar)
     if (const int status = grammar_status(s, drafted)) return FAILED - status;
-  if (const int given = snapshot.forced; given >= 0)
-    return given < s.vocab_size ? given : FAILED - STATUS_BAD_PARAMETER;
+  if (given >= 0) return given < s.vocab_size ? given : FAILED - STATUS_BAD_PARAMETER;
   if (const int token = snapshot.row_rules(s).forced(snapshot.generated + drafted); token >= 0)
     return token;
   if (!snapshot.request.thinking.opener_count) return UNFORCED;
@@ -26,10 +25,10 @@ __device__ __forceinline__ int forced_token(const DecoderState& s, int drafted) 
 // Stores `forced_token` in the snapshot. If a token is forced, the snapshot becomes that of a
 // greedy request without edits, since the scan is then needed only for a raw logprob. The whole
 // block calls this.
-__device__ __noinline__ void find_forced(const DecoderState& s, int drafted) {
+__device__ __noinline__ void find_forced(const DecoderState& s, int drafted, int given) {
   RequestSnapshot& snapshot = shared<RequestSnapshot>();
   __syncthreads();
-  if (threadIdx.x == 0 && (snapshot.forced = forced_token(s, drafted)) != UNFORCED) {
+  if (threadIdx.x == 0 && (snapshot.forced = forced_token(s, drafted, given)) != UNFORCED) {
     snapshot.request.filters = Filters::normalised(/*temperature=*/0, /*top_k=*/0, /*top_p=*/1,
                                                    /*min_p=*/0, /*vocab_size=*/1);
     snapshot.request.peaks_are_upper_bounds = false;
@@ -37,15 +36,18 @@ __device__ __noinline__ void find_forced(const DecoderState& s, int drafted) {
   __syncthreads();
 }
 
+// Says whether the token after `drafted` drafts needs `find_forced`.
+__device__ __forceinline__ bool may_be_forced(const RequestSnapshot& snapshot, int drafted) {
+  const Request& request = snapshot.request;
+  return (snapshot.generated + drafted < request.rules.forced_until) | request.is_guided;
+}
+
 // Returns the snapshot with which to draw the token after `drafted` drafts. The whole block calls
 // this, after a barrier.
 __device__ __forceinline__ RequestSnapshot snapshot_after(const DecoderState& s, int drafted) {
   const RequestSnapshot snapshot = shared<RequestSnapshot>();
-  const Request& request = snapshot.request;
-  const bool may_force =
-      (snapshot.generated + drafted < request.rules.forced_until) | (snapshot.forced >= 0);
-  if (!((may_force | request.is_guided) & (snapshot.tokens_left() > drafted))) return snapshot;
-  find_forced(s, drafted);
+  if (!(may_be_forced(snapshot, drafted) & (snapshot.tokens_left() > drafted))) return snapshot;
+  find_forced(s, drafted, UNFORCED);
   return shared<RequestSnapshot>();
 }
 
@@ -64,7 +66,7 @@ __device__ __forceinline__ bool scan_request(const DecoderState& s, const Reques
   const bool edit_scan = unforced & (bans | (rules.marked & !peaks_are_upper_bounds));
   Edits& scanned = shared<Edits>();
   if (threadIdx.x == blockDim.x - 1) {
-    const Edits edits{edits_after(s, snapshot, drafted, mask, own_bans)};
+    const Edits edits{load_edits(s, snapshot, drafted, mask, own_bans)};
     const Noise noise{.seed = request.seed, .step = u64(step), .stream = 0};
     const int top = logprobs ? s.top_count : 0;
     shared<SampleJob>() = {.filters = request.filters,
@@ -77,11 +79,6 @@ __device__ __forceinline__ bool scan_request(const DecoderState& s, const Reques
         .logits = logits, .edits = edits, .edited = unforced && edits.active()};
     scanned = edits;
     if (peaks_are_upper_bounds) scanned.marks = {};
-  }
-  if (!unforced & (logprobs != LOGPROBS_RAW)) {  // the logits are not needed
-    cluster.skip_scan();
-    __syncthreads();
-    return cluster.rank() == 0;
   }
   if (edit_scan) __syncthreads(), snapshot.row_rules(s).prefetch_state();
   const ScanOptions options = scan_options_for(request.filters, logprobs, peaks_are_upper_bounds);

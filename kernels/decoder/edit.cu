@@ -51,7 +51,7 @@ __global__ void __launch_bounds__(256, 4) decoder_edit(const GRID_CONSTANT EditA
   const bool is_edited = !is_copied && snapshot.forced == UNFORCED && first < s.vocab_size;
   const Bitmask mask = row_mask(args.bitmask, args.mask_words, row);
   StepEdits& edits = shared<StepEdits>();
-  if (threadIdx.x == 0) edits = edits_after(s, snapshot, 0, mask, nullptr);
+  if (threadIdx.x == 0) edits = {load_edits(s, snapshot, 0, mask, nullptr)};
   __syncthreads();
 
   const int share = first + lane() * CHUNK;

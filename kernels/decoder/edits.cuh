@@ -3,17 +3,33 @@
 #pragma once
 #include "decoder/window.cuh"
 
-struct StepEdits : PenaltyEdits {
-  DryTable dry;
+// These two do what `penalised` does, and then apply `shared<DryTable>()`. The second also counts
+// the block's PendingTokens and LeavingIds, which are not in the marks.
+__device__ __noinline__ float penalised_in_step(float x, u32 mark, int id, HashTable table,
+                                                PenaltyValues penalty_values) {
+  const DryTable dry = shared<DryTable>();
+  return dry.penalised(apply_mark(x, mark, id, table, penalty_values, {}), id);
+}
 
+__device__ __noinline__ float penalised_after_drafts(float x, u32 mark, int id, HashTable table,
+                                                     PenaltyValues penalty_values) {
+  const DryTable dry = shared<DryTable>();
+  const PendingTokens& pending = shared<PendingTokens>();
+  CountChange change = shared<LeavingIds>().change_of(id);
+#pragma unroll 1
+  for (int i = 0; i < pending.count; ++i) change.by += pending.tokens[i] == id;
+  return dry.penalised(apply_mark(x, mark, id, table, penalty_values, change), id);
+}
+
+struct StepEdits : PenaltyEdits {
   __device__ float marked_value(float x, u32 mark, int id) const {
-    x = PenaltyEdits::marked_value(x, mark, id);
-    return dry.capacity ? dry.penalised(x, id) : x;
+    return mark == MARK_SEEN ? penalty_values.apply_repetition(x)
+                             : penalised_in_step(x, mark, id, table, penalty_values);
   }
 };
 
-// StepEdits that also count the block's PendingTokens and LeavingIds, without writing to the marks.
-struct DraftEdits : StepEdits {
+// The edits for the token after some drafts. A draft without a mark counts as having MARK_SEEN.
+struct DraftEdits : PenaltyEdits {
   template <int Chunks>
   __device__ __forceinline__ EditBits fetch(u32 first) const {
     EditBits edit = PenaltyEdits::fetch<Chunks>(first);
@@ -31,22 +47,18 @@ struct DraftEdits : StepEdits {
   }
 
   __device__ float marked_value(float x, u32 mark, int id) const {
-    const PendingTokens& pending = shared<PendingTokens>();
-    CountChange change = shared<LeavingIds>().change_of(id);
-#pragma unroll 1
-    for (int i = 0; i < pending.count; ++i) change.by += pending.tokens[i] == id;
-    x = penalised(x, mark, id, table, penalty_values, change);
-    return dry.capacity ? dry.penalised(x, id) : x;
+    return penalised_after_drafts(x, mark, id, table, penalty_values);
   }
 };
 
-// Returns the edits for the token after `drafted` drafts. `own_bans` is a bitmap to use in place of
-// the slot's, or null.
-__device__ __forceinline__ StepEdits edits_after(const DecoderState& s,
-                                                 const RequestSnapshot& snapshot, int drafted,
-                                                 Bitmask mask, const u32* own_bans) {
+// Returns the edits for the token after `drafted` drafts, and fills `shared<DryTable>()`. One
+// thread calls this. `own_bans` is a bitmap to use in place of the slot's, or null.
+__device__ __forceinline__ PenaltyEdits load_edits(const DecoderState& s,
+                                                   const RequestSnapshot& snapshot, int drafted,
+                                                   Bitmask mask, const u32* own_bans) {
   const RowRules row_rules = snapshot.row_rules(s);
   const u32* bans = own_bans ? own_bans : row_rules.bans(snapshot.generated + drafted);
-  return {row_rules.penalties(mask, bans),
-          snapshot.request.has_dry ? s.dry_of(snapshot.slot).table(drafted) : DryTable{}};
+  shared<DryTable>() =
+      snapshot.request.has_dry ? s.dry_of(snapshot.slot).table(drafted) : DryTable{};
+  return row_rules.penalties(mask, bans);
 }

@@ -8,7 +8,6 @@
 #include "decoder/state.cuh"
 
 constexpr int UNFORCED = -1, FAILED = -3;
-constexpr int SNAPSHOT_THREAD = 64;  // it writes the fields of a snapshot that follow `request`
 
 struct alignas(16) RequestSnapshot {
   Request request;
@@ -63,7 +62,7 @@ __device__ __forceinline__ void load_snapshot(const DecoderState& s, int slot) {
   if (threadIdx.x < sizeof(Request) / 4)
     reinterpret_cast<u32*>(&snapshot.request)[threadIdx.x] =
         load_global(reinterpret_cast<const u32*>(s.requests + from) + threadIdx.x);
-  if (threadIdx.x != SNAPSHOT_THREAD) return;
+  if (threadIdx.x != 64) return;
   const int generated = s.lengths[from], finish = s.finish[from];
   snapshot.slot = from, snapshot.generated = generated;
   snapshot.finish = slot < 0 ? FINISH_IDLE : finish;

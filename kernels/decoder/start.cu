@@ -53,13 +53,14 @@ __device__ __forceinline__ void mark_history(const RowRules& row_rules, const Hi
   counts.for_each_pair([&](int id, int times) { edits.add_count(id, times); });
   __syncthreads();
   IntList{history.stored, has_dry ? first : 0}.for_each([&](int, u32 id) {
-    if (id < row_rules.store.vocab_size && !edits.marks.of(id)) edits.marks.add(id, MARK_LEFT);
+    if (id < row_rules.store.vocab_size && !edits.marks.of(id)) edits.marks.add(id, MARK_DRY);
   });
 }
 
 // The whole block calls this.
 __device__ __forceinline__ void start_dry(const DecoderState& s, int slot, u64 address,
-                                          IntList settings, IntList breakers, History history) {
+                                          IntList settings, IntList breakers, History history,
+                                          Marks marks) {
   if (threadIdx.x == 0) s.dry.addresses[slot] = address;
   __syncthreads();
   const Dry dry = s.dry_of(slot);
@@ -68,7 +69,7 @@ __device__ __forceinline__ void start_dry(const DecoderState& s, int slot, u64 a
   __syncthreads();
   breakers.for_each([&](int, int id) { dry.breakers().allow(id); });
   __syncthreads();
-  write_dry_table(dry, history, 0);
+  write_dry_table(dry, history, 0, marks);
 }
 
 __global__ void __launch_bounds__(512, 2)
@@ -97,7 +98,8 @@ __global__ void __launch_bounds__(512, 2)
   const History history{.stored = row_rules.ids(), .stored_count = a.prompt_length + a.generated};
   const bool has_dry = dry_settings.count;
   if (rules.marked) mark_history(row_rules, history, header.window, counts, has_dry);
-  if (has_dry) start_dry(s, slot, header.dry_address, dry_settings, breakers, history);
+  if (has_dry)
+    start_dry(s, slot, header.dry_address, dry_settings, breakers, history, row_rules.marks());
   if (rules.has_temporary_bans(a.generated)) row_rules.write_bans(history, row_rules.allowed());
 
   if (threadIdx.x) return;

@@ -55,5 +55,5 @@ __device__ __forceinline__ void slide_window(const DecoderState& s, int count) {
   for (int earlier = 0; earlier < n; ++earlier)
     if (leaving.ids[earlier] == id) return;
   const PenaltyEdits edits = snapshot.row_rules(s).penalties({}, nullptr);
-  edits.remove_count(id, -leaving.change_of(id).by, snapshot.request.has_dry ? MARK_LEFT : 0);
+  edits.remove_count(id, -leaving.change_of(id).by, snapshot.request.has_dry ? MARK_DRY : 0);
 }

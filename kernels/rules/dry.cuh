@@ -3,7 +3,8 @@
 //
 // Whenever the history grows, the block searches it and writes a hash table of those tokens, each
 // with the length of its repeat. They are all in the history and so have marks
-// (rules/penalties.cuh), which lets a scan skip the table for all other tokens.
+// (rules/penalties.cuh), which lets a scan skip the table for all other tokens. A step skips it for
+// MARK_SEEN too, so the search adds MARK_DRY to that.
 #pragma once
 #include "rules/bans.cuh"
 #include "rules/penalties.cuh"
@@ -17,8 +18,7 @@ struct DryTable {
   const float* losses;  // what a token loses, by the length of its repeat
   u32 capacity;         // 0 if no token loses anything
 
-  // It is not inlined, since each place that loads a logit would get a copy.
-  __device__ __noinline__ float penalised(float x, u32 id) const {
+  __device__ float penalised(float x, u32 id) const {
     u32 index = hash_home(id, capacity);
 #pragma unroll 1
     for (u32 remaining = capacity; remaining; --remaining, index = hash_next(index, capacity)) {
@@ -105,7 +105,7 @@ struct Dry {
 // Writes the table for the token that follows `history`. A small table nearly always has room, and
 // is quick to clear. Otherwise the search is repeated with one that cannot fill up. The whole block
 // calls this.
-__device__ __noinline__ void write_dry_table(Dry dry, History history, int position) {
+__device__ __noinline__ void write_dry_table(Dry dry, History history, int position, Marks marks) {
   if (!dry.words) return;
   const int size = history.size(), longest = dry.tail_length(history), least = dry.allowed_length();
   u32* entries = dry.entries(position);
@@ -121,6 +121,7 @@ __device__ __noinline__ void write_dry_table(Dry dry, History history, int posit
       const u32 id = history[i + 1];
       const int length = repeat_length(history, i + 1, longest);
       if (length < least || id >= dry.vocab_size || dry.is_breaker(id)) return;
+      if (!position && marks.of(id) == MARK_SEEN) marks.add(id, MARK_DRY);
       any = true, is_full |= !insert_repeat(entries, capacity, probes, id << MATCH_BITS | length);
     });
     if (!__syncthreads_or(is_full) || probes == capacity) break;

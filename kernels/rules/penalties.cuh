@@ -4,16 +4,21 @@
 //
 //   0        untouched
 //   1        in the prompt only
-//   2 to 12  generated mark - 1 times
-//   13       in the history, but before the penalty window, so that only DRY applies
+//   2 to 11  generated mark - 1 times
+//   12, 13   as 0 and 1, for a token that DRY may apply to (rules/dry.cuh)
 //   14, 15   see the hash table; 15 if the penalties see it
 //
 // The table holds the few tokens that have a bias, or have had a count too large for a mark.
 #pragma once
 #include "row/row.cuh"
 
-constexpr u32 MARK_SEEN = 1, MARK_LEFT = MAX_MARK_COUNT + 2, MARK_IN_TABLE = MARK_LEFT + 1;
+constexpr u32 MARK_SEEN = 1, MARK_DRY = MAX_MARK_COUNT + 2, MARK_IN_TABLE = MARK_DRY + 2;
 static_assert((MARK_IN_TABLE | MARK_SEEN) == 15);
+
+// Returns how often a token that is not in the table was generated.
+__device__ __forceinline__ int generated_count(u32 mark) {
+  return mark && mark < MARK_DRY ? mark - MARK_SEEN : 0;
+}
 
 // One row's marks, stored as four bit planes.
 struct Marks {
@@ -104,27 +109,31 @@ struct PenaltyValues {
 
 // How drafts change what a token's mark says.
 struct CountChange {
-  short by;       // how many more times the token was generated
+  int by;         // how many more times the token was generated
   bool has_left;  // whether the penalty window has lost it, if its count is now 0
 };
 
 // Applies the bias and the penalties to a marked token's logit.
-__device__ __noinline__ float penalised(float x, u32 mark, int id, HashTable table,
-                                        PenaltyValues penalty_values, CountChange change) {
-  int count = mark - 1;
-  if (mark >= MARK_LEFT) {
-    count = 0, change.has_left |= mark <= MARK_IN_TABLE;
+__device__ __forceinline__ float apply_mark(float x, u32 mark, int id, HashTable table,
+                                            PenaltyValues penalty_values, CountChange change) {
+  int count = mark - 1 + change.by;
+  if (mark >= MARK_DRY) {
+    count = change.by, change.has_left |= !(mark & MARK_SEEN);
     if (mark >= MARK_IN_TABLE) {
       const HashEntry& entry = table.find(id);
-      x = ieee_add(x, entry.bias), count = entry.count;
+      x = ieee_add(x, entry.bias), count += entry.count;
     }
   }
-  count += change.by;
   if (change.has_left && !count) return x;
   x = penalty_values.apply_repetition(x);
   return count ? ieee_add(x, -ieee_add(ieee_mul(penalty_values.frequency, count),
                                        penalty_values.presence))
                : x;
+}
+
+__device__ __noinline__ float penalised(float x, u32 mark, int id, HashTable table,
+                                        PenaltyValues penalty_values) {
+  return apply_mark(x, mark, id, table, penalty_values, {});
 }
 
 // The Edits that apply a grammar's mask, a request's bans, its bias and its penalties.
@@ -159,18 +168,18 @@ struct PenaltyEdits {
 
   __device__ float marked_value(float x, u32 mark, int id) const {
     return mark == MARK_SEEN ? penalty_values.apply_repetition(x)
-                             : penalised(x, mark, id, table, penalty_values, {});
+                             : penalised(x, mark, id, table, penalty_values);
   }
 
   // Records that a token was generated `times` more times. Threads may record different tokens at
   // once.
   __device__ void add_count(int id, int times) const {
     const u32 mark = marks.of(id);
-    u32 new_mark = (mark == MARK_LEFT ? MARK_SEEN : max(mark, MARK_SEEN)) + times;
+    const int count = generated_count(mark) + times;
+    const bool is_in_table = mark >= MARK_IN_TABLE || count > MAX_MARK_COUNT;
     if (mark >= MARK_IN_TABLE) table.find(id).count += times;
-    else if (new_mark >= MARK_LEFT)
-      table.insert({.id = id, .count = int(new_mark - MARK_SEEN), .bias = 0});
-    marks.replace(id, mark, new_mark >= MARK_LEFT ? MARK_IN_TABLE | MARK_SEEN : new_mark);
+    else if (is_in_table) table.insert({.id = id, .count = count, .bias = 0});
+    marks.replace(id, mark, is_in_table ? MARK_IN_TABLE | MARK_SEEN : MARK_SEEN + count);
   }
 
   // Records that the penalty window has lost `times` of a token's generated occurrences, and all
@@ -179,7 +188,7 @@ struct PenaltyEdits {
   __device__ void remove_count(int id, int times, u32 left) const {
     const u32 mark = marks.of(id);
     if (mark < MARK_IN_TABLE)
-      marks.replace(id, mark, mark > MARK_SEEN + times ? mark - times : left);
+      marks.replace(id, mark, generated_count(mark) > times ? mark - times : left);
     else if (!(table.find(id).count -= times)) marks.replace(id, mark, MARK_IN_TABLE);
   }
 };

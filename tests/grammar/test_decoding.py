@@ -162,7 +162,6 @@ def test_a_request_that_overloads_the_lexer_harms_no_other(backend, monkeypatch)
     library = pytest.importorskip("llguidance")
     limits = functools.partial(library.LLParserLimits, max_lexer_states=60)
     monkeypatch.setattr(library, "LLParserLimits", limits)
-    monkeypatch.setattr("cupydecode._grammar.parsers._MOST_ORIGINALS", 1)
     grammar = Grammar.regex("1[12]*1[12]{12}3|(67)*")
     decoder = Decoder(2, vocab_size=10, max_length=99, token_bytes=LETTERS, like=backend.like)
     logits = backend.put([[0, 9, 9] + [-99] * 7, [0] * 6 + [9, 9, 0, 0]], np.float32)
@@ -277,12 +276,13 @@ def test_masks_are_made_while_the_model_runs(gpu, call):
     decoder, logits = decoder_for(gpu, 1, LETTERS), gpu.put(np.zeros((1, 3, 10)))
     replay = recorded(gpu, lambda: decoder.step(logits[:, 0]))
     decoder.start(0, [1], greedy(grammar=Grammar.regex("(12){9}")))
-    filler = gpu.place.zeros((2**27,), "float32")
+    place = gpu.place  # For torch, this waits for the GPU.
+    filler = place.zeros((2**27,), "float32")
     for step in range(5):
         drafts = decoder.lookup(2, min_match=1)
         for _ in range(200):  # This stands for a forward pass.
             filler += 1
-        forward = gpu.place.event()
+        forward = place.event()
         if call == "replay":
             decoder.prepare_masks()
             replay()
