@@ -50,7 +50,8 @@ __device__ __forceinline__ void slide_window(const DecoderState& s, int count) {
   const RequestSnapshot& snapshot = shared<RequestSnapshot>();
   const LeavingIds& leaving = shared<LeavingIds>();
   const int n = threadIdx.x, id = n < count ? leaving.ids[n] : -1;
-  if (id < 0) return;
+  // A window comes without marks only in a mix of two requests' fields.
+  if (id < 0 || !snapshot.request.rules.marked) return;
 #pragma unroll 1
   for (int earlier = 0; earlier < n; ++earlier)
     if (leaving.ids[earlier] == id) return;

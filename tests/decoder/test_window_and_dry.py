@@ -127,6 +127,12 @@ def test_a_graph_serves_and_keeps_what_later_requests_need(gpu):
     assert all((gpu.get(each) == 7).all() for each in guards)
 
 
+def test_a_window_without_penalties_stays_in_bounds(emulator, monkeypatch):
+    """A start on another stream can leave a step with such a mix of two requests."""
+    monkeypatch.setattr(SamplingParams, "_window", 1)
+    assert complete(emulator, [[0, 1.0]] * 3, greedy(), [0]).tokens == [1, 1, 1]
+
+
 @pytest.mark.parametrize(
     "fields",
     [{"penalty_window": -2}, {"dry_multiplier": -1}, {"dry_base": 0.5}, {"dry_allowed_length": 0}],
