@@ -15,6 +15,8 @@ from .vocabulary import Vocabulary
 
 # For fewer than these, waking the threads takes longer than it saves.
 _FEWEST_MASKS_FOR_THREADS, _FEWEST_TOKENS_FOR_THREADS = 12, 48
+# llguidance limits the lexer's work between two masks, so a long text needs some along the way.
+_MOST_TOKENS_AT_ONCE = 64
 
 
 class Block(NamedTuple):
@@ -79,9 +81,7 @@ class Matcher:
         if start is not None and (text := tokens[start + self._taken :]):
             if not self._end_ids.isdisjoint(text):  # An end id is never text, even if it has bytes.
                 text = text[: min(map(text.index, self._end_ids.intersection(text)))]
-            self._taken += (count := self._parser.try_consume_tokens(text))
-            if count < len(text) and self._original:
-                self._parser.compute_bitmask()  # A failed lexer refuses all, and says so only here.
+            self._consume(text)
         self._start, self._is_sound = start, True
         self._retry_alone()
 
@@ -97,6 +97,18 @@ class Matcher:
         """Says why llguidance has failed, if it has. The text may have passed one of its limits."""
         error = str(self._parser.get_error()).removesuffix("\n<non-verbose/>")
         return "the vocabulary has no token that may follow" if "NoExtension" in error else error
+
+    def _consume(self, text: list[int]) -> None:
+        """Gives the parser as many of these tokens as it takes."""
+        for first in range(0, len(text), _MOST_TOKENS_AT_ONCE):
+            if first:
+                self._parser.compute_bitmask()
+            part = text[first : first + _MOST_TOKENS_AT_ONCE]
+            self._taken += (count := self._parser.try_consume_tokens(part))
+            if count < len(part):
+                if self._original:  # A failed lexer refuses all, and says so only in a mask.
+                    self._parser.compute_bitmask()
+                return
 
     def _retry_alone(self) -> bool:
         """If a copy has failed, follows the tokens again with a new parser, and returns True."""

@@ -174,6 +174,14 @@ def test_a_request_that_overloads_the_lexer_harms_no_other(backend, monkeypatch)
         assert (decoder.result(1).text, decoder.result(1).finish_reason) == ("67" * 30, None)
 
 
+def test_a_long_output_can_be_resumed(backend):
+    """Each character takes a new state of the lexer, which is too much work for one call."""
+    params = greedy(grammar=Grammar.regex("[12]*1[12]{100}3"))
+    decoder = decoder_for(backend, pieces=LETTERS, max_length=20_001)
+    decoder.start(0, [], params, output_ids=np.random.default_rng(0).integers(1, 3, 20_000))
+    assert backend.get(decoder.step(backend.put([[0, 0, 1.0] + [0] * 7]))).tolist() == [2]
+
+
 def test_a_large_batch_in_which_one_request_is_given_a_wrong_token(backend):
     decoder, logits = decoder_for(backend, 50, LETTERS), backend.put(np.zeros((50, 10)))
     params = [SamplingParams(grammar=Grammar.regex(r"(\d)(12|34)5"), seed=n) for n in range(50)]
