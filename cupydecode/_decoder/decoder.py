@@ -214,6 +214,8 @@ class Decoder(RequestSlots[SamplingParams]):
         if tokens is not None:
             tokens = to_device(source.place, one_for_each_row(tokens, "tokens", rows, "logits"))
             require_no_partial_overlap(drawn, tokens)
+            if slot_map:  # One row could then change the state that another reads as its token.
+                require_no_overlap(tokens, *self._arrays.values())
         self._place.mark_modified(self._public_arrays)
         bitmask = bitmask and self._for_engine(bitmask, source)
         masks = self._load_masks(source.place, slots)

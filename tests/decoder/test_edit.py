@@ -90,12 +90,13 @@ def test_given_tokens_need_no_logits(emulator):
 
 def test_bad_arguments_change_nothing(backend):
     decoder, logits = started(backend, greedy()), backend.put(LOGITS)
-    both = backend.put([0, 1, 2, 3], np.int64)
+    both, last = backend.put([0, 1, 2, 3], np.int64), decoder.state.last_tokens
     for error, message, call, options in [
         (ValueError, "tokens must have an entry for each", decoder.step, {"tokens": [1, 2]}),
         (ValueError, "tokens must have shape", decoder.step, {"tokens": [[1, 2]] * 3}),
         (TypeError, "tokens must hold integers", decoder.step, {"tokens": [1.0, 2.0, 3.0]}),
         (ValueError, "shares memory", decoder.step, {"tokens": both[1:], "out": both[:3]}),
+        (ValueError, "with last_tokens", decoder.step, {"tokens": last, "slots": [1, 0, 2]}),
         (ValueError, "shares memory with logits", decoder.edit, {"out": logits}),
         (TypeError, "out must be float32", decoder.edit, {"out": backend.put(LOGITS, np.float16)}),
         (ValueError, "out must have shape", decoder.edit, {"out": backend.put(LOGITS[:2])}),
