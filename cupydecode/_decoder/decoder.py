@@ -41,6 +41,9 @@ class Decoder(RequestSlots[SamplingParams]):
     for the little that a slot takes for its first request with DRY. Printing a decoder shows its
     slots as a table, which waits for the GPU.
 
+    `step`, `edit`, `verify` and `draft` do not wait for the GPU, unless a request with a grammar is
+    running. They then wait for the step before.
+
     Parameters
     ----------
     batch_size : int
@@ -181,7 +184,7 @@ class Decoder(RequestSlots[SamplingParams]):
         bitmask: Any = None,
         out: Any = None,
     ) -> Any:
-        """Generate one token for each running slot. Never waits for the GPU, and can be captured.
+        """Generate one token for each running slot. Can be captured.
 
         Parameters
         ----------
@@ -189,7 +192,7 @@ class Decoder(RequestSlots[SamplingParams]):
             Without `slots`, one row for each slot. It is not modified.
         tokens : integer [rows] or [rows, 1], optional
             Tokens to record in place of draws, whatever is banned or forced. A negative entry draws
-            as usual, and one past the vocabulary ends its request with "error".
+            as usual, and an id of V or more ends its request with "error".
         slots : integer [rows] or [rows, 1], optional
             Each row's slot; a negative one skips the row. On the host, a slot that is repeated or
             too large raises. In a GPU array such a row is skipped, and the first to name a slot
@@ -229,7 +232,7 @@ class Decoder(RequestSlots[SamplingParams]):
         """The logits that `step` would filter: those after the bias, the penalties and the bans.
 
         It changes nothing. Apply a rule of your own to the result, draw a token, and pass that to
-        `step` as `tokens`. Never waits for the GPU, and can be captured.
+        `step` as `tokens`. Can be captured.
 
         Parameters
         ----------
@@ -277,8 +280,7 @@ class Decoder(RequestSlots[SamplingParams]):
         """Step each row through its positions for as long as the tokens equal its drafts.
 
         The result is, bit for bit, that of calling `step` on each position in turn, and stopping
-        after the first token that differs from its draft or ends the request. Never waits for the
-        GPU, and can be captured.
+        after the first token that differs from its draft or ends the request. Can be captured.
 
         Parameters
         ----------
@@ -342,7 +344,7 @@ class Decoder(RequestSlots[SamplingParams]):
         """What `step` would draw from a draft model's logits, had `drafts` been accepted.
 
         It changes nothing. It uses the random numbers that `verify` will, so that its token is
-        mostly accepted. Never waits for the GPU, and can be captured.
+        mostly accepted. Can be captured.
 
         Parameters
         ----------

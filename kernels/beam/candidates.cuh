@@ -63,8 +63,8 @@ struct ListedShares {
   u16 list[TILE_BATCH];  // the listed tiles of the present batch
 };
 
-// The KeySource itself. It reads the request from `shared<Search>()` and `shared<RequestPeaks>()`,
-// and the request's slot is the block's index.
+// The KeySource itself. It reads the request from `shared<BeamRequest>()` and
+// `shared<RequestPeaks>()`, and the request's slot is the block's index.
 template <class T>
 struct Candidates {
   const BeamStepArgs& args;

@@ -47,7 +47,7 @@ struct BeamState {
   BeamRequest* searches;  // [B]
   int* finish;
   int* status;
-  int* lengths;             // [B]: as Search::length
+  int* lengths;             // [B]: as BeamRequest::length
   float* length_divisors;  // [B, L]: length ** length_penalty for each length from 1
   int* order;               // [B, K]: the pool's entries, best first
   Beam* beams;              // [B, K]
