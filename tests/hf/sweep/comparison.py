@@ -130,11 +130,11 @@ class Comparison:
         """Returns the tokens, and the logits that each step gave for its drafts."""
 
         def speculate(runner, draft, verify):
-            def copying(logits, ids):
+            def copying(logits):
                 if not buffer:  # The first step is never captured.
                     buffer.append(torch.empty_like(logits))
                 buffer[0].copy_(logits)
-                return verify(logits, ids)
+                return verify(logits)
 
             if has_run := original(runner, draft, copying):
                 seen.append(buffer[0].clone())
