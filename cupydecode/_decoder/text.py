@@ -113,6 +113,13 @@ class StoppingDetokenizer(Detokenizer):
 
     def decode(self, tokens: list[int], finish: int) -> str:
         data, recent, thinking = self.held
+        if len(tokens) == 1 and finish == _RUNNING and not (recent or thinking):
+            piece = self._matched[token := tokens[0]]
+            if piece and piece[-1] not in self._stops.inner_bytes and token not in self._end_ids:
+                # In this usual case, no stop string has begun.
+                text, used = codecs.utf_8_decode(data := data + self._shown[token], "replace")
+                self.held = data[used:], recent, None
+                return text
         data, recent, stops = data + self._bytes(tokens), recent + tokens, self._stops
         if thinking:
             thinking = thinking.after(*tokens)
