@@ -6,6 +6,7 @@
 // (rules/penalties.cuh), which lets a scan skip the table for all other tokens. A step skips it for
 // MARK_SEEN too, so the search adds MARK_DRY to that.
 #pragma once
+#include "core/hash.cuh"
 #include "rules/bans.cuh"
 #include "rules/penalties.cuh"
 

@@ -10,6 +10,7 @@
 //
 // The table holds the few tokens that have a bias, or have had a count too large for a mark.
 #pragma once
+#include "core/hash.cuh"
 #include "row/row.cuh"
 
 constexpr u32 MARK_SEEN = 1, MARK_DRY = MAX_MARK_COUNT + 2, MARK_IN_TABLE = MARK_DRY + 2;
@@ -55,14 +56,6 @@ struct Marks {
     add(id, new_mark & ~mark);
   }
 };
-
-// In a hash table, these are where the search for an id starts, and where it goes on.
-__device__ __forceinline__ u32 hash_home(u32 id, u32 capacity) {
-  return u64(id * 2654435761u) * capacity >> 32;
-}
-__device__ __forceinline__ u32 hash_next(u32 index, u32 capacity) {
-  return index + 1 < capacity ? index + 1 : 0;
-}
 
 // A token's entry in the HashTable.
 struct HashEntry {
