@@ -118,7 +118,7 @@ class BeamSearch(RequestSlots[BeamParams]):
             which waits for the GPU; with a host prompt the call does not wait.
         params : BeamParams, optional
         """
-        self._start([(slot, prompt_ids, params, None)], name_request=False)
+        self._start(self._check([(slot, prompt_ids, params, None)]))
 
     @untraced
     def start_many(self, slots: Any, prompts: Any, params: Any = None) -> None:

@@ -19,8 +19,9 @@ from .._params import SamplingParams
 from .._requests.requests import Request, Requests
 from .._requests.slots import RequestSlots, out_pair
 from .._runtime import Place, View, compilable, untraced
+from ..reference.noise import new_seed
 from ..reference.thinking import Thinking
-from .config import Config, seed_of
+from .config import Config
 from .drafts import draft_rows, offsets_for, verify_logits
 from .gpu import GpuDecoder
 from .grammars import matcher_for
@@ -156,7 +157,7 @@ class Decoder(RequestSlots[SamplingParams]):
             Tokens that count as already generated. With its seed, a request that is restarted with
             its output so far goes on exactly as it would have. Their logprobs are NaN.
         """
-        self._start([(slot, prompt_ids, params, output_ids)], name_request=False)
+        self._start(self._check([(slot, prompt_ids, params, output_ids)]))
 
     @untraced
     def start_many(
@@ -208,16 +209,14 @@ class Decoder(RequestSlots[SamplingParams]):
             `out`, or an array of the library of `logits`. A row that is skipped or fails, or whose
             slot is not running, yields `pad_id`.
         """
-        source = self._logits(logits)
+        source, slot_map, bitmask = self._row_arguments(logits, slots, bitmask)
         rows = source.shape[0]
-        slot_map = self._slot_map(slots, rows, source.place)
-        if bitmask is not None:
-            bitmask = self._bitmask(bitmask, source)
         drawn = self._result(out, "out", (rows,), source.place, source, bitmask)
         if tokens is not None:
             tokens = to_device(source.place, one_for_each_row(tokens, "tokens", rows, "logits"))
             require_no_partial_overlap(drawn, tokens)
-            if slot_map:  # One row could then change the state that another reads as its token.
+            # One row must not change the state that another reads as its token.
+            if slot_map or not tokens.same_elements(self._arrays["last_tokens"]):
                 require_no_overlap(tokens, *self._arrays.values())
         self._place.mark_modified(self._public_arrays)
         bitmask = bitmask and self._for_engine(bitmask, source)
@@ -254,12 +253,8 @@ class Decoder(RequestSlots[SamplingParams]):
         >>> decoder.edit(np.array([[1.0, 3.0, 5.0]])).tolist()
         [[1.0, 1.5, -inf]]
         """
-        source = self._logits(logits)
-        rows, place = source.shape[0], source.place
-        slot_map = self._slot_map(slots, rows, place)
-        if bitmask is not None:
-            bitmask = self._bitmask(bitmask, source)
-        shape = rows, self._vocab_size
+        source, slot_map, bitmask = self._row_arguments(logits, slots, bitmask)
+        shape, place = (source.shape[0], self._vocab_size), source.place
         edited = self._result(out, "out", shape, place, source, bitmask, dtype="float32")
         bitmask = bitmask and self._for_engine(bitmask, source)
         self._load_masks(place, slots, is_step=False)
@@ -358,12 +353,10 @@ class Decoder(RequestSlots[SamplingParams]):
         int64 [rows]
             -1 for a row that is skipped or fails, or whose request has ended or would have.
         """
-        source = self._logits(logits)
+        source, slot_map, bitmask = self._row_arguments(logits, slots, bitmask)
         rows, place = source.shape[0], source.place
         given = None if drafts is None else draft_rows(drafts, rows, self._config)
-        drafts, slot_map = given and to_device(place, given), self._slot_map(slots, rows, place)
-        if bitmask is not None:
-            bitmask = self._bitmask(bitmask, source)
+        drafts = given and to_device(place, given)
         tokens = self._result(out, "out", (rows,), place, source, drafts, bitmask)
         bitmask = bitmask and self._for_engine(bitmask, source)
         self._load_masks(place, slots, given, is_step=False)
@@ -490,8 +483,23 @@ class Decoder(RequestSlots[SamplingParams]):
 
     @untraced
     def _start_all(self, prompts: Any, params: Any, seeds: list[int], outputs: Any) -> None:
-        """A quicker `start_many` for all slots, for requests that differ only in ids and seeds."""
-        self._start_many(range(self._batch_size), prompts, params, outputs, seeds)
+        """A quicker `start_many` for all slots, for requests that differ only in ids and seeds.
+
+        The results may all name the same seed.
+        """
+        has_state = outputs or params.grammar or params.thinking_start or params.dry_multiplier
+        if isinstance(self._engine, GpuDecoder) and not has_state:
+            (first,) = self._check([(0, prompts[0], params, None)]).each
+            self._place.mark_modified(self._public_arrays)
+            self._engine.start_all(first, prompts.astype(np.int32).ravel(), seeds)
+            self._updates.start_all(first)
+            self._cancelled[:] = False
+            return
+        outputs = outputs or [None] * len(seeds)
+        requests = self._check((n, prompts[n], params, ids) for n, ids in enumerate(outputs))
+        for request, seed in zip(requests.each, seeds, strict=True):
+            request.seed = seed
+        self._start(requests)
 
     def _params(self, params: Any) -> SamplingParams:
         checked = super()._params(params)
@@ -502,6 +510,7 @@ class Decoder(RequestSlots[SamplingParams]):
 
     def _prepare(self, request: Request[SamplingParams], prompt: NDArray[Any]) -> None:
         params, table = request.params, self._config.token_bytes
+        request.seed = new_seed() if params.seed is None else params.seed % 2**64
         if params.thinking_start and params._needs_markers:
             pieces = table.with_special if table else ()
             request.thinking = Thinking.after_prompt(prompt, params, pieces)
@@ -527,8 +536,6 @@ class Decoder(RequestSlots[SamplingParams]):
         return masks
 
     def _start_checked(self, requests: Requests[SamplingParams]) -> None:
-        for request in requests.each:
-            request.seed = seed_of(request)
         super()._start_checked(requests)
         for request in requests.each:
             self._updates.start(request)
@@ -536,6 +543,14 @@ class Decoder(RequestSlots[SamplingParams]):
     def _cancel_checked(self, slot: int) -> None:
         super()._cancel_checked(slot)
         self._updates.cancel(slot)
+
+    def _row_arguments(
+        self, logits: Any, slots: Any, bitmask: Any
+    ) -> tuple[View, View | None, View | None]:
+        """Checks the arguments that `step`, `edit` and `draft` share."""
+        source = self._logits(logits)
+        slot_map = self._slot_map(slots, source.shape[0], source.place)
+        return source, slot_map, None if bitmask is None else self._bitmask(bitmask, source)
 
     def _result(
         self,

@@ -20,7 +20,7 @@ from .._requests.gpu import (
     cancel,
     rule_store,
 )
-from .._requests.requests import Requests
+from .._requests.requests import Request, Requests
 from .._runtime import (
     Grid,
     Instance,
@@ -36,7 +36,7 @@ from .._runtime import (
 from .._runtime.scan import LOGIT_TYPES, count_mask_words, scan_grid
 from .config import Config
 from .dry import DryMemory
-from .headers import most_large_counts, pack_requests
+from .headers import most_large_counts, pack_copies, pack_requests
 from .masks import MaskLoader
 from .reporter import AsyncReporter
 from .text import AUTOMATON_BYTES
@@ -107,6 +107,11 @@ class GpuDecoder:
         self._start(pack_requests(requests, self._config, self._dry.addresses), requests.ids)
         for request in requests.each:
             self.masks.start(request)
+
+    def start_all(self, first: Request[SamplingParams], ids: Any, seeds: list[int]) -> None:
+        """Starts a request like `first` in each slot. `ids` has their prompts, end to end."""
+        self._start(pack_copies(first, self._config, seeds), ids)
+        self.masks.requests.clear()
 
     def cancel(self, slot: int) -> None:
         cancel(self._arrays["finish"], self._arrays["running"], False, slot)

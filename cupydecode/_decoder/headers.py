@@ -12,7 +12,7 @@ from .._requests.gpu import RequestUpload, flatten_sequences
 from .._requests.requests import Request, Requests
 from .._runtime import Packed, Template, layout_of, pack
 from ..reference.thinking import Thinking
-from .config import Config, seed_of
+from .config import Config
 from .dry import dry_settings
 from .text import cached_stop_strings, output_bytes
 
@@ -37,9 +37,20 @@ def pack_requests(
         if (template := templates[key]) is None:
             blank = dataclasses.replace(request, slot=0, first=0, seed=0)
             template = templates[key] = Template(_header(upload, config, blank, 0), _OWN_FIELDS)
-        upload.headers.append(
-            template.fill((request.slot, request.first, seed_of(request), address))
-        )
+        upload.headers.append(template.fill((request.slot, request.first, request.seed, address)))
+    return upload
+
+
+def pack_copies(first: Request[SamplingParams], config: Config, seeds: list[int]) -> RequestUpload:
+    """Packs a copy of `first` for each slot, with no loop in Python."""
+    upload, layout = RequestUpload(config.vocab_size), layout_of("DecoderHeader")
+    headers = np.frombuffer(bytearray(_header(upload, config, first, 0).data * len(seeds)), "u1")
+    slots = np.arange(len(seeds), dtype="i8")
+    columns: list[Any] = [slots.astype("i4"), slots * first.prompt_length, np.array(seeds, "u8")]
+    for path, values in zip(_OWN_FIELDS, columns, strict=False):  # No copy uses DRY.
+        offset = layout.locate(path)[0]
+        np.ndarray(len(seeds), values.dtype, headers, offset, (layout.size,))[:] = values
+    upload.headers = headers.view(f"V{layout.size}").tolist()
     return upload
 
 
@@ -71,7 +82,7 @@ def _header(
         own_lists_offset=upload.lists(
             flatten_sequences(stops) if stops else (), automaton, *markers, counts, *dry
         ),
-        seed=seed_of(request),
+        seed=request.seed,
         dry_address=dry_address,
         window=window,
         top_k=params.top_k if 0 < params.top_k <= config.vocab_size else 0,

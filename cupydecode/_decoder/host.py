@@ -16,7 +16,7 @@ from .._runtime import View
 from ..reference.decoder import GrammarMask, Mask, Request
 from ..reference.logits import Row, allowed, as_float32
 from ..reference.sampling import RowSample
-from .config import Config, seed_of
+from .config import Config
 from .results import Report
 
 
@@ -44,7 +44,7 @@ class HostDecoder:
                 prompt,
                 output,
                 params,
-                seed_of(given),
+                given.seed,
                 given.max_new,
                 token_bytes=config.token_bytes.with_special if config.token_bytes else (),
                 thinking=given.thinking and given.thinking.after(*output),

@@ -44,6 +44,13 @@ class Updates:
         self._cursors[slot], self._stale[slot] = len(request.output), True
         self._has_logprobs[slot] = request.params.logprobs is not None
 
+    def start_all(self, request: Request[SamplingParams]) -> None:
+        """Lets one request, which has no output yet, stand for that of each slot."""
+        slots = len(self.requests)
+        self.requests[:], self._texts[:] = [request] * slots, [None] * slots
+        self._cursors[:], self._stale[:] = 0, True
+        self._has_logprobs[:] = request.params.logprobs is not None
+
     def cancel(self, slot: int) -> None:
         self._cursors[slot], self._stale[slot] = NO_MORE, True
 

@@ -25,7 +25,7 @@ class Request(Generic[P]):
     first: int  # Where its prompt starts in `Requests.ids`. Its output follows the prompt.
     prompt_length: int
     output: NDArray[Any]
-    seed: int | None = None  # If given, it replaces the seed of `params`.
+    seed: int = 0  # This is the seed of `params` in 64 bits, or a new one if that is None.
     thinking: Thinking | None = None  # This is the state after the prompt.
     matcher: Matcher | None = None  # It has followed `output`.
 

@@ -2,7 +2,7 @@
 
 import itertools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Generic, Protocol
 
 import numpy as np
@@ -143,9 +143,7 @@ class RequestSlots(Generic[P]):
             raise ValueError(f"slot {slot} has no result, because no request was started in it")
         return Finish(finish), status, length
 
-    def _start_many(
-        self, slots: Any, prompts: Any, params: Any, outputs: Any, seeds: Sequence[int] = ()
-    ) -> None:
+    def _start_many(self, slots: Any, prompts: Any, params: Any, outputs: Any) -> None:
         slots = per_row(integers(slots, "slots")).values().tolist()
         count = len(slots)
         if len(set(slots)) < count:
@@ -159,12 +157,12 @@ class RequestSlots(Generic[P]):
             [None] * count if outputs is None else one_per_request(outputs, "output_ids", count),
         )
         if count:
-            self._start(list(zip(*columns, strict=True)), name_request=True, seeds=seeds)
+            self._start(self._check(zip(*columns, strict=True), name_request=True))
 
-    def _start(
-        self, given: list[tuple[Any, Any, Any, Any]], name_request: bool, seeds: Sequence[int] = ()
-    ) -> None:
-        """Starts all requests or none. Each is given as (slot, prompt, params, output_ids)."""
+    def _check(
+        self, given: Iterable[tuple[Any, Any, Any, Any]], name_request: bool = False
+    ) -> Requests[P]:
+        """Checks requests, each given as (slot, prompt, params, output_ids). No slot changes."""
         self._place.refuse_capture("start copies a request to the GPU")
         requests: list[Request[P]] = []
         rows: list[NDArray[Any]] = []
@@ -195,10 +193,11 @@ class RequestSlots(Generic[P]):
                 raise
             raise type(error)(f"request {index}: {error}") from None
         assert ids is not None
-        for index, seed in enumerate(seeds):
-            requests[index].seed = seed
+        return Requests(requests, ids)
+
+    def _start(self, requests: Requests[P]) -> None:
         self._place.mark_modified(self._public_arrays)
-        rerun_if_interrupted(lambda: self._start_checked(Requests(requests, ids)))
+        rerun_if_interrupted(lambda: self._start_checked(requests))
 
     def _prepare(self, request: Request[P], prompt: NDArray[Any]) -> None:
         """Makes any further checks, and completes the request, before a slot has changed."""

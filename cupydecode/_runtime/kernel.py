@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._constants import MACROS
+from .references import Opaque
 from .sources import DIRECTORY, source_with_headers
 from .structs import Packed, StructLayout, Template, layout_of, pack
 from .views import Place, View
@@ -119,7 +120,7 @@ class Kernel:
 Instance = tuple[Kernel, str]  # The second is one of the kernel's `instances`, or empty.
 
 
-class Launch:
+class Launch(Opaque):
     """A launch that is checked and packed once, to be queued many times at little host cost.
 
     `varying` names the fields, such as "batch.logits", that are left open. `queue` takes a value

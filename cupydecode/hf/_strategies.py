@@ -84,7 +84,7 @@ class SamplingStrategy(Strategy):
         drafts: int,
     ) -> None:
         super().__init__(call, rules, allocate, rows)
-        self._seeds, self._drafts = seeds + seeds[-1:] * (rows - len(seeds)), drafts
+        self._seeds, self._drafts = seeds + (seeds[-1:] or [0]) * (rows - len(seeds)), drafts
         self._failures: dict[int, Completion] = {}  # These rows failed in an earlier decoder.
         room = max(_FIRST_IDS // rows - rules.prompt_length, _MIN_FIRST_IDS_PER_ROW)
         self._start_decoder(room, outputs=None)

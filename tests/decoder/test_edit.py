@@ -97,6 +97,7 @@ def test_bad_arguments_change_nothing(backend):
         (TypeError, "tokens must hold integers", decoder.step, {"tokens": [1.0, 2.0, 3.0]}),
         (ValueError, "shares memory", decoder.step, {"tokens": both[1:], "out": both[:3]}),
         (ValueError, "with last_tokens", decoder.step, {"tokens": last, "slots": [1, 0, 2]}),
+        (ValueError, "with history", decoder.step, {"tokens": decoder.state.history[1, :3]}),
         (ValueError, "shares memory with logits", decoder.edit, {"out": logits}),
         (TypeError, "out must be float32", decoder.edit, {"out": backend.put(LOGITS, np.float16)}),
         (ValueError, "out must have shape", decoder.edit, {"out": backend.put(LOGITS[:2])}),

@@ -1,5 +1,6 @@
 """Batched starts, resuming, polling and text."""
 
+import dataclasses
 import itertools
 import math
 
@@ -58,6 +59,23 @@ def test_requests_that_share_parameters_start_as_they_would_alone(backend):
     together.start_many(slots, [[1]] * 4, SamplingParams())  # Each gets its own seed.
     steps = np.stack([backend.get(together.step(logits)) for _ in range(20)], axis=1)
     assert len(np.unique(steps, axis=0)) == 4
+
+
+@pytest.mark.parametrize("length", [0, 3])
+@pytest.mark.parametrize("more", [{}, {"dry_multiplier": 1.0}], ids=["alike", "own_state"])
+def test_generate_starts_all_slots_as_they_would_start_alone(backend, length, more):
+    params = SamplingParams(repetition_penalty=9.0, logit_bias={4: 1.0}, max_new_tokens=5, **more)
+    prompts, seeds = np.arange(3 * length).reshape(3, length), [7, 2**63 - 1, 0]
+    together, alone = new_decoder(backend), new_decoder(backend)
+    together.start(1, [5], greedy(logprobs=True))
+    together.cancel(1)
+    together._start_all(prompts, params, seeds, None)
+    alone.start_many(range(3), prompts, [dataclasses.replace(params, seed=s) for s in seeds])
+    logits = backend.put(np.ones((3, 10), np.float32))
+    for _ in range(5):
+        assert (backend.get(together.step(logits)) == backend.get(alone.step(logits))).all()
+    assert (backend.get(together.state.history) == backend.get(alone.state.history)).all()
+    assert together.poll(wait=True) == alone.poll(wait=True) and together.finished() == [0, 1, 2]
 
 
 def test_start_many_is_one_launch(emulator):
