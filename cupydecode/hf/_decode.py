@@ -1,12 +1,9 @@
 """`decode`, which runs our loop for one call of ``generate``."""
 
-import inspect
 from typing import Any
 
-import transformers
-
 from ._loop import generate
-from ._replay.call import GenerateCall, warn_if_untested
+from ._replay.call import GenerateCall, running_calls, warn_if_untested
 
 
 def decode(
@@ -60,13 +57,9 @@ def decode(
 
 def _hidden_arguments(model: Any) -> list[str]:
     """Names the arguments that ``generate`` hides from a custom loop, found in its stack frame."""
-    code = inspect.unwrap(transformers.GenerationMixin.generate).__code__
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_code is not code:
-        frame = frame.f_back
-    if frame is None:
+    if not (calls := running_calls()):
         raise TypeError("pass decode to a model: model.generate(..., custom_generate=decode)")
-    given = frame.f_locals
+    given = calls[0]
     # This also settles synced_gpus, which a sharded model turns on by itself.
     hidden = model._extract_generation_mode_kwargs(
         None, {}, given["synced_gpus"], given["assistant_model"], given["streamer"]

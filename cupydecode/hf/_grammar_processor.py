@@ -1,8 +1,6 @@
 """A `Grammar` as a logits processor."""
 
 import functools
-import inspect
-import traceback
 import weakref
 from typing import Any
 
@@ -16,10 +14,8 @@ from .._grammar import Grammar, Vocabulary, fill_masks, vocabulary_of
 from .._params import SamplingParams
 from .._params.readers import grammar as read_grammar
 from ..reference.thinking import Thinking
-from ._replay.call import id_list
+from ._replay.call import id_list, running_calls
 from ._token_bytes import token_bytes
-
-_GENERATE = inspect.unwrap(transformers.GenerationMixin.generate).__code__
 
 
 class Tokens:
@@ -69,7 +65,8 @@ class GrammarProcessor(transformers.LogitsProcessor):  # type: ignore[misc]
 
     def __call__(self, input_ids: Any, scores: Any) -> Any:
         """Returns `scores` with -inf for each id that the grammar does not allow next."""
-        running = _running_calls()
+        # The ids cannot tell one call from the next, since a prompt may be the last call's result.
+        running = running_calls()  # A draft model's call runs inside the main one.
         if len(running) > 1 and _has_assistant_tokenizer(running[-1]):
             return scores  # These are another vocabulary's. The main model checks the drafts.
         config, ids = running[-1]["generation_config"] if running else None, input_ids.cpu().numpy()
@@ -93,15 +90,6 @@ class GrammarProcessor(transformers.LogitsProcessor):  # type: ignore[misc]
         params = SamplingParams(**self._fields, end_ids=end_ids)
         has_beams = config is not None and (config.num_beams or 1) > 1
         return _Call(params, self._tokens.vocabulary(vocab_size), prompts, has_beams)
-
-
-def _running_calls() -> list[Any]:
-    """Returns the variables of each running ``generate``, which include its own configuration.
-
-    The ids cannot tell one call from the next, since a prompt may be the last call's result. A
-    draft model's call runs inside the main one, which comes last.
-    """
-    return [frame.f_locals for frame, _ in traceback.walk_stack(None) if frame.f_code is _GENERATE]
 
 
 def _has_assistant_tokenizer(variables: Any) -> bool:

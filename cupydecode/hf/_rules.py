@@ -64,6 +64,10 @@ class Rules:
                 raise ValueError(f"{name} is {id_}, but the model has {self.vocab_size} tokens")
 
         processors = list(call.processors)
+        # The kernels read a processor's settings once, but the user's code may change them later.
+        others = [each for each in processors if type(each) is not GrammarProcessor]
+        given = call.given_processors() if call.user_code(others) else []
+        self._may_change = {id(each) for each in given if type(each) is not GrammarProcessor}
         try:
             # Only torch writes out whole rows of scores.
             taken = self._translate([] if call.wants("scores") else processors, prompts)
@@ -105,7 +109,7 @@ class Rules:
         self._suppressed: list[int] = []
         taken: list[type] = []
         for each in reversed(processors):
-            if (kind := type(each)) not in _KNOWN or kind in taken:
+            if (kind := type(each)) not in _KNOWN or kind in taken or id(each) in self._may_change:
                 break
             place, attributes = _KNOWN[kind]
             in_order = not taken or place <= _KNOWN[taken[-1]][0]

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from ..support.models import VOCAB, torch
 from .compare import DICT, ENDS, Streamer, _replay, assert_same, hf, no_fallback, pair, pool_of
+from .loaded import replayed_logits
 
 
 def batch(model, rows, seed=0):
@@ -67,6 +68,19 @@ def test_extra_rows_never_show(torch_device, captures, kind, options):
         with no_fallback():
             assert_same(run(ours, rows), run(model, rows), 1e-3)
         assert pool_of(ours).idle[-1].key.rows == 12 * options.get("num_beams", 1)
+
+
+@pytest.mark.parametrize(("adapter", "rows"), [("LoraConfig", 4), ("LilyConfig", 3)])
+def test_an_adapter_that_takes_a_mean_over_the_batch_gets_no_extra_rows(model, adapter, rows):
+    peft = pytest.importorskip("peft")
+    if not hasattr(peft, adapter):
+        pytest.skip("this release of PEFT lacks the adapter")
+    config = getattr(peft, adapter)(target_modules=["q_proj", "up_proj"], r=4)
+    adapted = peft.get_peft_model(model, config).eval()
+    for weight in adapted.parameters():
+        weight.data += weight.requires_grad * 0.3 * torch.randn_like(weight)
+    replayed_logits(adapted)
+    assert pool_of(model).idle[-1].key.rows == rows
 
 
 def test_extra_rows_change_no_draw(model):

@@ -107,6 +107,31 @@ def test_a_class_that_is_patched_later(model, monkeypatch):
         assert_same(generate(model), plain(model))
 
 
+def test_a_patch_of_the_call_of_every_module(model, monkeypatch):
+    def negated(module, *args, **kwargs):
+        output = usual(module, *args, **kwargs)
+        return -output if isinstance(module, torch.nn.Embedding) else output
+
+    usual = torch.nn.Module._call_impl
+    monkeypatch.setattr(torch.nn.Module, "_call_impl", negated)
+    with pytest.warns(UserWarning, match="_call_impl is replaced by code from tests"):
+        assert_same(generate(model), plain(model))
+
+
+def test_modules_that_swap_names_but_keep_their_order(model):
+    members = model.model.layers[0].mlp._modules
+    swap = {"gate_proj": "up_proj", "up_proj": "gate_proj"}
+    renamed = {swap.get(name, name): members.pop(name) for name in list(members)}
+    members.update(renamed)
+    assert_same(generate(model), plain(model))
+
+
+def test_a_sparse_buffer(model):
+    model.register_buffer("edges", torch.eye(3, device=model.device).to_sparse())
+    with pytest.warns(UserWarning, match="it holds a sparse tensor"):
+        assert_same(generate(model), plain(model))
+
+
 def test_adapters(model, captures):
     peft = pytest.importorskip("peft")
 

@@ -109,8 +109,9 @@ def test_a_large_cache_moves_in_pieces(model, monkeypatch):
     assert_same(generate(model, **options), plain(model, **options))
 
 
-def test_graphs_that_are_not_kept_are_made_only_where_they_pay(model, captures):
-    enable(model, max_memory=0)
+@pytest.mark.parametrize("max_memory", [0, 1])
+def test_graphs_that_are_not_kept_are_made_only_where_they_pay(model, captures, max_memory):
+    enable(model, max_memory=max_memory)
     short = {"max_new_tokens": 6, "min_new_tokens": None, "eos_token_id": 0}
     for _ in range(2):
         generate(model, **short)
@@ -123,6 +124,26 @@ def test_graphs_that_are_not_kept_are_made_only_where_they_pay(model, captures):
             assert_same(generate(model, **options), plain(model, **options))
             assert hf.info(model).graph
     assert not hf.info(model).bytes_held
+
+
+def test_a_model_that_keeps_nothing_is_checked_before_its_late_capture(model):
+    def add_hook(ids, scores):
+        if ids.shape[1] == 9:
+            hooks.append(model.model.norm.register_forward_hook(lambda _, inputs, out: -out))
+        return scores
+
+    def run():
+        options = {"max_new_tokens": 40, "min_new_tokens": None, "eos_token_id": 0}
+        output = generate(model, **options, suppress_tokens=[0], logits_processor=[add_hook])
+        hooks.pop().remove()
+        return output
+
+    hooks = []
+    enable(model, max_memory=0)
+    with pytest.warns(UserWarning, match="hook"):
+        ours = run()
+    disable(model)
+    assert_same(ours, run())
 
 
 @pytest.mark.parametrize(

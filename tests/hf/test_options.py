@@ -149,6 +149,37 @@ def test_scores_and_logits(torch_device, kind, num_beams):
             assert_same(*(each.generate(**options, **{name: True}) for each in (ours, model)))
 
 
+@pytest.mark.parametrize("place", ["logits_processor", "stopping_criteria"])
+def test_a_stock_processor_that_the_users_code_changes(torch_device, place):
+    def run(model, **options):
+        def harden(ids, scores):
+            penalty.penalty = 50.0 if ids.shape[1] > 6 else 1.01
+            return scores if place == "logits_processor" else ids[:, 0] < 0
+
+        penalty = transformers.RepetitionPenaltyLogitsProcessor(1.01)
+        options["logits_processor"] = [penalty]
+        options[place] = [harden, *options.get(place, [])]
+        return model.generate(**tiny_batch(model), **options, max_new_tokens=20, min_new_tokens=20)
+
+    model, ours = pair("llama", torch_device)
+    with no_fallback():
+        assert_same(run(ours), expected := run(model))
+    assert_same(run(model, custom_generate=cupydecode.hf.decode), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "call"),
+    [
+        ("RepetitionPenaltyLogitsProcessor", lambda self, ids, scores: -scores),
+        ("EosTokenCriteria", lambda self, ids, scores, **_: ids[:, -1] % 2 == 0),
+    ],
+)
+def test_a_stock_class_that_is_patched(torch_device, monkeypatch, name, call):
+    monkeypatch.setattr(getattr(transformers, name), "__call__", call)
+    model = tiny("llama", torch_device)
+    same_as_generate(model, **tiny_batch(model), repetition_penalty=1.2, max_new_tokens=9)
+
+
 def test_a_strict_trie_is_shown_no_dead_beam(torch_device):
     trie = {(): [9], (9,): [4, 5], (9, 4): [7, 8], (9, 5): [7, 8, 10]}
     model = tiny("t5", torch_device)

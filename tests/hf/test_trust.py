@@ -1,6 +1,8 @@
 """With `trust=True`, unknown code is captured, and the graph really runs it."""
 
+import collections
 import copy
+import dataclasses
 import functools
 import types
 
@@ -136,6 +138,98 @@ def test_what_a_hook_reads_may_change_between_calls(llama, captures):
     assert captures_anew()
     settings.shifts["all"] = 2.0
     assert captures_anew()
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    vector: object
+
+
+def in_a_partials_keywords(vector):
+    state = {"vector": vector}
+    hook = functools.partial(lambda m, _, x, state: x + state["vector"], state=state)
+    return hook, lambda new: state.update(vector=new)
+
+
+def in_a_partials_parameter(vector):
+    weight = torch.nn.Parameter(vector)
+    hook = functools.partial(lambda weight, m, _, x: x + weight, weight)
+    return hook, lambda new: setattr(weight, "data", new)
+
+
+def in_attribute_of(make):
+    def place(vector):
+        holder = make()
+        holder.vector = vector
+        return lambda m, _, x: x + holder.vector, lambda new: setattr(holder, "vector", new)
+
+    return place
+
+
+def in_a_list_of_namespaces(vector):
+    each = [types.SimpleNamespace(vector=vector)]
+    return lambda m, _, x: x + each[0].vector, lambda new: setattr(each[0], "vector", new)
+
+
+def in_a_deque(vector):
+    recent = collections.deque([vector], maxlen=1)
+    return lambda m, _, x: x + recent[0], recent.append
+
+
+def under_a_key_that_modules_have(vector):
+    state = {"forward": vector}
+    return lambda m, _, x: x + state["forward"], lambda new: state.update(forward=new)
+
+
+def under_another_key(vector):
+    state = {1: vector}
+    return lambda m, _, x: x + state[1] if 1 in state else x, lambda _: state.update(
+        {2: state.pop(1)}
+    )
+
+
+def in_a_module_that_a_class_holds(vector):
+    class Holder:
+        probe = torch.nn.ParameterList([vector])
+
+    return lambda m, _, x: x + Holder.probe[0], functools.partial(Holder.probe.__setitem__, 0)
+
+
+PLACES = {
+    "class": in_attribute_of(lambda: type("Holder", (), {})),
+    "python_module": in_attribute_of(lambda: types.ModuleType("settings")),
+    "slots": in_attribute_of(lambda: Slotted(None)),
+}
+for each in (
+    *(in_a_partials_keywords, in_a_partials_parameter, in_a_list_of_namespaces, in_a_deque),
+    *(under_a_key_that_modules_have, under_another_key, in_a_module_that_a_class_holds),
+):
+    PLACES[each.__name__] = each
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_a_hooks_tensor_is_followed_wherever_it_lies(llama, captures, place):
+    vector = torch.linspace(-3, 3, 32, device=llama.device)
+    hook, replace = PLACES[place](vector.clone())
+    hf.enable(llama, trust=True).model.norm.register_forward_hook(hook)
+    generate(llama)
+    captures.clear()
+    before = generate(llama)
+    assert not captures
+    replace(-vector)
+    assert_same(after := generate(llama), plain_in_place(llama))
+    assert captures and hf.info(llama).graph and not torch.equal(before, after)
+
+
+def test_data_that_is_attached_to_a_module_for_a_hook(llama, captures):
+    norm = hf.enable(llama, trust=True).model.norm
+    norm.shifts = collections.deque([Slotted(0.0)])
+    norm.register_forward_hook(lambda module, _, x: x + module.shifts[0].vector)
+    generate(llama)
+    captures.clear()
+    norm.shifts[0].vector = 2.0
+    assert_same(generate(llama), plain_in_place(llama))
+    assert captures
 
 
 def test_a_hook_sees_only_the_rows_of_the_call(llama):

@@ -223,6 +223,16 @@ def test_phi3_computes_its_cache_anew_at_a_length(torch_device, rope, options, s
         assert hf.info(model).graph
 
 
+@pytest.mark.filterwarnings("ignore:cupydecode.hf runs.*changed its cache")
+@pytest.mark.parametrize("switch", [9, 21, 25])
+def test_phi3_computes_its_cache_anew_around_a_late_capture(torch_device, switch):
+    sizes = {"original_max_position_embeddings": switch, "max_position_embeddings": 128}
+    model = build("phi3", torch_device, **sizes)
+    options = {"max_new_tokens": 26, "min_new_tokens": None, "suppress_tokens": [2]}
+    expected = generate(model, **options)
+    assert_same(generate(enable(model, max_memory=0), **options), expected)
+
+
 @pytest.mark.parametrize("name", ["M2M100ForConditionalGeneration", "XGLMForCausalLM"])
 def test_a_table_of_positions_grows(torch_device, name):
     def run(model):

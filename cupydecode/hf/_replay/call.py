@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import math
+import traceback
 import warnings
 from typing import Any
 
@@ -18,6 +19,8 @@ from .reachable_code import is_from_generation_mixin, origin
 RELEASE = tuple(map(int, transformers.__version__.split(".")[:2]))
 NEWEST_TESTED = (5, 27)
 CACHE: str = ALL_CACHE_NAMES[0]  # This is "past_key_values", or in newer releases "cache".
+
+_GENERATE = inspect.unwrap(transformers.GenerationMixin.generate).__code__
 
 # These options ask for another loop, unless they are None or have the value that is given here.
 _MODES: dict[str, Any] = {
@@ -88,6 +91,11 @@ class GenerateCall:
             if isinstance(each, wrappers) or not origin(each).startswith("transformers.")
         ]
 
+    def given_processors(self) -> list[Any]:
+        """Returns the processors that the caller has passed, and so may still hold."""
+        calls = running_calls()
+        return list(calls[0]["logits_processor"] or () if calls else self.processors)
+
     def unsupported_options(self) -> str:
         """Lists what our loop cannot do of this call. The text is empty if it can do all."""
         config, has_beams = self.config, self.num_beams > 1
@@ -142,8 +150,16 @@ class StopCriteria:
 
 
 def is_stock(thing: Any, kind: type, attributes: str) -> bool:
-    """Says whether `thing` has exactly this type, and no attribute but those that are listed."""
-    return type(thing) is kind and vars(thing).keys() <= {*attributes.split()}
+    """Says whether `thing` has exactly this type, unpatched, and only the listed attributes."""
+    if type(thing) is not kind or not vars(thing).keys() <= {*attributes.split()}:
+        return False
+    return origin(kind.__call__) == kind.__module__
+
+
+def running_calls() -> list[Any]:
+    """Returns the variables of each running ``generate``, the innermost first."""
+    stack = traceback.walk_stack(inspect.currentframe())
+    return [frame.f_locals for frame, _ in stack if frame.f_code is _GENERATE]
 
 
 def id_list(value: Any) -> list[int]:

@@ -12,13 +12,13 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from . import NO_MEMORY, NO_REMEDY, CannotReplay, eligibility, graphs, memory, model_types
+from . import NO_MEMORY, NO_REMEDY, CannotReplay, eligibility, graphs, memory
 from .cache import FixedCache
 from .cache_layers import cache_length, layer_specs, position_bytes, split_cache, states_of
 from .cache_transfer import CacheTransfer
 from .call import GenerateCall
 from .graph_key import graph_key, torch_settings
-from .padding import padded_rows
+from .padding import can_pad, padded_rows
 from .pool import ModelVersion, WorkspacePool, release_all
 from .runner import BeamOrder, EagerRunner, Runner, SampleFunction
 from .workspace import Workspace
@@ -80,8 +80,9 @@ class GraphRunner(Runner):
         mode = self._device, graphs.replay_stream(self._device), torch.is_inference_mode_enabled()
         # Under drafts, an extra row could outrun the row that it repeats, and leave the cache.
         # A hook that the user vouches for may hold a value for each row.
-        pads = not (plan.drafts or pool.settings.trust) and model_types.support(call.model)
-        self.rows = padded_rows(eager.rows, call.num_beams, eager.cache) if pads else eager.rows
+        rows = padded_rows(eager.rows, call.num_beams, eager.cache)
+        pads = rows > eager.rows and not (plan.drafts or pool.settings.trust)
+        self.rows = rows if pads and can_pad(call.model) else eager.rows
         key = (
             self.rows,
             self.logits.shape[1],
@@ -99,6 +100,7 @@ class GraphRunner(Runner):
         self._eager_context = contextlib.ExitStack()
         self._can_capture = pool.can_capture(self._device)
         # These count cached positions: the prompt's, and at most how many now and at the end.
+        # They leave out the prompt until there is a workspace.
         self._prompt_length = self._length = self._max_length = 0
         self._last_graph_name = ""
         self._switch = 0  # The step that passes this many ids must be eager, and needs `_ids`.
@@ -134,11 +136,13 @@ class GraphRunner(Runner):
             workspace.lengths += 1
 
         self._prepare_first_step()
+        if self._delays_capture:
+            self._end_delay_if_it_pays()
         if is_at_switch := self._is_at_switch():
             self._return_cache(self._length)
         if self._ids is not None:
             self._ids = self._eager.extended(self._ids, tokens, order)
-        if not (is_at_switch or self._still_delays_capture()) and self._try(self._make_room):
+        if not (is_at_switch or self._delays_capture) and self._try(self._make_room):
             self._reorder(order)
             order = None
             self._try(functools.partial(self._run, "step" if sample else "forward", work))
@@ -194,12 +198,23 @@ class GraphRunner(Runner):
         if self._has_stepped:
             return
         self._has_stepped = True
+        if self._can_capture:
+            self._report("the call ended before a capture would have paid.")
+        may_not_pay = self._plan.min_steps < _STEPS_TO_PAY and not self.drafts
+        if may_not_pay and self._pool.settings.max_memory == 0 and not self._eager.longrope_switch:
+            # No graph is ever used again, so even the checks can wait.
+            self._delays_capture = True
+        elif self._try_to_get_workspace():
+            self._delays_capture = may_not_pay and self._version.is_seldom_reused(self._key)
+        if self._workspace is None or self._delays_capture:
+            self._eager_context.enter_context(self._eager.decoding())
+
+    def _try_to_get_workspace(self) -> bool:
         try:
             self._get_workspace()
         except CannotReplay as refusal:
             self._on_fallback(refusal)
-        if self._workspace is None or self._delays_capture:
-            self._eager_context.enter_context(self._eager.decoding())
+        return self._workspace is not None
 
     def _get_workspace(self) -> None:
         pool, call, eager, plan = self._pool, self._call, self._eager, self._plan
@@ -214,23 +229,21 @@ class GraphRunner(Runner):
         self._version, self._key, self._workspace_is_new = version, key, not self._workspace.buckets
         self._weights = version.snapshot.storages()
         cache = split_cache(eager.cache)[0]
-        self._prompt_length = self._length = cache_length(cache)
-        self._max_length = self._length + call.criteria.max_new_tokens + plan.drafts
+        taken, self._length = self._length, cache_length(cache)
+        self._prompt_length = self._length - taken
+        self._max_length = self._prompt_length + call.criteria.max_new_tokens + plan.drafts
         self._shows_states = eager.cache_is_visible and bool(states_of(cache))
         self._switch = eager.longrope_switch
         if self._length <= self._switch < self._max_length:
             self._ids = eager.ids
-        may_not_pay = plan.min_steps < _STEPS_TO_PAY and not plan.drafts
-        self._delays_capture = may_not_pay and version.is_seldom_reused(key)
-        if self._can_capture:
-            self._report("the call ended before a capture would have paid.")
 
-    def _still_delays_capture(self) -> bool:
-        taken, left = self._length - self._prompt_length, self._max_length - self._length
-        if self._delays_capture and taken >= _EAGER_STEPS and left >= _STEPS_TO_PAY:
+    def _end_delay_if_it_pays(self) -> None:
+        taken = self._length - self._prompt_length
+        if taken >= _EAGER_STEPS and self._call.criteria.max_new_tokens - taken >= _STEPS_TO_PAY:
             self._delays_capture = False
             self._eager_context.close()
-        return self._delays_capture
+            if not (self._workspace or self._try_to_get_workspace()):
+                self._eager_context.enter_context(self._eager.decoding())
 
     def _is_at_switch(self) -> bool:
         return self._ids is not None and self._ids.shape[1] == self._switch

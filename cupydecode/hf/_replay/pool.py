@@ -9,6 +9,8 @@ import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
+import torch
+
 from . import CannotReplay, fused, graphs, memory, position_tables, quantised
 from .graph_key import GraphKey
 from .model_copy import copy_for_capture
@@ -139,7 +141,8 @@ class WorkspacePool:
                 self._versions[version], weights = None, {*version.snapshot.storages()}
             except CannotReplay:
                 if older:  # The model may go back to one of them, as from training with dropout.
-                    weights = {t.untyped_storage() for t in (*model.parameters(), *model.buffers())}
+                    tensors = *model.parameters(), *model.buffers()
+                    weights = {t.untyped_storage() for t in tensors if t.layout is torch.strided}
                 raise
             finally:
                 # A version would keep alive the weights that the model no longer has.

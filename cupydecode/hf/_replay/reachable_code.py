@@ -5,6 +5,7 @@ name must go on meaning what it meant at the capture. The user may vouch for oth
 for a module's: elsewhere a graph may run its own code in place of a patch.
 """
 
+import collections
 import dis
 import functools
 import inspect
@@ -50,7 +51,7 @@ _GENERATION_METHODS = {
     *("prepare_inputs_for_generation", "_update_model_kwargs_for_generation", "_reorder_cache")
 }
 # A plain step calls these methods, some of them on the classes that a `FixedCache` replaces.
-_ENTRY_POINTS = {"forward", "__call__", "update", "get_mask_sizes", "reorder_cache"}
+_ENTRY_POINTS = {"forward", "__call__", "_call_impl", "update", "get_mask_sizes", "reorder_cache"}
 _ENTRY_POINTS |= _GENERATION_METHODS
 _OTHER_CLASSES = {torch.Tensor, cache_utils.DynamicCache, cache_utils.EncoderDecoderCache}
 _OTHER_CLASSES |= LAYER_KINDS
@@ -83,7 +84,11 @@ def is_from_generation_mixin(method: Any) -> bool:
 
 
 def is_trusted(thing: Any) -> bool:
-    package = origin(thing).partition(".")[0]
+    return is_trusted_module(origin(thing))
+
+
+def is_trusted_module(name: str) -> bool:
+    package = name.partition(".")[0]
     return package in _TRUSTED_PACKAGES or package in _STANDARD
 
 
@@ -123,8 +128,9 @@ class ReachableCode:
         self.names: set[str] = set(_ENTRY_POINTS)
         self.refusal: tuple[str, str] | None = None  # This says why the code cannot replay, if so.
         self.containers: list[dict[Any, Any]] = []  # The code reads these outside the model.
-        self.vouched_functions: list[Any] = []  # A graph also freezes their `variables`.
-        self._trust, self._modules = trust, {*map(id, model.modules())}
+        self.vouched: list[Any] = []  # These are the user's functions, classes and objects.
+        self.module_ids = {*map(id, model.modules())}  # This gains the modules in `containers`.
+        self._trust = trust
         self._bindings: dict[tuple[Any, str], Any] = {}
         self._seen: dict[tuple[int, bool], Any] = {}
         self._objects: list[tuple[str, Any]] = []
@@ -220,27 +226,30 @@ class ReachableCode:
             for key in self._implementations & {*thing}:
                 self._visit(thing[key], f"{key!r} in {type(thing).__name__}")
         elif is_part:
-            if isinstance(thing, torch.nn.Module) and id(thing) not in self._modules:
+            if isinstance(thing, torch.nn.Module) and id(thing) not in self.module_ids:
+                self.module_ids.add(id(thing))
                 self.containers.append(vars(thing))
+            if not is_known:
+                self.vouched.append(type(thing))
             self._classes.add(type(thing))
             self._objects.append((label, thing))
         else:
-            for part in _parts(thing):
+            for part in parts(thing):
                 self._visit(part, label, may_vouch)
             if not is_known:
                 self._visit_vouched(thing, label)
             elif isinstance(thing, types.FunctionType):
                 self._visit_function(thing)
+            elif isinstance(thing, functools.partial) and not is_trusted(thing.func):
+                self.vouched.append(thing)
 
     def _visit_vouched(self, thing: Any, label: str) -> None:
-        """Notes what the user's code reads, since a graph must not outlast a change to that."""
+        """Finds the code and the modules that the user's code leads to."""
+        self.vouched.append(thing)
         if isinstance(thing, types.FunctionType):
-            self._bindings[thing, "__code__"] = thing.__code__
-            self.vouched_functions.append(thing)
-            self.names |= _attributes_in(thing.__code__) | variables(thing).keys()
+            self.names |= attributes_in(thing.__code__) | variables(thing).keys()
             self._visit(variables(thing), label, may_vouch=True)
         elif hasattr(thing, "__dict__") and not isinstance(thing, (type, types.MethodType)):
-            self.containers.append(vars(thing))
             self._classes.add(type(thing))
             self._objects.append((label, thing))
 
@@ -250,7 +259,7 @@ class ReachableCode:
         if not home.startswith(_MODEL_CODE) or home == "torch.nn.modules.module":
             return
         names = set(names_in(function.__code__))
-        self.names |= _attributes_in(function.__code__)
+        self.names |= attributes_in(function.__code__)
         # With the names `torch`, `nn` and `functional`, this reaches torch.nn.functional.
         modules = [sys.modules[home]]
         for module in modules:
@@ -267,12 +276,12 @@ class ReachableCode:
 
 
 @functools.cache
-def _attributes_in(code: types.CodeType) -> set[str]:
+def attributes_in(code: types.CodeType) -> set[str]:
     """Lists the attributes that the code uses, and the strings that it may pass to `getattr`."""
     names = set()
     for each in dis.get_instructions(code):
         if isinstance(each.argval, types.CodeType):
-            names |= _attributes_in(each.argval)
+            names |= attributes_in(each.argval)
         elif isinstance(each.argval, str) and each.opname.endswith(("ATTR", "METHOD", "CONST")):
             names.add(each.argval)
     return names
@@ -285,9 +294,9 @@ def _globals_in(code: types.CodeType) -> set[str]:
     return names.union(*map(_globals_in, inner))
 
 
-def _parts(thing: Any) -> list[Any]:
+def parts(thing: Any) -> list[Any]:
     """Lists what a container holds, or what a wrapper calls."""
-    if isinstance(thing, (list, tuple, dict)):
+    if isinstance(thing, (list, tuple, dict, set, collections.deque)):
         return list(thing.values() if isinstance(thing, dict) else thing)
     if isinstance(thing, functools.partial):
         return [thing.func, *thing.args, *thing.keywords.values()]

@@ -9,8 +9,9 @@ import numpy as np
 import torch
 import transformers
 
-from . import wrappers
-from .reachable_code import GLOBAL_HOOKS, HOOKS, ReachableCode, needed_hooks, variables
+from . import CannotReplay, wrappers
+from .reachable_code import GLOBAL_HOOKS, HOOKS, ReachableCode, needed_hooks
+from .user_data import UserData
 
 DISPATCHER = "_cupydecode"  # An enabled model keeps all of our state in this attribute.
 ACTIVE_ADAPTERS = "_active_adapter"  # PEFT's layers list their adapters' names in this attribute.
@@ -39,22 +40,21 @@ class ModelSnapshot:
     ) -> None:
         """`on_free` is called when a tensor's memory is freed, as when the model leaves the GPU."""
         self.code = ReachableCode(model, trust)
+        self._user_data = UserData(model, self.code)
         self._dicts: list[Any] = []
         self._sequences: list[Any] = []
         self._partly_remade: list[dict[str, Any]] = []  # These have some of the keys in `_REMADE`.
         self._hooks: list[dict[int, Any]] = [*GLOBAL_HOOKS]
         seen = {id(vars(model))}
-        for each in (
-            _fields(model),
-            self.code.containers,
-            *map(variables, self.code.vouched_functions),
-        ):
+        for each in _fields(model), self.code.containers:
             self._walk(each, seen)
 
         values = self._values(model)
         # Holding an object keeps a new one from getting its id. A tensor is told by its address.
         self._held = [each for each in values if not torch.is_tensor(each) and each is not model]
         self._tensors = [i for i, each in enumerate(values) if torch.is_tensor(each)]
+        if any(values[i].layout is not torch.strided for i in self._tensors):
+            raise CannotReplay("it holds a sparse tensor")
         self._subclassed = [i for i in self._tensors if _is_subclassed(values[i])]
         self._on_host = [i for i in self._tensors if values[i].is_cpu and device.type != "cpu"]
         self._on_host += [i for i, each in enumerate(values) if isinstance(each, np.ndarray)]
@@ -81,10 +81,11 @@ class ModelSnapshot:
     def _walk(self, thing: Any, seen: set[int], in_tensor: bool = False) -> None:
         """A subclass of tensor keeps its values and scales in attributes, at any depth."""
         items = thing.items() if isinstance(thing, dict) else enumerate(thing)
+        is_module = _is_modules_dict(thing)
         for key, each in items:
-            if key in HOOKS:
+            if is_module and key in HOOKS:
                 self._hooks.append(each)
-            if key in _UNREAD or key in _REMADE:
+            if is_module and (key in _UNREAD or key in _REMADE):
                 continue
             is_part = isinstance(each, (torch.nn.Module, transformers.PreTrainedConfig))
             is_subclassed = _is_subclassed(each)
@@ -95,8 +96,10 @@ class ModelSnapshot:
                 seen.add(id(each))
                 if not isinstance(each, dict):
                     self._sequences.append(each)
+                elif _is_modules_dict(each) and _REMADE & each.keys():
+                    self._partly_remade.append(each)
                 else:
-                    (self._partly_remade if _REMADE & each.keys() else self._dicts).append(each)
+                    self._dicts.append(each)
                 self._walk(each, seen, is_subclassed or (in_tensor and not is_part))
 
     def _settings(self, model: Any) -> list[Any]:
@@ -105,11 +108,12 @@ class ModelSnapshot:
         is_own = wrappers.is_own_method(forward, model, "forward")
         adapters = [repr(each.get(ACTIVE_ADAPTERS)) for each in self._partly_remade]
         inner_forwards = [each.get("forward") for each in self._partly_remade]
-        return [None if is_own else forward, casts, adapters, inner_forwards]
+        keys = [*chain(*self._dicts)]
+        return [None if is_own else forward, casts, adapters, inner_forwards, keys]
 
     def _values(self, model: Any) -> list[Any]:
-        dicts = [_fields(model), *self._dicts, *map(variables, self.code.vouched_functions)]
-        values = [*chain(*map(dict.values, dicts), *self._sequences)]
+        dicts = map(dict.values, [_fields(model), *self._dicts])
+        values = [*chain(*dicts, *self._sequences), *self._user_data.values()]
         values += [v for each in self._partly_remade for k, v in each.items() if k not in _REMADE]
         for hooks in filter(None, self._hooks):
             if needed := needed_hooks(hooks):
@@ -131,6 +135,11 @@ class ModelSnapshot:
 def _fields(model: Any) -> dict[str, Any]:
     """Returns the model's attributes. A snapshot that stored them would keep the model alive."""
     return {k: v for k, v in vars(model).items() if k not in _LEFT_OUT_OF_MODEL}
+
+
+def _is_modules_dict(thing: Any) -> bool:
+    """Says whether `thing` holds a module's attributes. In other dictionaries, any key is data."""
+    return isinstance(thing, dict) and "_modules" in thing
 
 
 def _is_subclassed(thing: Any) -> bool:
