@@ -126,10 +126,19 @@ def test_modules_that_swap_names_but_keep_their_order(model):
     assert_same(generate(model), plain(model))
 
 
-def test_a_sparse_buffer(model):
-    model.register_buffer("edges", torch.eye(3, device=model.device).to_sparse())
-    with pytest.warns(UserWarning, match="it holds a sparse tensor"):
-        assert_same(generate(model), plain(model))
+@pytest.mark.parametrize("make", [lambda: torch.eye(3).to_sparse(), torch.nn.UninitializedBuffer])
+def test_a_buffer_without_storage(model, make):
+    expected = generate(model)
+    model.register_buffer("unread", make())
+    with pytest.warns(UserWarning, match="it holds a sparse or uninitialised tensor"):
+        assert_same(generate(model), expected)
+
+
+def test_a_dictionary_whose_keys_are_tensors(model):
+    model.masks = {torch.ones(2): 1}
+    expected = generate(model)
+    model.masks[torch.ones(2)] = model.masks.popitem()[1]
+    assert_same(generate(model), expected)
 
 
 def test_adapters(model, captures):

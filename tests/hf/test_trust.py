@@ -176,9 +176,34 @@ def in_a_deque(vector):
     return lambda m, _, x: x + recent[0], recent.append
 
 
-def under_a_key_that_modules_have(vector):
-    state = {"forward": vector}
-    return lambda m, _, x: x + state["forward"], lambda new: state.update(forward=new)
+def in_mapping(make, key="vector"):
+    def place(vector):
+        state = make({key: vector})
+        return lambda m, _, x: x + state[key], functools.partial(state.__setitem__, key)
+
+    return place
+
+
+class Lookup:
+    """Only its special methods name its data."""
+
+    def __init__(self, vectors):
+        self._cells = {key: types.SimpleNamespace(held=each) for key, each in vectors.items()}
+
+    def __getitem__(self, key):
+        return self._cells[key].held
+
+    def __setitem__(self, key, vector):
+        self._cells[key].held = vector
+
+
+def under_a_computed_name(vector):
+    lists, layer = types.SimpleNamespace(layer_0=[vector]), 0
+
+    def hook(module, _, x):
+        return x + getattr(lists, f"layer_{layer}")[0]
+
+    return hook, functools.partial(lists.layer_0.__setitem__, 0)
 
 
 def under_another_key(vector):
@@ -199,10 +224,13 @@ PLACES = {
     "class": in_attribute_of(lambda: type("Holder", (), {})),
     "python_module": in_attribute_of(lambda: types.ModuleType("settings")),
     "slots": in_attribute_of(lambda: Slotted(None)),
+    "a_key_that_modules_have": in_mapping(dict, "forward"),
+    "user_dict": in_mapping(collections.UserDict),
+    "special_methods": in_mapping(Lookup),
 }
 for each in (
     *(in_a_partials_keywords, in_a_partials_parameter, in_a_list_of_namespaces, in_a_deque),
-    *(under_a_key_that_modules_have, under_another_key, in_a_module_that_a_class_holds),
+    *(under_a_computed_name, under_another_key, in_a_module_that_a_class_holds),
 ):
     PLACES[each.__name__] = each
 

@@ -9,12 +9,10 @@ import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
-import torch
-
 from . import CannotReplay, fused, graphs, memory, position_tables, quantised
 from .graph_key import GraphKey
 from .model_copy import copy_for_capture
-from .snapshot import ModelSnapshot
+from .snapshot import ModelSnapshot, has_storage
 from .workspace import ModelCopy, SamplerState, Workspace
 
 MAX_CACHES = 32  # A model keeps at most this many between calls, each with its graphs.
@@ -142,7 +140,7 @@ class WorkspacePool:
             except CannotReplay:
                 if older:  # The model may go back to one of them, as from training with dropout.
                     tensors = *model.parameters(), *model.buffers()
-                    weights = {t.untyped_storage() for t in tensors if t.layout is torch.strided}
+                    weights = {t.untyped_storage() for t in tensors if has_storage(t)}
                 raise
             finally:
                 # A version would keep alive the weights that the model no longer has.

@@ -24,6 +24,7 @@ from ..._runtime import names_in
 from . import NO_REMEDY, TRUST, wrappers
 from .cache_layers import LAYER_KINDS
 
+CONTAINERS = dict, list, tuple, set, collections.deque
 HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 GLOBAL_HOOKS = [getattr(torch.nn.modules.module, f"_global{name}") for name in HOOKS]
 # transformers and PEFT leave these hooks behind. They change no value, so a graph goes without.
@@ -129,8 +130,7 @@ class ReachableCode:
         self.refusal: tuple[str, str] | None = None  # This says why the code cannot replay, if so.
         self.containers: list[dict[Any, Any]] = []  # The code reads these outside the model.
         self.vouched: list[Any] = []  # These are the user's functions, classes and objects.
-        self.module_ids = {*map(id, model.modules())}  # This gains the modules in `containers`.
-        self._trust = trust
+        self._trust, self._modules = trust, {*map(id, model.modules())}
         self._bindings: dict[tuple[Any, str], Any] = {}
         self._seen: dict[tuple[int, bool], Any] = {}
         self._objects: list[tuple[str, Any]] = []
@@ -226,8 +226,7 @@ class ReachableCode:
             for key in self._implementations & {*thing}:
                 self._visit(thing[key], f"{key!r} in {type(thing).__name__}")
         elif is_part:
-            if isinstance(thing, torch.nn.Module) and id(thing) not in self.module_ids:
-                self.module_ids.add(id(thing))
+            if isinstance(thing, torch.nn.Module) and id(thing) not in self._modules:
                 self.containers.append(vars(thing))
             if not is_known:
                 self.vouched.append(type(thing))
@@ -296,7 +295,7 @@ def _globals_in(code: types.CodeType) -> set[str]:
 
 def parts(thing: Any) -> list[Any]:
     """Lists what a container holds, or what a wrapper calls."""
-    if isinstance(thing, (list, tuple, dict, set, collections.deque)):
+    if isinstance(thing, CONTAINERS):
         return list(thing.values() if isinstance(thing, dict) else thing)
     if isinstance(thing, functools.partial):
         return [thing.func, *thing.args, *thing.keywords.values()]
@@ -309,4 +308,4 @@ def parts(thing: Any) -> list[Any]:
     if isinstance(thing, types.FunctionType):
         cells = wrappers.closure(thing).values()
         return [each for each in cells if callable(each) or isinstance(each, GeneralInterface)]
-    return [vars(thing).get("__wrapped__")] if hasattr(thing, "cache_info") else []
+    return [vars(thing).get("__wrapped__")] if hasattr(type(thing), "cache_info") else []

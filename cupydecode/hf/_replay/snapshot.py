@@ -1,5 +1,6 @@
 """Tells whether a model has changed since its graphs were captured."""
 
+import operator
 import weakref
 from collections.abc import Callable
 from itertools import chain
@@ -10,7 +11,7 @@ import torch
 import transformers
 
 from . import CannotReplay, wrappers
-from .reachable_code import GLOBAL_HOOKS, HOOKS, ReachableCode, needed_hooks
+from .reachable_code import CONTAINERS, GLOBAL_HOOKS, HOOKS, ReachableCode, needed_hooks
 from .user_data import UserData
 
 DISPATCHER = "_cupydecode"  # An enabled model keeps all of our state in this attribute.
@@ -40,21 +41,22 @@ class ModelSnapshot:
     ) -> None:
         """`on_free` is called when a tensor's memory is freed, as when the model leaves the GPU."""
         self.code = ReachableCode(model, trust)
-        self._user_data = UserData(model, self.code)
+        self._user_data = data = UserData(model, self.code.vouched)
         self._dicts: list[Any] = []
         self._sequences: list[Any] = []
         self._partly_remade: list[dict[str, Any]] = []  # These have some of the keys in `_REMADE`.
         self._hooks: list[dict[int, Any]] = [*GLOBAL_HOOKS]
         seen = {id(vars(model))}
-        for each in _fields(model), self.code.containers:
+        for each in _fields(model), self.code.containers, data.containers, data.values():
             self._walk(each, seen)
 
         values = self._values(model)
         # Holding an object keeps a new one from getting its id. A tensor is told by its address.
         self._held = [each for each in values if not torch.is_tensor(each) and each is not model]
+        self._keys = [*chain(*self._dicts)]
         self._tensors = [i for i, each in enumerate(values) if torch.is_tensor(each)]
-        if any(values[i].layout is not torch.strided for i in self._tensors):
-            raise CannotReplay("it holds a sparse tensor")
+        if not all(has_storage(values[i]) for i in self._tensors):
+            raise CannotReplay("it holds a sparse or uninitialised tensor")
         self._subclassed = [i for i in self._tensors if _is_subclassed(values[i])]
         self._on_host = [i for i in self._tensors if values[i].is_cpu and device.type != "cpu"]
         self._on_host += [i for i, each in enumerate(values) if isinstance(each, np.ndarray)]
@@ -70,6 +72,7 @@ class ModelSnapshot:
         return (
             self._settings(model) == settings
             and self._identities(values := self._values(model)) == identities
+            and all(map(operator.is_, chain(*self._dicts), self._keys))
             and self._contents(values) == contents
             and self.code.is_unchanged()
         )
@@ -92,7 +95,7 @@ class ModelSnapshot:
             is_read = in_tensor or key in self.code.names
             if is_part or is_subclassed or (is_read and _holds_settings(each)):
                 each = vars(each)
-            if isinstance(each, (dict, list, tuple, set)) and id(each) not in seen:
+            if isinstance(each, CONTAINERS) and id(each) not in seen:
                 seen.add(id(each))
                 if not isinstance(each, dict):
                     self._sequences.append(each)
@@ -108,8 +111,7 @@ class ModelSnapshot:
         is_own = wrappers.is_own_method(forward, model, "forward")
         adapters = [repr(each.get(ACTIVE_ADAPTERS)) for each in self._partly_remade]
         inner_forwards = [each.get("forward") for each in self._partly_remade]
-        keys = [*chain(*self._dicts)]
-        return [None if is_own else forward, casts, adapters, inner_forwards, keys]
+        return [None if is_own else forward, casts, adapters, inner_forwards]
 
     def _values(self, model: Any) -> list[Any]:
         dicts = map(dict.values, [_fields(model), *self._dicts])
@@ -130,6 +132,10 @@ class ModelSnapshot:
         # `to` gives a subclass other attributes, although it stays the same object.
         attributes = [id(vars(values[i])) for i in self._subclassed]
         return [found, attributes, [_host_values(values[i]) for i in self._on_host]]
+
+
+def has_storage(tensor: Any) -> bool:
+    return not torch.nn.parameter.is_lazy(tensor) and tensor.layout is torch.strided
 
 
 def _fields(model: Any) -> dict[str, Any]:
