@@ -1,3 +1,4 @@
+import gc
 from pathlib import Path
 
 import pytest
@@ -39,6 +40,12 @@ def pytest_configure(config):
         older_cards.imitate(arch)
     if path := config.getoption("--passed-file"):
         config.pluginmanager.register(PassedFile(path))
+
+
+def pytest_collection_finish():
+    """Spares each later garbage collection a walk over torch and transformers."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_report_header(config):

@@ -73,7 +73,9 @@ def compiled(kernel, entry, arch, assembles):
     except RuntimeError as error:
         pytest.skip(str(error))
     target = f"-arch={'sm' if assembles else 'compute'}_{arch}"
-    result = compile_kernel(kernel, entry, target, "--ptxas-options=-v")
+    # Only sm_90 has budgets. Elsewhere the assembler need not optimise, which saves time.
+    assembler = "--ptxas-options=" + ("-v" if arch == 90 else "-O0")
+    result = compile_kernel(kernel, entry, target, assembler)
     assert result.cubin.startswith(b"\x7fELF") == assembles
     # NVRTC 12.8 and 12.9 warn that sm_70 is deprecated, whatever the source.
     return result.ptx, re.sub(r"nvrtc: warning: Architectures prior to .*", "", result.log)
