@@ -134,9 +134,12 @@ def test_an_unseeded_draw_follows_manual_seed_outside_cuda_graphs(torch_device):
 
 
 def test_an_unseeded_draw_differs_in_each_thread(torch_device):
-    function = torch.compile(lambda x: cd.sample(x).tokens, fullgraph=True, backend="aot_eager")
+    # In torch 2.11, threads that race under fullgraph=True turn off later compilations.
+    function = torch.compile(lambda x: cd.sample(x).tokens, backend="aot_eager")
     logits = torch.zeros(8, 1000, device=torch_device)
     function(logits)
+    counters = torch._dynamo.utils.counters
+    assert counters["stats"]["unique_graphs"] == 1 and not counters["graph_break"]
     with ThreadPoolExecutor(4) as threads:
         assert len(set(threads.map(lambda x: tuple(function(x).tolist()), [logits] * 20))) == 20
 
