@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from .._constants import Finish, Status
 from .._params import SamplingParams
 from .._requests.requests import Request
-from .._runtime import untraced
+from .._runtime import Opaque, untraced
 from .host import HostDecoder
 from .reporter import AsyncReporter
 from .results import REASONS, Report, Update, top_logprob_dicts
@@ -27,7 +27,7 @@ class Checkpoint(NamedTuple):
     held: list[Any]  # What each of them held back.
 
 
-class Updates:
+class Updates(Opaque):
     """A slot's cursor counts the tokens of its request that `poll` has returned."""
 
     def __init__(self, slots: int, token_bytes: TokenTable | None) -> None:

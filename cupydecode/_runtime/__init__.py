@@ -3,7 +3,7 @@
 from .arrays import common_place, place_like, view
 from .kernel import ClusterRefused, Event, Gpu, Grid, Instance, Kernel, Launch
 from .plans import PLANS, Plan, plan_rows, planned
-from .references import arrays_in, names_in
+from .references import Opaque, arrays_in, names_in
 from .row_axes import Numbering, row_batches
 from .structs import ROW_AXES, WORDS, Packed, Template, layout_of, pack, pack_array
 from .tracing import compilable, untraced
@@ -21,6 +21,7 @@ __all__ = [
     "Kernel",
     "Launch",
     "Numbering",
+    "Opaque",
     "Packed",
     "Place",
     "Plan",

@@ -13,11 +13,13 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from .references import Opaque
+
 Shape = tuple[int, ...]
 T = TypeVar("T")
 
 
-class Place(abc.ABC):
+class Place(Opaque, abc.ABC):
     """Where arrays live: a library and a device, such as torch on cuda:0."""
 
     on_gpu: bool
@@ -56,10 +58,10 @@ class Place(abc.ABC):
         itemsize, strides = _dense(shape, dtype)  # Asking a tensor for these takes longer.
         return View(name, array, self, self.address(array), dtype, itemsize, shape, strides)
 
-    def mark_modified(self, arrays: Sequence[Any]) -> None:  # noqa: B027
+    def mark_modified(self, arrays: Sequence[Any]) -> None:
         """Tells this place's library that a kernel changes these arrays without its knowledge."""
 
-    def mark_static(self, arrays: Sequence[Any]) -> None:  # noqa: B027
+    def mark_static(self, arrays: Sequence[Any]) -> None:
         """Tells this place's library that an object will keep changing these arrays in place."""
 
     def capture(self, work: Callable[[], T]) -> Callable[[], T]:

@@ -199,7 +199,9 @@ class Workspace:
             capacity = capacity_for(room)
         else:
             size = position_bytes(specs, rows)
-            parts = 4 if self._is_padded else 2  # The extra rows take some of the spare memory.
+            # Less memory is spare if there are extra rows. So it is for a first cache, which a
+            # short call keeps beside the next call's prefill.
+            parts = 4 if self._is_padded or not self.buckets else 2
             capacity = min(capacity_for(room, size, parts), capacity_for(limit, size, parts=8))
         # Reading a kept cache that is a little too large costs less than a capture.
         largest = capacity_for(room + memory.GROWTH_STEP)
