@@ -225,12 +225,16 @@ def test_phi3_computes_its_cache_anew_at_a_length(torch_device, rope, options, s
 
 @pytest.mark.filterwarnings("ignore:cupydecode.hf runs.*changed its cache")
 @pytest.mark.parametrize("switch", [9, 21, 25])
-def test_phi3_computes_its_cache_anew_around_a_late_capture(torch_device, switch):
+@pytest.mark.parametrize("short_calls", [0, 3])
+def test_phi3_computes_its_cache_anew_around_a_late_capture(torch_device, switch, short_calls):
     sizes = {"original_max_position_embeddings": switch, "max_position_embeddings": 128}
     model = build("phi3", torch_device, **sizes)
-    options = {"max_new_tokens": 26, "min_new_tokens": None, "suppress_tokens": [2]}
+    options = {"max_new_tokens": 32, "min_new_tokens": None, "suppress_tokens": [2]}
     expected = generate(model, **options)
-    assert_same(generate(enable(model, max_memory=0), **options), expected)
+    enable(model, max_memory=0)
+    for _ in range(short_calls):  # After these, the graph is known to be seldom used again.
+        generate(model, **options | {"max_new_tokens": 2})
+    assert_same(generate(model, **options), expected)
 
 
 @pytest.mark.parametrize("name", ["M2M100ForConditionalGeneration", "XGLMForCausalLM"])

@@ -93,8 +93,8 @@ class GenerateCall:
 
     def given_processors(self) -> list[Any]:
         """Returns the processors that the caller has passed, and so may still hold."""
-        calls = running_calls()
-        return list(calls[0]["logits_processor"] or () if calls else self.processors)
+        arguments: Any = next(iter(running_calls()), {})  # If unknown, any may be the caller's.
+        return list(arguments.get("logits_processor", self.processors) or ())
 
     def unsupported_options(self) -> str:
         """Lists what our loop cannot do of this call. The text is empty if it can do all."""

@@ -365,7 +365,7 @@ class GraphRunner(Runner):
         return False
 
     def _fall_back(self, why: tuple[str, str], length: int) -> None:
-        self._workspace, self._weights = None, []
+        self._workspace, self._weights, self._delays_capture = None, [], False
         if why == NO_MEMORY:
             release_all(self._device)
             torch.cuda.empty_cache()
