@@ -9,7 +9,6 @@ from typing import Any
 
 from .._constants import MAX_DRAFTS
 from . import _loop, _precompile
-from ._grammar_processor import GrammarProcessor
 from ._replay import LEAVE_OUT, NO_MEMORY, NO_REMEDY, CannotReplay, cudnn, eligibility, trust
 from ._replay.cache_layers import cache_length, split_cache, states_of
 from ._replay.call import CACHE, GenerateCall
@@ -111,7 +110,7 @@ class Dispatcher:
             rules.min_steps,
             sampler_settings=(rules.input_pad_id, rules.grammar_tokens),
             captures_verify=not rules.grammar_tokens,
-            user_code=call.user_code(p for p in rules.in_torch if type(p) is not GrammarProcessor),
+            user_code=rules.user_code,
         )
         return GraphRunner(pool, call, eager, plan, self._set_reason, on_fallback)
 

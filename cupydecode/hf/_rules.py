@@ -64,9 +64,9 @@ class Rules:
                 raise ValueError(f"{name} is {id_}, but the model has {self.vocab_size} tokens")
 
         processors = list(call.processors)
+        self.user_code = call.user_code(p for p in processors if type(p) is not GrammarProcessor)
         # The kernels read a processor's settings once, but the user's code may change them later.
-        others = [each for each in processors if type(each) is not GrammarProcessor]
-        given = call.given_processors() if call.user_code(others) else []
+        given = call.given_processors() if self.user_code else []
         self._may_change = {id(each) for each in given if type(each) is not GrammarProcessor}
         try:
             # Only torch writes out whole rows of scores.

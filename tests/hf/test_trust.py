@@ -207,10 +207,11 @@ def under_a_computed_name(vector):
 
 
 def under_another_key(vector):
+    def move(_):
+        state[2] = state.pop(1)
+
     state = {1: vector}
-    return lambda m, _, x: x + state[1] if 1 in state else x, lambda _: state.update(
-        {2: state.pop(1)}
-    )
+    return lambda m, _, x: x + state[1] if 1 in state else x, move
 
 
 def in_a_module_that_a_class_holds(vector):

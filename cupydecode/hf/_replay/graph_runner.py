@@ -80,9 +80,9 @@ class GraphRunner(Runner):
         mode = self._device, graphs.replay_stream(self._device), torch.is_inference_mode_enabled()
         # Under drafts, an extra row could outrun the row that it repeats, and leave the cache.
         # A hook that the user vouches for may hold a value for each row.
-        rows = padded_rows(eager.rows, call.num_beams, eager.cache)
-        pads = rows > eager.rows and not (plan.drafts or pool.settings.trust)
-        self.rows = rows if pads and can_pad(call.model) else eager.rows
+        pads = not (plan.drafts or pool.settings.trust)
+        rows = padded_rows(eager.rows, call.num_beams, eager.cache) if pads else eager.rows
+        self.rows = rows if rows > eager.rows and can_pad(call.model) else eager.rows
         key = (
             self.rows,
             self.logits.shape[1],
@@ -202,7 +202,8 @@ class GraphRunner(Runner):
             self._report("the call ended before a capture would have paid.")
         may_not_pay = self._plan.min_steps < _STEPS_TO_PAY and not self.drafts
         if may_not_pay and self._pool.settings.max_memory == 0 and not self._eager.longrope_switch:
-            # No graph is ever used again, so even the checks can wait.
+            # No graph is ever used again, so even the checks can wait. They cannot under longrope,
+            # where they must see the cache before the model replaces it.
             self._delays_capture = True
         elif self._try_to_get_workspace():
             self._delays_capture = may_not_pay and self._version.is_seldom_reused(self._key)
