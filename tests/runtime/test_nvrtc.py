@@ -65,18 +65,17 @@ BUDGETS = {
 }
 
 
-def compiled(kernel, entry, arch, assembles):
+def compiled(kernel, entry, arch, budgeted):
     """Return the PTX and the assembler's report."""
     nvrtc = pytest.importorskip("cupy.cuda").nvrtc
     try:
         check_card("this card", arch, nvrtc.getVersion(), nvrtc.getSupportedArchs())
     except RuntimeError as error:
         pytest.skip(str(error))
-    target = f"-arch={'sm' if assembles else 'compute'}_{arch}"
-    # Only sm_90 has budgets. Elsewhere the assembler need not optimise, which saves time.
-    assembler = "--ptxas-options=" + ("-v" if arch == 90 else "-O0")
-    result = compile_kernel(kernel, entry, target, assembler)
-    assert result.cubin.startswith(b"\x7fELF") == assembles
+    # Without a budget to check, the assembler need not optimise, which saves time.
+    assembler = "--ptxas-options=" + ("-v" if budgeted else "-O0")
+    result = compile_kernel(kernel, entry, f"-arch=sm_{arch}", assembler)
+    assert result.cubin.startswith(b"\x7fELF")
     # NVRTC 12.8 and 12.9 warn that sm_70 is deprecated, whatever the source.
     return result.ptx, re.sub(r"nvrtc: warning: Architectures prior to .*", "", result.log)
 
@@ -94,20 +93,19 @@ def check_budget(kernel, log):
 
 def _cases():
     # bfloat16 has instructions of its own on each architecture. Other instances differ only in
-    # how they load, so they take the architectures in turn, and skip the slow assembler.
+    # how they load, so they take the architectures in turn.
     for kernel in Kernel.registry:
         entries = list(kernel.entries.values())
         if first := kernel.entries.get("bfloat16"):
             entries = [first] * len(ARCHITECTURES) + [each for each in entries if each != first]
         for turn in range(max(len(entries), len(ARCHITECTURES))):
             entry, arch = entries[turn % len(entries)], ARCHITECTURES[turn % len(ARCHITECTURES)]
-            assembles = not first or entry == first
-            yield pytest.param(kernel, entry, arch, assembles, turn == 0, id=f"{entry}-sm_{arch}")
+            yield pytest.param(kernel, entry, arch, turn == 0, id=f"{entry}-sm_{arch}")
 
 
-@pytest.mark.parametrize(("kernel", "entry", "arch", "assembles", "budgeted"), list(_cases()))
-def test_compiles(kernel, entry, arch, assembles, budgeted):
-    ptx, log = compiled(kernel, entry, arch, assembles)
+@pytest.mark.parametrize(("kernel", "entry", "arch", "budgeted"), list(_cases()))
+def test_compiles(kernel, entry, arch, budgeted):
+    ptx, log = compiled(kernel, entry, arch, budgeted)
     assert "warning" not in log
     if arch >= 90:  # from sm_90, a kernel starts before the one ahead of it has ended
         # A prefetch to the L2 cache and the conversion of an address read nothing.
