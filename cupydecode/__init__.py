@@ -25,7 +25,7 @@ from ._sample.sample import sample
 from ._score import Score
 from ._score.score import score
 
-__version__ = "0.6.1"
+__version__ = "0.6.2"
 
 __all__ = [
     "BeamHypotheses",

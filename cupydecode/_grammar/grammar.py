@@ -73,6 +73,8 @@ class Grammar:
         if self.kind == "json":
             json_schema.check_limits(self.source)
             json_schema.check_not_wrapped(self.source)
+        elif self.kind == "lark":
+            json_schema.check_limits_in_lark(self.source)
         if not (fault := _fault_in(self._lark)):
             return
         cause, half = fault.partition("<backtrace>")[0].strip(), _MAX_MESSAGE // 2

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeGuard
@@ -72,6 +73,18 @@ def check_limits(text: str) -> None:
             raise ValueError(f"a schema may have {MAX_PROPERTIES} properties in all")
         level = [value for each in (*map(dict.values, objects), *arrays) for value in each]
     raise ValueError(_TOO_DEEP)
+
+
+def check_limits_in_lark(lark: str) -> None:
+    """Checks the schema that follows each ``%json``."""
+    for mark in re.finditer(r"%json\s*(?=\{)", lark):
+        try:
+            end = json.JSONDecoder().raw_decode(lark, mark.end())[1]
+        except RecursionError:
+            raise ValueError(_TOO_DEEP) from None
+        except ValueError:  # It is in a string or a comment, or llguidance will say what is wrong.
+            continue
+        check_limits(lark[mark.end() : end])
 
 
 def as_lark(schema: Any, lenient: bool) -> str:
