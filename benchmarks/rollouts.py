@@ -13,7 +13,7 @@ import transformers as tf
 
 from cupydecode import hf
 
-from .models import DEVICE, LAYER_SHAPES, now
+from .models import LAYER_SHAPES, build, now
 
 SHAPE = "Qwen3 0.6B"
 CASES = [(8, False), (32, False), (32, True)]  # Each has its completions, and whether it has LoRA.
@@ -82,12 +82,8 @@ def _reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
 def _train(run: argparse.Namespace, completions: int, has_lora: bool) -> _Clock:
     import peft
 
-    torch.manual_seed(0)
-    config = LAYER_SHAPES[SHAPE]()
-    config.update({"pad_token_id": 1, "eos_token_id": 2})
-    with torch.device(DEVICE):
-        model = tf.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    ids = torch.randint(3, config.vocab_size, (64, PROMPT_LENGTH)).tolist()
+    model = build(LAYER_SHAPES[SHAPE]())
+    ids = torch.randint(3, model.config.vocab_size, (64, PROMPT_LENGTH)).tolist()
     lora = peft.LoraConfig(task_type="CAUSAL_LM") if has_lora else None
     with tempfile.TemporaryDirectory() as folder, torch.enable_grad():
         trainer = grpo_trainer(

@@ -221,7 +221,7 @@ def test_the_table_of_rollouts(torch_device, monkeypatch):
     config = functools.partial(transformers.Qwen3Config, **sizes, vocab_size=VOCAB)
     monkeypatch.setitem(rollouts.LAYER_SHAPES, rollouts.SHAPE, config)
     monkeypatch.setattr(rollouts, "CASES", [(8, True)])
-    monkeypatch.setattr(rollouts, "DEVICE", torch_device)
+    monkeypatch.setattr("benchmarks.models.DEVICE", torch_device)
     with no_fallback():
         header, row = rollouts.rollouts(
             argparse.Namespace(new_tokens=4, repeats=1, plain_repeats=1)
