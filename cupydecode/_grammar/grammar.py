@@ -71,7 +71,7 @@ class Grammar:
         if (size := len(self.source.encode())) > (most := _MAX_BYTES[self.kind]):
             raise ValueError(f"Grammar.{self.kind} takes up to {most} bytes, got {size}")
         if self.kind == "json":
-            json_schema.check_limits(self.source)
+            json_schema.check_limits(json.loads(self.source))
             json_schema.check_not_wrapped(self.source)
         elif self.kind == "lark":
             json_schema.check_limits_in_lark(self.source)

@@ -54,8 +54,8 @@ def check_not_wrapped(text: str) -> None:
             raise ValueError(f'this holds a schema but is not one: pass what its "{key}" holds')
 
 
-def check_limits(text: str) -> None:
-    level, properties = [json.loads(text)], 0
+def check_limits(schema: Any) -> None:
+    level, properties = [schema], 0
     for _ in range(MAX_DEPTH + 1):
         objects = [each for each in level if isinstance(each, dict)]
         arrays = [each for each in level if isinstance(each, list)]
@@ -79,12 +79,12 @@ def check_limits_in_lark(lark: str) -> None:
     """Checks the schema that follows each ``%json``."""
     for mark in re.finditer(r"%json\s*(?=\{)", lark):
         try:
-            end = json.JSONDecoder().raw_decode(lark, mark.end())[1]
+            schema, _ = json.JSONDecoder().raw_decode(lark, mark.end())
         except RecursionError:
             raise ValueError(_TOO_DEEP) from None
         except ValueError:  # It is in a string or a comment, or llguidance will say what is wrong.
             continue
-        check_limits(lark[mark.end() : end])
+        check_limits(schema)
 
 
 def as_lark(schema: Any, lenient: bool) -> str:

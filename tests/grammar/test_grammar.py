@@ -152,7 +152,7 @@ UNIQUE = {"type": "array", "uniqueItems": True}
         ("lark", 'start: "a"\nfoo bar', r"2\(5\): Expected"),
         ("lark", 'start: x "!"\nx[stop="z"]: /a*/', "stop= and max_tokens="),
         ("lark", 'start: %json {} %json\n{"pattern": "' + "a" * 16385 + '"}', "16384 long"),
-        ("lark", "start: %json " + '{"not":' * 9000, "may nest 100"),
+        ("lark", "start: %json " + '{"not":' * 8000 + "{}" + "}" * 8000, "may nest 100"),
         ("lark", 'start: "%json {" %json {"type": }', 'parse "%json": expected value'),
         ("lark", "start: <|tool|>", "special token"),
     ],
