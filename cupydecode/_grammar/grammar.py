@@ -71,8 +71,9 @@ class Grammar:
         if (size := len(self.source.encode())) > (most := _MAX_BYTES[self.kind]):
             raise ValueError(f"Grammar.{self.kind} takes up to {most} bytes, got {size}")
         if self.kind == "json":
-            json_schema.check_limits(json.loads(self.source))
-            json_schema.check_not_wrapped(self.source)
+            schema = json.loads(self.source)
+            json_schema.check_limits(schema)
+            json_schema.check_not_wrapped(schema)
         elif self.kind == "lark":
             json_schema.check_limits_in_lark(self.source)
         if not (fault := _fault_in(self._lark)):

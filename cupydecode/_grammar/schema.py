@@ -43,9 +43,8 @@ def as_text(schema: Any) -> str:
     )
 
 
-def check_not_wrapped(text: str) -> None:
+def check_not_wrapped(fields: Any) -> None:
     """An API's request holds its schema under a key. Read as a schema, it would allow any JSON."""
-    fields = json.loads(text)
     for key in ("schema", "json_schema", "parameters", "input_schema", "function"):
         is_inside = isinstance(fields, dict) and isinstance(fields.get(key), dict)
         if is_inside and fields.keys().isdisjoint(
